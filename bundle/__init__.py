@@ -1,0 +1,1 @@
+"""VISTA3D CT segmentation."""

@@ -1,0 +1,1 @@
+"""The weights, the feature network, its exact rewrites and its GPU kernels."""

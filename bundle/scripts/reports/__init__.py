@@ -1,0 +1,1 @@
+"""What is written beside a label map: its record, statistics and preview."""

@@ -1,0 +1,1 @@
+"""Reading scans, their geometry, and writing label maps."""

@@ -1,0 +1,19 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+DATA = Path(os.environ.get("VISTA3D_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("data") and not DATA.is_dir():
+        pytest.skip(f"needs the example scans in {DATA}")
+
+
+@pytest.fixture(scope="session")
+def data():
+    return DATA

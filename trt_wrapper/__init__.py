@@ -1,0 +1,1 @@
+"""TensorRT engines for any PyTorch module."""

@@ -1,0 +1,56 @@
+"""Read a scan in any supported format. Imports neither torch nor MONAI, so it can run while they load."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import Vista3dError
+from .nifti import read_nifti
+from .stored import Stored
+from .values import to_voxels
+from .volume import Volume
+
+_NIFTI = (".nii.gz", ".nii")
+_NRRD = (".nrrd", ".nhdr")
+_SMALLEST_SCAN_MM = 5.0
+
+
+def read_volume(path: Path, *, series: str | None = None, expect_hu: bool = True) -> Volume:
+    """Read a NIfTI or NRRD file, a DICOM folder or a multi-frame DICOM file.
+
+    `series` picks one of several DICOM series. `expect_hu` is false for MR, whose values are left as they are.
+    """
+    try:
+        stored = _read_stored(path, series, expect_hu)
+        voxels, warnings = to_voxels(stored, expect_hu)
+    except FileNotFoundError as error:
+        raise Vista3dError(f"{error.filename or path} does not exist. Check the path of the scan.") from error
+    except OSError as error:
+        raise Vista3dError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
+    except MemoryError as error:
+        raise Vista3dError(f"{path} does not fit in memory. Crop it, or use a machine with more.") from error
+    extent = float((np.linalg.norm(stored.affine[:3, :3], axis=0) * voxels.shape).max())
+    if extent < _SMALLEST_SCAN_MM:
+        warnings.append(f"The whole scan is only {extent:.3g} mm across. Its spacing or units are probably wrong.")
+    return Volume(voxels, stored.affine, stored.header, path, stem_of(path), (*stored.warnings, *warnings))
+
+
+def stem_of(path: Path) -> str:
+    """The name that a scan's results are called after: a file's without its format suffix, or a folder's."""
+    name = Path(os.path.normpath(path.absolute())).name
+    for suffix in (*_NIFTI, *_NRRD, ".dcm"):
+        # What is left names a folder of results, which dots alone cannot do.
+        if name.lower().endswith(suffix) and name[: -len(suffix)].strip("."):
+            return name[: -len(suffix)]
+    return name
+
+
+def _read_stored(path: Path, series: str | None, expect_hu: bool) -> Stored:
+    name = path.name.lower()
+    if not path.is_dir():
+        if path.stat().st_size == 0:
+            raise Vista3dError(f"{path} is empty (0 bytes). Copy or export it again.")
+        if name.endswith(_NIFTI):
+            return read_nifti(path)
+    raise Vista3dError(f"{path} is not a NIfTI file.")

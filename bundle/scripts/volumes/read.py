@@ -1,5 +1,6 @@
 """Read a scan in any supported format. Imports neither torch nor MONAI, so it can run while they load."""
 
+import importlib.util
 import os
 from pathlib import Path
 
@@ -47,10 +48,24 @@ def stem_of(path: Path) -> str:
 
 
 def _read_stored(path: Path, series: str | None, expect_hu: bool) -> Stored:
-    name = path.name.lower()
     if not path.is_dir():
+        name = path.name.lower()
         if path.stat().st_size == 0:
             raise Vista3dError(f"{path} is empty (0 bytes). Copy or export it again.")
         if name.endswith(_NIFTI):
             return read_nifti(path)
-    raise Vista3dError(f"{path} is not a NIfTI file.")
+        if name.endswith(_NRRD):
+            from .nrrd import read_nrrd
+
+            return read_nrrd(path)
+        with path.open("rb") as file:
+            if file.read(132)[128:] != b"DICM":
+                raise Vista3dError(
+                    f"{path} is not in a supported format. Give a NIfTI file (.nii, .nii.gz), "
+                    "a NRRD file (.nrrd, .nhdr) or a DICOM folder."
+                )
+    if importlib.util.find_spec("pydicom") is None:
+        raise Vista3dError(f"Reading {path} as DICOM needs an extra. Run: pip install 'vista3d-trt[dicom]'")
+    from .dicom import read_dicom
+
+    return read_dicom(path, series, "CT" if expect_hu else "MR")

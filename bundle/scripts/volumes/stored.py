@@ -67,6 +67,11 @@ def check_affine(path: Path, affine: NDArray[np.float64]) -> None:
         )
 
 
+def is_sheared(affine: NDArray[np.float64]) -> bool:
+    directions = affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0)
+    return not np.allclose(directions.T @ directions, np.eye(3), atol=1e-3)
+
+
 def blank_header(shape: Sequence[int]) -> Nifti1Header:
     """NIfTI-1, which more programs open, unless an axis is too long for it."""
     header = Nifti1Header() if max(shape) <= np.iinfo(np.int16).max else Nifti2Header()
@@ -77,10 +82,8 @@ def blank_header(shape: Sequence[int]) -> Nifti1Header:
 def header_for(shape: Sequence[int], affine: NDArray[np.float64]) -> Nifti1Header:
     """The header of a label map for a scan that came without a NIfTI header."""
     header = blank_header(shape)
-    directions = affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0)
-    sheared = not np.allclose(directions.T @ directions, np.eye(3), atol=1e-3)
     # A qform cannot hold a shear. Marking it unset keeps viewers from showing the mask in the wrong place.
-    header.set_qform(affine, code="unknown" if sheared else "scanner")
+    header.set_qform(affine, code="unknown" if is_sheared(affine) else "scanner")
     header.set_sform(affine, code="scanner")
     header.set_xyzt_units("mm")
     return header

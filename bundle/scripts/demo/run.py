@@ -1,0 +1,52 @@
+"""Segment a phantom through the product's own path, and say how well that went."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..reports.preview import write_preview
+from ..reports.structures import find_structures
+from ..volumes.read import read_volume
+from ..volumes.stored import header_for
+from ..volumes.volume import Volume
+from ..volumes.write import write_labels
+from .phantom import ORGANS, make_phantom
+
+_SEED = 0
+_STEM = "demo_phantom"
+
+
+def run_demo(segment: Callable[[Path, Sequence[int]], Path], output_path: Path) -> None:
+    """Write a phantom under `output_path`, and report on `segment(image, class_ids)`, which returns its label map."""
+    print(
+        "Demo: a small demo model segments a generated phantom. It knows only phantoms and is of no use on a patient."
+    )
+    image, truth, affine = make_phantom(_SEED)
+    phantom = Volume(image, affine, header_for(image.shape, affine), output_path / f"{_STEM}.nii.gz", _STEM)
+    write_labels(image, phantom, phantom.path)
+
+    result = segment(phantom.path, list(ORGANS))
+    labels = read_volume(result, expect_hu=False).voxels.astype(np.uint8)
+    overlay = result.with_name(f"{_STEM}_preview.png")
+    write_preview(labels, phantom, find_structures(labels, image, ORGANS), overlay)
+
+    scores = dice_scores(labels, truth)
+    print("\nDice of the demo model against the phantom's truth:")
+    for name, score in scores.items():
+        print(f"  {name:<14}{score:.3f}")
+    print(f"Mean Dice: {np.mean(list(scores.values())):.3f}")
+    print(f"Overlay: {overlay}")
+    print("\nTo segment a real scan with the real VISTA3D weights, which are downloaded on first use:")
+    print("  vista3d infer_everything --image_file scan.nii.gz")
+
+
+def dice_scores(labels: NDArray[Any], truth: NDArray[Any]) -> dict[str, float]:
+    """The Dice of each of the phantom's organs, by name, between two label maps on one grid."""
+    scores = {}
+    for class_id, name in ORGANS.items():
+        found, true = labels == class_id, truth == class_id
+        scores[name] = float(2 * (found & true).sum() / (found.sum() + true.sum()))
+    return scores

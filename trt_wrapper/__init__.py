@@ -1,1 +1,7 @@
-"""TensorRT engines for any PyTorch module."""
+"""Run any PyTorch module through lazily built, cached and checked TensorRT engines."""
+
+from .errors import EngineError
+from .records import EngineStatus, Status
+from .wrapper import TRTWrapper, status, trt_wrap
+
+__all__ = ["EngineError", "EngineStatus", "Status", "TRTWrapper", "status", "trt_wrap"]

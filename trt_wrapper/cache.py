@@ -1,0 +1,79 @@
+"""The cache folder. An entry is one file: checksum, header length, JSON header, payload."""
+
+import json
+import logging
+import mmap
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import platformdirs
+import xxhash
+
+log = logging.getLogger("trt_wrapper")
+
+
+class Entry(NamedTuple):
+    header: dict[str, Any]
+    payload: memoryview
+
+
+class Cache:
+    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
+        self.folder = platformdirs.user_cache_path("trt_wrapper") if folder is None else Path(folder).expanduser()
+
+    def read(self, name: str) -> Entry | None:
+        """The entry, mapped and not copied; None if it is missing or damaged."""
+        try:
+            with (self.folder / name).open("rb") as file:
+                data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        except (OSError, ValueError):  # an empty file cannot be mapped
+            return None
+        if data[:16] != _checksum(name, data[16:]):
+            log.info("Ignoring the damaged cache entry %s.", self.folder / name)
+            return None
+        start = 24 + int.from_bytes(data[16:24], "little")
+        return Entry(json.loads(bytes(data[24:start])), data[start:])
+
+    def write(self, name: str, header: dict[str, Any], payload: bytes | memoryview = b"") -> None:
+        """Store an entry atomically. A folder that refuses it costs a warning."""
+        text = json.dumps(header).encode()
+        text += b" " * (-(24 + len(text)) % 256)  # aligns the payload
+        parts = len(text).to_bytes(8, "little"), text, payload
+        partial = self.folder / f"{name}.{uuid.uuid4().hex}.partial"
+        try:
+            with partial.open("wb") as file:
+                file.writelines((_checksum(name, *parts), *parts))
+            partial.replace(self.folder / name)
+        except OSError as error:
+            log.warning(
+                "Cannot write to the engine cache %s (%s), so the next start will build again. "
+                "Free some space there, or choose another cache_dir.",
+                self.folder,
+                error.strerror,
+            )
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+    @contextmanager
+    def lock(self, key: str) -> Iterator[None]:
+        """Be the only builder of this key. The system releases the lock when its holder dies."""
+        with ExitStack() as stack:
+            with suppress(OSError, NotImplementedError):  # where nothing can be shared, there is nobody to wait for
+                self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                stack.enter_context(filelock.FileLock(self.folder / f"{key}.lock"))
+                for leftover in self.folder.glob(f"{key}.*.partial"):
+                    leftover.unlink()
+            yield
+
+
+def _checksum(name: str, *parts: bytes | memoryview) -> bytes:
+    digest = xxhash.xxh3_128(name.encode())  # so an entry under another's name counts as damaged
+    for part in parts:
+        digest.update(part)
+    return digest.digest()

@@ -1,0 +1,106 @@
+"""Everything that a module holds: to notice when it changes, and to copy it."""
+
+import copy
+import sys
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable
+from enum import Enum
+from itertools import chain
+from operator import attrgetter, is_
+from types import MethodType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+#: The entries of a module's `__dict__` that cannot affect an inference call that has no forward hooks.
+BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+_version = attrgetter("_version")
+
+
+class Contents:
+    """The modules, tensors and containers that can be reached from a module's attributes."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.modules: list[nn.Module] = []
+        self.tensors: list[torch.Tensor] = []
+        self.dicts: list[dict[Any, Any]] = []
+        self.collections: list[list[Any] | set[Any] | deque[Any]] = []
+        self.others: list[Any] = []
+        seen: set[int] = set()
+        pending: list[Any] = [module]
+        while pending:
+            if id(value := pending.pop()) not in seen:
+                seen.add(id(value))
+                pending.extend(self._add(value))
+
+    def _add(self, value: Any) -> list[Any]:
+        if isinstance(value, torch.Tensor):
+            self.tensors.append(value)
+        elif isinstance(value, nn.Module):
+            self.modules.append(value)
+            self.dicts.append(vars(value))
+            return [item for name, item in vars(value).items() if name not in BOOKKEEPING]
+        elif isinstance(value, dict):
+            self.dicts.append(value)
+            return list(value.values())
+        elif isinstance(value, list | set | deque):
+            self.collections.append(value)
+            return list(value)
+        elif isinstance(value, tuple):
+            return list(value)
+        elif _has_plain_attributes(value):
+            return [vars(value)]
+        else:
+            self.others.append(value)
+        return []
+
+
+def _has_plain_attributes(value: Any) -> bool:
+    if isinstance(value, type | Enum) or not hasattr(value, "__dict__"):
+        return False
+    package = type(value).__module__.partition(".")[0]
+    return isinstance(value, SimpleNamespace | Namespace) or package not in {*sys.stdlib_module_names, "torch"}
+
+
+class Watch:
+    """A snapshot of a module. `changed` runs on every call, so all its loops are inside C."""
+
+    def __init__(self, module: nn.Module) -> None:
+        contents = Contents(module)
+        hooks = [table for part in contents.modules for table in (part._forward_hooks, part._forward_pre_hooks)]
+        self.training = any(part.training for part in contents.modules)
+        self.hooked = any(hooks)
+        self.tensors = contents.tensors
+        self._hooks = hooks
+        self._views = [table.values() for table in contents.dicts] + contents.collections
+        self._values = list(chain.from_iterable(self._views))
+        self._dense = [
+            tensor for tensor in self.tensors if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
+        ]
+        self._counted = [tensor for tensor in self._dense if not tensor.is_inference()]
+        self._memory = [tensor.untyped_storage() for tensor in self._dense]  # held, so that no address is reused
+        self._marks = self._mark()
+
+    def _mark(self) -> tuple[list[int], list[int], list[int], bool]:
+        sizes = list(map(len, self._views))
+        addresses = list(map(torch.Tensor.data_ptr, self._dense))
+        return sizes, addresses, list(map(_version, self._counted)), any(self._hooks)
+
+    def changed(self) -> bool:
+        return self._mark() != self._marks or not all(map(is_, chain.from_iterable(self._views), self._values))
+
+
+def replicate(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
+    """A copy of the module with each tensor converted. Parameters share memory where `convert` leaves them alone."""
+    contents = Contents(module)
+    memo = {id(value): value for value in contents.others if not isinstance(value, MethodType)}
+    with torch.inference_mode(False), torch.no_grad():
+        for tensor in contents.tensors:
+            new = convert(tensor.detach())
+            is_parameter = isinstance(tensor, nn.Parameter)
+            if new.is_inference() or not is_parameter:
+                new = new.clone()
+            memo[id(tensor)] = nn.Parameter(new, requires_grad=False) if is_parameter else new
+        return copy.deepcopy(module, memo)

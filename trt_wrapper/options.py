@@ -1,0 +1,81 @@
+"""A wrapper's settings, checked once."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from .backends import BACKENDS
+
+Shape = tuple[int, ...]
+
+
+class Precision(NamedTuple):
+    dtype: torch.dtype
+    tolerance: float  # relative L2 error against PyTorch
+
+
+PRECISIONS = {
+    "fp32": Precision(torch.float32, 0.001),
+    "tf32": Precision(torch.float32, 0.02),
+    "fp16": Precision(torch.float16, 0.03),
+    "bf16": Precision(torch.bfloat16, 0.15),
+}
+
+
+class ShapeRange(NamedTuple):
+    min: Shape
+    opt: Shape
+    max: Shape
+
+    def holds(self, shape: Shape) -> bool:
+        return len(shape) == len(self.min) and all(
+            low <= size <= high for low, size, high in zip(self.min, shape, self.max, strict=True)
+        )
+
+    def free_axes(self) -> list[int]:
+        return [axis for axis, size in enumerate(self.min) if size != self.max[axis]]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `TRTWrapper`, which documents them."""
+
+    cache_dir: str | os.PathLike[str] | None = None
+    precision: str = "fp16"
+    backend: str = "tensorrt"
+    fallback: bool = True
+    shapes: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
+    max_engines: int = 8
+    descend: bool = False
+    translations: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
+    tolerance: float | None = None
+    timeout: float = 3600
+
+    def __post_init__(self) -> None:
+        for name, choices in (("precision", PRECISIONS), ("backend", BACKENDS)):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"Unknown {name} {getattr(self, name)!r}. Choose one of: {', '.join(choices)}.")
+        for name in ("max_engines", "timeout", "tolerance"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ValueError(f"{name} is {value!r}. Give a number above 0.")
+        if self.descend and not self.fallback:
+            raise ValueError("descend=True leaves part of the module on PyTorch, so it needs fallback=True.")
+        self.ranges()
+
+    def ranges(self) -> dict[str, ShapeRange]:
+        return {name: _parse_range(name, shapes) for name, shapes in self.shapes.items()}
+
+
+def _parse_range(name: str, shapes: Sequence[Sequence[int]]) -> ShapeRange:
+    try:
+        parsed = ShapeRange(*(tuple(map(int, shape)) for shape in shapes))
+        if all(1 <= low <= best <= high for low, best, high in zip(*parsed, strict=True)):
+            return parsed
+    except (TypeError, ValueError):
+        pass
+    raise ValueError(
+        f"shapes[{name!r}] is {shapes!r}. Give three shapes of one rank, (min, opt, max), with 1 <= min <= opt <= max."
+    )

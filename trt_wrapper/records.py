@@ -1,0 +1,51 @@
+"""What `status` reports."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class EngineStatus:
+    """One loaded engine."""
+
+    signature: str  #: The calls that it serves.
+    library: str  #: Such as "TensorRT-RTX 1.4.0.76".
+    from_cache: bool  #: False when this wrapper built it.
+    build_seconds: float  #: Export, build and check, whenever they took place.
+    library_load_seconds: float  #: The library's own load: deserialising and making an execution context.
+    overhead_seconds: float  #: The rest of getting it ready, build apart: imports, hashing, reading, checksums.
+    error: float  #: Relative L2 error against PyTorch in the check, for the worst output.
+
+
+@dataclass(frozen=True)
+class Status:
+    """One wrapper. The properties sum up its engines."""
+
+    name: str  #: Its path in the model; "" for the model itself.
+    backend: str  #: What ran the latest call: "tensorrt", "onnxruntime" or "pytorch".
+    reason: str | None  #: Why that was PyTorch; None when it was an engine.
+    precision: str
+    engines: tuple[EngineStatus, ...]
+
+    @property
+    def library(self) -> str | None:
+        return self.engines[0].library if self.engines else None
+
+    @property
+    def from_cache(self) -> bool:
+        return bool(self.engines) and all(engine.from_cache for engine in self.engines)
+
+    @property
+    def build_seconds(self) -> float:
+        return sum(engine.build_seconds for engine in self.engines)
+
+    @property
+    def library_load_seconds(self) -> float:
+        return sum(engine.library_load_seconds for engine in self.engines)
+
+    @property
+    def overhead_seconds(self) -> float:
+        return sum(engine.overhead_seconds for engine in self.engines)
+
+    @property
+    def error(self) -> float | None:
+        return max((engine.error for engine in self.engines), default=None)

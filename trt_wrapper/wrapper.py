@@ -1,0 +1,138 @@
+"""The public surface: a module that stands in for another."""
+
+import difflib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+from torch import nn
+
+from .dispatch import Dispatcher
+from .options import Options
+from .records import Status
+from .reference import is_probing
+
+#: Tables that the wrapper shares with its module, so that both list the same names and the same tensors.
+_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_load_state_dict_post_hooks")
+
+
+class TRTWrapper(nn.Module):
+    """Stands in for `module`, and answers its inference calls from engines that it builds on first use.
+
+    The module is never modified. It may stay on the CPU while the inputs are on a GPU.
+
+    Keyword Args:
+        cache_dir: Where engines are kept; by default, in the user's cache. An engine is code: use only folders
+            that you trust.
+        precision: "fp16" (the default), "bf16", "tf32" or "fp32". Results keep the module's own dtypes.
+        backend: "tensorrt" (the default) or "onnxruntime".
+        fallback: Whether a call that no engine can serve goes to PyTorch (the default) or raises `EngineError`.
+        shapes: `{argument: (min, opt, max)}`, for one engine over a range of shapes. Name a nested tensor by its
+            path, such as "batch.image". Other tensors get one engine per shape.
+        max_engines: How many shapes and sets of Python arguments get an engine; 8 by default.
+        descend: When the module does not convert, wrap those of its children that do.
+        translations: `{torch.ops overload: ONNX Script function}`, for operators that do not convert.
+        tolerance: The largest relative L2 error that an engine may show; by default, set by the precision.
+        timeout: Seconds allowed for building and checking one engine; 3600 by default.
+    """
+
+    _trt_module: Any
+    _trt_dispatcher: Dispatcher
+
+    def __init__(self, module: nn.Module, **options: Any) -> None:
+        if not isinstance(module, nn.Module) or isinstance(module, TRTWrapper):
+            raise TypeError(f"Cannot wrap a {type(module).__name__}. Pass an nn.Module that is not wrapped yet.")
+        dispatcher = Dispatcher(module, Options(**options), TRTWrapper)
+        super().__init__()
+        del vars(self)["training"]  # the module's flag is the only one
+        vars(self).update({name: vars(module)[name] for name in _SHARED})
+        vars(self).update(_trt_module=module, _trt_dispatcher=dispatcher)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if is_probing():
+            return self._trt_module(*args, **kwargs)
+        return self._trt_dispatcher(args, kwargs)
+
+    def refresh(self) -> None:
+        """Read the weights and the code again on the next call, after an edit that PyTorch does not record."""
+        self._trt_dispatcher.refresh()
+
+    def train(self, mode: bool = True) -> Self:
+        self._trt_module.train(mode)
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._trt_module.state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.refresh()
+        self._trt_module._load_from_state_dict(*args, **kwargs)
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
+        self.refresh()
+        self._trt_module._apply(fn, recurse)
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("__", "_trt_")):
+            raise AttributeError(name)
+        return getattr(self._trt_module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_compiled_call_impl" or name in vars(self) or "_trt_module" not in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self._trt_module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._trt_module, name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._trt_module[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._trt_module)
+
+    def __len__(self) -> int:
+        return len(self._trt_module)
+
+    def __bool__(self) -> bool:
+        return bool(self._trt_module)
+
+    def __repr__(self) -> str:
+        return f"TRTWrapper({self._trt_module!r})"
+
+
+def trt_wrap(model: nn.Module, submodules: Iterable[str], **options: Any) -> nn.Module:
+    """Replace the submodules at these dotted paths with wrappers, in place, and return the model.
+
+    The keywords are those of `TRTWrapper`. A submodule that is already wrapped gets the new ones. If any path is
+    wrong, nothing is replaced.
+    """
+    found = dict(model.named_modules(remove_duplicate=False))
+    wrappers = {}
+    for path in [submodules] if isinstance(submodules, str) else submodules:
+        if not path or path not in found:
+            nearest = difflib.get_close_matches(path, list(found)[1:], n=1, cutoff=0)
+            remedy = (
+                f"Did you mean {nearest[0]!r}?" if path and nearest else "To wrap all of it, use TRTWrapper(model)."
+            )
+            raise ValueError(f"{type(model).__name__} has no submodule {path!r}. {remedy}")
+        module = found[path]
+        wrappers[path] = TRTWrapper(module._trt_module if isinstance(module, TRTWrapper) else module, **options)
+    for path, wrapper in wrappers.items():
+        parent, _, name = path.rpartition(".")
+        setattr(found[parent], name, wrapper)
+    return model
+
+
+def status(model: nn.Module) -> list[Status]:
+    """One record for each wrapper in the model, including those that descending has made."""
+    return list(_statuses(model, ""))
+
+
+def _statuses(model: nn.Module, prefix: str) -> Iterator[Status]:
+    for name, module in model.named_modules(prefix=prefix):
+        if isinstance(module, TRTWrapper):
+            yield module._trt_dispatcher.status(name)
+            for descent in module._trt_dispatcher.fallback.descents():
+                yield from _statuses(descent, name)

@@ -1,0 +1,7 @@
+# The demo's small model. These keys override any others when the command has no verb.
+model: vista3d_demo
+pipeline: research
+modality: null
+patch_size: [64, 64, 64]
+overlap: 0.25
+resample_to_spacing: [1.5, 1.5, 1.5]

@@ -1,0 +1,67 @@
+"""Config files, as flat mappings whose keys read like flags: `infer#output_path`."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from .. import values
+from ..errors import Vista3dError
+from ..settings import CONFIGS
+
+SECTIONS = ("infer", "huggingface", "rewrites")
+# YAML would read a folder called 007 as the number 7, and one called `no` as false.
+_TEXT_KEYS = (
+    *("bundle_root", "weights_dir", "engine_cache", "series", "output_dir", "output_postfix", "huggingface#revision"),
+    *("infer#ckpt_name", "infer#output_path", "infer#log_output_file"),
+)
+
+
+def find_configs(config_file: object) -> list[Path]:
+    """The files that `config_file` names. `configs/NAME` is the packaged one where the current folder has none."""
+    if values.is_unset(config_file):
+        return []
+    single = isinstance(config_file, os.PathLike) or (isinstance(config_file, str) and os.path.exists(config_file))  # noqa: PTH110 - Path's raises on a long list
+    found = []
+    for name in [config_file] if single else values.items(config_file):
+        path = values.path("config_file", name)
+        if not path.exists() and Path(name).parent == Path("configs") and (CONFIGS / path.name).is_file():
+            path = CONFIGS / path.name
+        found.append(path)
+    return found
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        source = path.read_bytes()
+        is_json = path.suffix.lower() == ".json"
+        content = json.loads(source) if is_json else yaml.safe_load(source)
+    except OSError as error:
+        raise Vista3dError(f"Cannot read the config {path}: {error.strerror}. Check config_file.") from error
+    except (ValueError, yaml.YAMLError) as error:
+        cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        raise Vista3dError(f"The config {path} is not valid UTF-8 YAML or JSON: {cause}") from error
+    if content is None:
+        return {}
+    if not isinstance(content, dict):
+        raise Vista3dError(f"The config {path} must hold settings, one `key: value` on each line.")
+    flat = flatten(content)
+    if not is_json:
+        as_typed = flatten(yaml.load(source, yaml.BaseLoader))
+        flat |= {key: as_typed[key] for key in _TEXT_KEYS if flat.get(key) is not None and key in as_typed}
+    return flat
+
+
+def flatten(settings: Mapping[Any, Any]) -> dict[str, Any]:
+    """Open up the sections, so that a later layer can set one key of a section and leave the others."""
+    flat = {}
+    for name, value in settings.items():
+        key = str(name).replace("::", "#")
+        if key in SECTIONS and isinstance(value, Mapping):
+            flat |= {f"{key}#{inner}": item for inner, item in value.items()}
+        elif key not in SECTIONS or value:
+            flat[key] = value
+    return flat

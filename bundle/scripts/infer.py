@@ -1,0 +1,125 @@
+"""The verbs. `python -m scripts.infer` and `vista3d` run them from the command line."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from . import classes, values
+from .config.load import load_settings
+from .prompts import class_prompt, click_prompt
+
+if TYPE_CHECKING:
+    import torch
+
+    from .session import Session
+
+_Path = str | os.PathLike[str]
+_Classes = int | str | Sequence[int | str] | None
+
+
+class InferClass:
+    """Segments CT scans with VISTA3D. Bad input raises `Vista3dError`, whose message names the cause and the remedy.
+
+    `config_file` is a path, or a list in which later files override earlier ones. Keywords override both:
+    `trt=False`, or `infer={"output_path": "masks"}`. The model loads once, with the first verb that needs it.
+    An instance serves one thread at a time.
+    """
+
+    def __init__(self, config_file: _Path | Sequence[_Path] | None = None, **overrides: Any) -> None:
+        self._settings = load_settings(config_file, overrides)
+
+    def infer_everything(
+        self, image_file: _Path | Mapping[str, _Path], label_prompt: _Classes = None, rank: int | None = None
+    ) -> Path:
+        """Segment the classes of `label_prompt`, by default all, and return the path of the label map.
+
+        The label map lies on the input's own grid. `rank` is the index of the GPU.
+        """
+        scan = values.scan_path(image_file, self._settings.image_key)
+        prompt = class_prompt(label_prompt, self._settings)
+        gpu = None if values.is_unset(rank) else values.index("rank", rank)
+        self._session.segment(scan, prompt, save=True, keep=False, rank=gpu)
+        return self._session.label_map_of(scan)
+
+    def infer(
+        self,
+        image_file: _Path | Mapping[str, _Path],
+        point: Sequence[Sequence[float]] | None = None,
+        point_label: Sequence[int] | None = None,
+        label_prompt: _Classes = None,
+        prompt_class: _Classes = None,
+        save_mask: bool = False,
+        point_start: int = 0,
+    ) -> "torch.Tensor":
+        """Segment classes, or one clicked object, and return (1, X, Y, Z) labels on the CPU, on the input's grid.
+
+        `point` holds (N, 3) voxel indices of the input file's own array, and `point_label` one value for each:
+        1 inside, 0 outside, -1 ignored. A call whose points extend the previous call's refines its mask, and then runs
+        the network only for the points from `point_start` on. Labels are uint8, or uint16 where the ids need it.
+        """
+        scan = values.scan_path(image_file, self._settings.image_key)
+        prompt = click_prompt(point, point_label, label_prompt, prompt_class, point_start, self._settings)
+        result = self._session.segment(scan, prompt, save=values.boolean("save_mask", save_mask), keep=True)
+        import torch
+
+        return torch.from_numpy(result.labels)[None]
+
+    def batch_infer_everything(
+        self,
+        datalist: _Path | None = None,
+        basedir: _Path | None = None,
+        input_dir: _Path | None = None,
+        label_prompt: _Classes = None,
+        input_suffix: str | None = None,
+    ) -> Path:
+        """Segment the scans of a JSON `datalist`, or those under `input_dir`, and return the path of the summary.
+
+        `input_suffix` is a glob that picks scans in `input_dir`. Results that are complete are skipped. If any scan
+        fails, the others still run, and the error comes at the end.
+        """
+        from .segment.cohort import run_cohort
+        from .segment.cohort_list import list_cohort
+
+        prompt = class_prompt(label_prompt, self._settings)
+        self._session.forget()
+        with self._session.running():
+            entries = list_cohort(datalist, basedir, input_dir, input_suffix, self._settings)
+            return run_cohort(entries, prompt, self._settings, self._session.model)
+
+    def classes(self, search: str | None = None) -> dict[int, str]:
+        """The model's classes by id: all of them, or those whose name holds the words of `search`."""
+        return classes.search_classes("" if search is None else str(search), self._settings.pipeline == "ctmr")
+
+    def build_engines(self) -> None:
+        """Build the TensorRT engines now, so that no scan waits for them. Fails if they cannot run."""
+        with self._session.running():
+            self._session.model.segmenter().build_engines()
+
+    def clear_cache(self) -> None:
+        """Forget the scan and the mask that `infer` keeps."""
+        self._session.forget()
+
+    @property
+    def backend(self) -> str:
+        """What runs the network, with its device and precision. After a scan, it is what really ran."""
+        with self._session.running():
+            return self._session.model.segmenter().backend
+
+    @property
+    def last_seconds(self) -> dict[str, float]:
+        """Of the last single scan: read, prepare, windows, restore, write and total, and load if the model loaded."""
+        return dict(self._session.last_seconds)
+
+    @cached_property
+    def _session(self) -> "Session":
+        from .session import Session
+
+        return Session(self._settings)
+
+
+if __name__ == "__main__":
+    from .cli import main
+
+    main()

@@ -1,0 +1,70 @@
+"""What `python -m monai.bundle run` calls, through configs/inference.yaml."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from . import values
+from .config.files import flatten, read_config
+from .config.layers import nearest_key
+from .errors import Vista3dError
+from .infer import InferClass
+from .settings import CONFIGS
+
+_INPUT_KEYS = ("image", "label_prompt", "points", "point_labels")
+_RUNNER_FLAGS = ("config_file", "meta_file", "logging_file", "args_file", "run_id", "init_id", "final_id", "tracking")
+
+
+def run(settings: Mapping[str, Any], input_dict: Any, input_dir: Any, input_suffix: str) -> None:
+    """Segment `input_dict`, or else the scans of `input_dir`, with the settings that MONAI's parser resolved."""
+    from_command_line = Path(sys.argv[0]).parts[-3:] == ("monai", "bundle", "__main__.py")
+    try:
+        if from_command_line:
+            _refuse_unknown_flags(sys.argv[1:])
+        _segment(_unmangled(flatten(settings)), _unmangled(input_dict), _unmangled(input_dir), input_suffix)
+    except Vista3dError as error:
+        if from_command_line:  # The runner would bury the message in a traceback.
+            raise SystemExit(f"error: {error}") from None
+        raise
+
+
+def _segment(settings: dict[str, Any], input_dict: Any, input_dir: Any, input_suffix: str) -> None:
+    # What the user left as shipped goes in as a config file, because only weights in that place may be downloaded.
+    configs = [CONFIGS / "inference.yaml", *[CONFIGS / "ctmr.yaml"] * (settings["pipeline"] == "ctmr")]
+    shipped_name = "model_ctmr.pt" if settings["pipeline"] == "ctmr" else "model.pt"
+    if settings["infer#ckpt_name"] == f"{settings['weights_dir']}/{shipped_name}":
+        del settings["infer#ckpt_name"]
+    if settings["weights_dir"] == f"{settings['bundle_root']}/models":
+        del settings["weights_dir"]
+    model = InferClass(configs, **settings)
+
+    if input_dict is None and input_dir is not None:
+        model.batch_infer_everything(input_dir=input_dir, input_suffix=input_suffix)
+        return
+    if input_dir is not None:
+        raise Vista3dError("Give input_dict for one scan or input_dir for a folder, not both.")
+    if not isinstance(input_dict, Mapping) or "image" not in input_dict:
+        raise values.refusal("input_dict", "like \"{'image': 'scan.nii.gz', 'label_prompt': [1]}\"", input_dict)
+    for key in input_dict:
+        if key not in _INPUT_KEYS:
+            raise Vista3dError(f"Unknown key {key!r} in input_dict. Did you mean {nearest_key(key, _INPUT_KEYS)!r}?")
+    image, label_prompt, points, point_labels = map(input_dict.get, _INPUT_KEYS)
+    model.infer(image, point=points, point_label=point_labels, label_prompt=label_prompt, save_mask=True)
+
+
+def _unmangled(value: Any) -> Any:
+    """Undo the parser's rewriting of `#` as `::`, which it applies to paths too."""
+    if isinstance(value, Mapping):
+        return {key: _unmangled(item) for key, item in value.items()}
+    return value.replace("::", "#") if isinstance(value, str) else value
+
+
+def _refuse_unknown_flags(argv: list[str]) -> None:
+    """The runner accepts any flag, so a misspelt one would silently leave its setting as it was."""
+    shipped = read_config(CONFIGS / "inference.yaml")
+    known = [*shipped, *_RUNNER_FLAGS]
+    for word in argv:
+        name = word.partition("=")[0][2:].replace("-", "_").replace("::", "#")
+        if word.startswith("--") and name and name not in known and not name.startswith("rewrites"):
+            raise Vista3dError(f"Unknown flag --{name}. Did you mean --{nearest_key(name, known)}?")

@@ -9,14 +9,16 @@ from torch.nn import functional
 
 from ..atomic import replacing
 from ..network.architecture import build_network
+from ..volumes.grid import HU_RANGE
 from .phantom import ORGANS, make_phantom
 
 FITTED_SEEDS = range(1000, 1040)
 """The demo and the tests use none of these."""
 _PATCHES = (32,) * 6 + (64,) + (32,) * 6 + (48,)
 """Taken in turn. Small windows are cheap; the larger ones keep instance norm from tying the result to one size."""
+_GAIN = 100
+_THRESHOLDS_HU = (20, -50, 20, 100, 175, 250, 330, 430)
 _SPACING_MM = 1.5
-_HU_RANGE = (-963.8247715525971, 1053.678477684517)
 
 
 def fit(steps: int) -> dict[str, torch.Tensor]:
@@ -26,8 +28,7 @@ def fit(steps: int) -> dict[str, torch.Tensor]:
     examples = [_example(seed, rng) for seed in FITTED_SEEDS]
     network = build_network("vista3d_demo").train()
     torch.nn.utils.convert_conv3d_weight_memory_format(network, torch.channels_last_3d)
-    # Organs differ by a few hundredths of the input's range: start with features that show it.
-    network.image_encoder.encoder.conv_init.weight.data *= 8
+    _start_from_brightness(network.state_dict())
     optimizer = torch.optim.Adam(network.parameters())
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps, pct_start=0.1)
     class_ids = torch.tensor(list(ORGANS))[:, None]
@@ -48,12 +49,32 @@ def fit(steps: int) -> dict[str, torch.Tensor]:
     return {name: tensor.half().contiguous() for name, tensor in network.state_dict().items()}
 
 
+def _start_from_brightness(state: dict[str, torch.Tensor]) -> None:
+    """Begin as a bank of HU thresholds along the residual path.
+
+    Instance norm hides absolute brightness from every other path, and from random weights the fit is slow to find it.
+    """
+    for name, tensor in state.items():
+        if name.startswith("image_encoder") and name.endswith(("conv2.weight", "deconv.weight")):
+            tensor *= 0.1
+    first = state["image_encoder.encoder.conv_init.weight"]
+    first *= 8
+    first[0] = 0
+    first[0, 0, 1, 1, 1] = _GAIN
+    head = "image_encoder.up_layers_auto.1.head"
+    state[f"{head}.weight"][:, 0] = 1
+    state[f"{head}.weight"][0, 0] = -1
+    bias = state[f"{head}.bias"]
+    bias[:] = -_GAIN * torch.from_numpy(np.interp(_THRESHOLDS_HU, HU_RANGE, (0, 1)))
+    bias[0] *= -1
+
+
 def _example(seed: int, rng: np.random.Generator) -> torch.Tensor:
     """(2, X, Y, Z): a phantom of random size on the working grid, in 0...1, and its organs, numbered from 1."""
     extent = np.array([166, 134, 120]) * rng.uniform(0.45, 1.2) * rng.uniform(0.9, 1.1, 3)
     spacing = rng.uniform(1.2, 2.6, 3)
     image, labels, _ = make_phantom(seed, (extent / spacing).astype(int).tolist(), spacing.tolist())
-    channels = np.stack([np.interp(image, _HU_RANGE, (0, 1)), *(labels == class_id for class_id in (0, *ORGANS))])
+    channels = np.stack([np.interp(image, HU_RANGE, (0, 1)), *(labels == class_id for class_id in (0, *ORGANS))])
     size = (extent / _SPACING_MM).astype(int).tolist()
     grid = functional.interpolate(torch.from_numpy(channels)[None].float(), size, mode="trilinear", align_corners=True)
     return torch.stack([grid[0, 0], grid[0, 1:].max(0).indices.float()])
@@ -78,7 +99,7 @@ def _loss(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--steps", type=int, default=1700)
+    parser.add_argument("--steps", type=int, default=1500)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     state = fit(arguments.steps)

@@ -1,5 +1,6 @@
 """Segment a phantom through the product's own path, and say how well that went."""
 
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,15 @@ from ..volumes.volume import Volume
 from ..volumes.write import write_labels
 from .phantom import ORGANS, make_phantom
 
+log = logging.getLogger("vista3d")
+
 _SEED = 0
 _STEM = "demo_phantom"
 
 
 def run_demo(segment: Callable[[Path, Sequence[int]], Path], output_path: Path) -> None:
     """Write a phantom under `output_path`, and report on `segment(image, class_ids)`, which returns its label map."""
-    print(
+    log.info(
         "Demo: a small demo model segments a generated phantom. It knows only phantoms and is of no use on a patient."
     )
     image, truth, affine = make_phantom(_SEED)
@@ -30,17 +33,17 @@ def run_demo(segment: Callable[[Path, Sequence[int]], Path], output_path: Path) 
 
     result = segment(phantom.path, list(ORGANS))
     labels = read_volume(result, expect_hu=False).voxels.astype(np.uint8)
-    overlay = result.with_name(f"{_STEM}_preview.png")
+    overlay = result.with_name(f"{_STEM}_overlay.png")
     write_preview(labels, phantom, find_structures(labels, image, ORGANS), overlay)
 
     scores = dice_scores(labels, truth)
-    print("\nDice of the demo model against the phantom's truth:")
+    log.info("\nDice of the demo model against the phantom's truth:")
     for name, score in scores.items():
-        print(f"  {name:<14}{score:.3f}")
-    print(f"Mean Dice: {np.mean(list(scores.values())):.3f}")
-    print(f"Overlay: {overlay}")
-    print("\nTo segment a real scan with the real VISTA3D weights, which are downloaded on first use:")
-    print("  vista3d infer_everything --image_file scan.nii.gz")
+        log.info("  %-14s%.3f", name, score)
+    log.info("Mean Dice: %.3f", np.mean(list(scores.values())))
+    log.info("Overlay: %s", overlay)
+    log.info("\nTo segment a real scan with the real VISTA3D weights, which are downloaded on first use:")
+    log.info("  vista3d infer_everything --image_file scan.nii.gz")
 
 
 def dice_scores(labels: NDArray[Any], truth: NDArray[Any]) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from .structures import Structure
 
 _VERSION = 1
 _COLUMNS = ("scan", "class_id", "name", "voxels", "volume_ml", "mean_hu", "std_hu", "touches_edge")
+_PLAINLY_TEXT = re.compile(r"[^\W\d]|/|\.\./")
+_WORDS_WITH_A_VALUE = re.compile(r"(?i)true|false|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\d ,./-]+")
 
 
 def measure(structures: Sequence[Structure], volume: Volume, names: Mapping[int, str], hu: bool) -> dict[str, Any]:
@@ -81,4 +84,4 @@ def _touches_edge(structure: Structure, volume: Volume) -> bool:
 
 def _as_text(cell: str) -> str:
     """An apostrophe stops a spreadsheet from taking a name for a formula, a number or a date, quoted or not."""
-    return cell if cell[:1].isalpha() or cell.startswith(("/", "../")) else f"'{cell}"
+    return cell if _PLAINLY_TEXT.match(cell) and not _WORDS_WITH_A_VALUE.fullmatch(cell) else f"'{cell}"

@@ -68,6 +68,8 @@ def _frames_of(file: Path) -> list[Frame]:
     header = dcmread(file, stop_before_pixels=True)
     if "LOCALIZER" in (header.get("ImageType") or ()) or header.get("SamplesPerPixel", 1) != 1:
         return []
+    if not header:
+        raise ValueError("the file ends within its first tags")
     enhanced = header.get("PerFrameFunctionalGroupsSequence")
     is_scan = header.file_meta.get("MediaStorageSOPClassUID") in _SCAN_CLASSES
     if not (is_scan or enhanced or "ImagePositionPatient" in header):

@@ -1,14 +1,15 @@
 """NIfTI-1 and NIfTI-2. nibabel interprets the header; the voxels go straight into their final array."""
 
+import gzip
 import io
 import itertools
 import logging
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-from isal import igzip, isal_zlib
+from isal import isal_zlib
 from nibabel.nifti1 import Nifti1Header
 from nibabel.nifti2 import Nifti2Header
 from nibabel.spatialimages import HeaderDataError
@@ -18,6 +19,7 @@ from ..errors import Vista3dError
 from .stored import Stored, blank_header, check_affine, checked_shape
 
 _MAX_DEFLATE_RATIO = 1032
+_INFLATE_BYTES = 4 << 20  # few steps, because each one waits for the GIL while another thread imports torch
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by NIfTI unit code: metres, microns
 _GEOMETRY_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
@@ -31,7 +33,8 @@ def read_nifti(path: Path) -> Stored:
     compressed = path.name.lower().endswith(".gz")
     capacity = path.stat().st_size * (_MAX_DEFLATE_RATIO if compressed else 1)
     try:
-        with igzip.IGzipFile(path, "rb") if compressed else path.open("rb") as stream:
+        with path.open("rb") as file:
+            stream = _inflating(file) if compressed else file
             header = _read_header(path, stream)
             shape = checked_shape(path, header.get_data_shape())
             affine, warnings = _affine(path, header, shape)
@@ -39,7 +42,7 @@ def read_nifti(path: Path) -> Stored:
             values = _read_values(path, stream, header, shape, capacity)
     except EOFError as error:
         raise Vista3dError(f"{path} is truncated: it ends before its last voxel. Copy or export it again.") from error
-    except (igzip.BadGzipFile, isal_zlib.error) as error:
+    except (gzip.BadGzipFile, isal_zlib.IsalError) as error:
         raise Vista3dError(
             f"{path} is damaged or not gzip-compressed ({error}). Copy it again, or name it .nii if it is uncompressed."
         ) from error
@@ -48,16 +51,22 @@ def read_nifti(path: Path) -> Stored:
     return Stored(values, affine, _geometry_only(header, shape), warnings, slope or 1.0, intercept or 0.0)
 
 
+def _inflating(file: BinaryIO) -> io.BufferedIOBase:
+    """IGzipFile's own `readinto` makes a second copy of the scan; the reader inside it does not."""
+    raw: Any = isal_zlib._GzipReader(file, _INFLATE_BYTES)
+    return io.BufferedReader(raw)
+
+
 def _read_header(path: Path, stream: io.BufferedIOBase) -> Nifti1Header:
     block = stream.read(Nifti1Header.sizeof_hdr)
-    kind = Nifti1Header if Nifti1Header.may_contain_header(block) else Nifti2Header
+    kind: Any = Nifti1Header if Nifti1Header.may_contain_header(block) else Nifti2Header
     block += stream.read(kind.sizeof_hdr - len(block))
     if not kind.may_contain_header(block):
         raise Vista3dError(
             f"{path} is truncated or not a NIfTI file: it has no whole NIfTI header. "
             "Copy it again, or name it .nii.gz if it is compressed."
         )
-    header = kind(block, check=False)
+    header: Nifti1Header = kind(block, check=False)
     if header["sform_code"] == 0 and not header["pixdim"][1:4].all() and header["dim"][0] >= 3:
         # nibabel would make up a spacing of 1.
         raise Vista3dError(f"{path} has a singular affine: a voxel size is 0. Correct pixdim, or export it again.")
@@ -84,7 +93,7 @@ def _read_values(
         raise EOFError
     while stream.read(1 << 20):  # gzip checks its CRC only at the end of the stream
         pass
-    return buffer.view(dtype).reshape(shape, order="F")
+    return np.ndarray(shape, dtype, buffer, order="F")
 
 
 def _affine(

@@ -14,7 +14,7 @@ from .volume import Volume
 
 _NIFTI = (".nii.gz", ".nii")
 _NRRD = (".nrrd", ".nhdr")
-_SMALLEST_SCAN_MM = 5.0
+_THINNEST_SCAN_MM = 1.0
 
 
 def read_volume(path: Path, *, series: str | None = None, expect_hu: bool = True) -> Volume:
@@ -31,9 +31,9 @@ def read_volume(path: Path, *, series: str | None = None, expect_hu: bool = True
         raise Vista3dError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
     except MemoryError as error:
         raise Vista3dError(f"{path} does not fit in memory. Crop it, or use a machine with more.") from error
-    extent = float((np.linalg.norm(stored.affine[:3, :3], axis=0) * voxels.shape).max())
-    if extent < _SMALLEST_SCAN_MM:
-        warnings.append(f"The whole scan is only {extent:.3g} mm across. Its spacing or units are probably wrong.")
+    extent = float((np.linalg.norm(stored.affine[:3, :3], axis=0) * voxels.shape).min())
+    if extent < _THINNEST_SCAN_MM:
+        warnings.append(f"One side of the scan is only {extent:.3g} mm. Its spacing or units are probably wrong.")
     return Volume(voxels, stored.affine, stored.header, path, stem_of(path), (*stored.warnings, *warnings))
 
 

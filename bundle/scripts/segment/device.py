@@ -1,0 +1,43 @@
+"""Choosing the device, and meeting its failures."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import TypeVar
+
+import torch
+
+from ..errors import Vista3dError
+
+T = TypeVar("T")
+
+HOST = torch.device("cpu")
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return HOST
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    asked = name.partition(":")[2]
+    if int(asked or 0) >= count:
+        raise Vista3dError(f"There is no device {name}: PyTorch sees {count} CUDA GPUs. Choose another, or `cpu`.")
+    return torch.device("cuda", int(asked) if asked else torch.cuda.current_device())
+
+
+def attempt(work: Callable[[torch.device], T], device: torch.device, free: Callable[[], None] = lambda: None) -> T:
+    """Run `work` with its large tensors on `device`; if memory runs out, `free` some and keep them on the host."""
+    for place in (device, HOST):
+        try:
+            with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                return work(place)
+        except torch.OutOfMemoryError:
+            pass  # The traceback holds the failed attempt's tensors until this clause ends.
+        except torch.AcceleratorError as error:
+            cause = str(error).splitlines()[0]
+            if "out of memory" not in cause:
+                raise Vista3dError(f"{cause}, on {device}. Start again; if it recurs, try `--trt false`.") from error
+        free()
+        torch.cuda.empty_cache()
+    raise Vista3dError(
+        f"{device} is out of memory even with the scan kept on the host. "
+        "Free the GPU, choose a smaller patch_size, or use `--device cpu`."
+    )

@@ -1,0 +1,101 @@
+"""What clicks mean, with a stand-in for the click head whose right answer is plain: the bright voxels."""
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from vista3d_trt.scripts.errors import Vista3dError
+from vista3d_trt.scripts.network.runner import FeatureRunner
+from vista3d_trt.scripts.prompts import Clicks
+from vista3d_trt.scripts.segment.clicks import ClickBranch
+from vista3d_trt.scripts.segment.segmenter import Segmenter
+from vista3d_trt.scripts.settings import Settings
+from vista3d_trt.scripts.volumes.read import read_volume
+
+from tests.networks import shared_network
+
+SHAPE = (48, 16, 16)
+BLOBS = {"corner": np.s_[0:3, 0:3, 0:3], "near": np.s_[7:10, 7:10, 7:10], "far": np.s_[38:42, 6:9, 6:9]}
+CORNER, NEAR, FAR = (0, 0, 0), (8, 8, 8), (40, 7, 7)
+
+
+def mask_of(*names):
+    mask = np.zeros(SHAPE, np.uint8)
+    for name in names:
+        mask[BLOBS[name]] = 1
+    return mask
+
+
+def opened(path, pipeline="research"):
+    nib.save(nib.Nifti1Image(mask_of(*BLOBS).astype(np.int16) * 1900 - 1000, np.diag([1.5, 1.5, 1.5, 1])), path)
+    segmenter = Segmenter(
+        Settings(trt=False, device="cpu", patch_size=(16, 16, 16), pipeline=pipeline), shared_network()
+    )
+    return segmenter, segmenter.prepare(read_volume(path))
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """The points that each window was given."""
+    windows = []
+
+    def head(self, features, points, prompt_class):
+        windows.append([point.place for point in points])
+        return features[..., 0] - 0.5
+
+    monkeypatch.setattr(FeatureRunner, "__call__", lambda self, window: window[..., None].repeat(1, 1, 1, 8))
+    monkeypatch.setattr(ClickBranch, "_head_logits", head)
+    return windows
+
+
+@pytest.fixture
+def click(tmp_path, seen):
+    segmenter, scan = opened(tmp_path / "scan.nii")
+    return lambda *args, **options: segmenter.click(scan, Clicks(*args, **options)).labels.numpy()
+
+
+def test_only_the_clicked_piece_survives(click):
+    assert np.array_equal(click((NEAR,), (1,)), mask_of("near"))
+    assert not click((NEAR,), (0,)).any()
+
+
+def test_a_click_on_a_windows_first_plane_counts(click, seen):
+    assert np.array_equal(click((CORNER,), (1,)), mask_of("corner"))
+    assert seen == [[(0, 0, 0)]]
+
+
+def test_a_window_sees_every_point_inside_it_and_no_ignored_one(click, seen):
+    assert np.array_equal(click((NEAR, CORNER, FAR, (9, 9, 9)), (1, 1, 1, -1)), mask_of(*BLOBS))
+    assert [len(points) for points in seen] == [2, 2, 1]
+
+
+def test_a_further_click_reaches_new_ground_and_keeps_the_rest(click, seen):
+    click((NEAR,), (1,))
+    assert np.array_equal(click((NEAR, FAR), (1, 1), start=1), mask_of("near", "far"))
+    assert len(seen) == 2
+
+
+@pytest.mark.parametrize(
+    ("first", "options"), [((CORNER,), {}), ((NEAR,), {"prompt_class": 200}), ((NEAR, FAR), {})], ids=str
+)
+def test_other_points_or_another_class_start_afresh(click, seen, first, options):
+    click(first, (1,) * len(first), **options)
+    seen.clear()
+    assert np.array_equal(click((NEAR, FAR), (1, 1), start=1), mask_of("near", "far"))
+    assert len(seen) == 2
+
+
+def test_a_class_with_clicks_is_whole_outside_the_click_windows(tmp_path):
+    segmenter, scan = opened(tmp_path / "scan.nii")
+    alone = segmenter.label(scan, [3]).labels
+    clicked = segmenter.click(scan, Clicks((NEAR,), (1,), class_id=3)).labels
+    assert alone[16:].any()
+    assert torch.equal(clicked[16:], alone[16:])
+    assert set(clicked.unique().tolist()) <= {0, 3}
+
+
+def test_a_point_in_the_cropped_part_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delitem(BLOBS, "far")
+    segmenter, scan = opened(tmp_path / "scan.nii", "zoo")
+    with pytest.raises(Vista3dError, match=r"\[40, 7, 7\].*cropped"):
+        segmenter.click(scan, Clicks((FAR,), (1,)))

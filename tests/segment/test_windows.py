@@ -1,0 +1,125 @@
+import logging
+
+import numpy as np
+import pytest
+import torch
+from monai.inferers import sliding_window_inference
+from vista3d_trt.scripts.errors import Vista3dError
+from vista3d_trt.scripts.network.runner import FeatureRunner, Means
+from vista3d_trt.scripts.segment.segmenter import Segmenter
+from vista3d_trt.scripts.segment.windows import Sweep, pad_to_window
+from vista3d_trt.scripts.settings import Settings
+from vista3d_trt.scripts.volumes.read import read_volume
+
+from tests.networks import agreement, fresh_network, overflowing_network, save_scan, shared_network, smooth_noise
+
+CPU = torch.device("cpu")
+SETTINGS = Settings(trt=False, device="cpu", patch_size=(16, 16, 16))
+IDS = [1, 3, 4, 6]
+
+
+def toy_features(window):
+    """Like instance norm, they depend on exactly where the window lies."""
+    return torch.stack([window - window.mean(), window.flip(0, 1, 2) - 0.5, window.cumsum(2).sin()], dim=-1)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_grid_is_blended_as_monai_blends_it(seed):
+    rng = np.random.default_rng(seed)
+    shape, patch = rng.integers(1, 26, 3).tolist(), tuple(rng.choice([8, 12, 16], 3).tolist())
+    overlap, pipeline = rng.choice([0, 0.25, 0.5, 0.625]).item(), ["research", "zoo"][seed % 2]
+    image, vectors = smooth_noise(shape, seed), torch.from_numpy(rng.normal(size=(4, 3))).float()
+    mode = "gaussian" if pipeline == "research" else "constant"
+    logits = sliding_window_inference(
+        image[None, None], patch, 1, lambda w: (toy_features(w[0, 0]) @ vectors.T).movedim(3, 0)[None], overlap, mode
+    )[0]
+
+    padded, inner = pad_to_window(image, patch)
+    settings = Settings(patch_size=patch, overlap=overlap, pipeline=pipeline)
+    sweep = Sweep(padded, toy_features, Means(CPU, torch.float32, False, False), settings)
+    expected = torch.where(logits.amax(0) > 0, torch.tensor(IDS)[logits.argmax(0)], 0)
+    assert agreement(sweep.labels(vectors, torch.tensor(IDS, dtype=torch.uint8))[inner], expected) >= 0.999
+    torch.testing.assert_close(sweep.logits(vectors[0])[inner], logits[0], atol=1e-5, rtol=1e-4)
+
+
+def test_windows_that_overflow_fp16_are_redone_in_fp32():
+    network, image = overflowing_network(), smooth_noise((16, 16, 40)) / 20
+    image[..., 32:] += 0.9
+    vectors, ids = torch.randn(4, 8), torch.tensor(IDS, dtype=torch.uint8)
+    sweeps = []
+    for dtype in (torch.float16, torch.float32):
+        means = Means(CPU, dtype, False, False)
+        sweeps.append(Sweep(image, FeatureRunner(network, "classes", SETTINGS, means), means, SETTINGS))
+    assert agreement(*(sweep.labels(vectors, ids) for sweep in sweeps)) > 0.99
+    assert [sweep.redone for sweep in sweeps] == [2, 0]
+
+
+@pytest.fixture
+def volume(tmp_path):
+    return read_volume(save_scan(tmp_path / "scan.nii", (18, 14, 22)))
+
+
+def label(network, volume, settings=SETTINGS):
+    segmenter = Segmenter(settings, network)
+    return segmenter.label(segmenter.prepare(volume), IDS)
+
+
+@pytest.mark.parametrize("name", ["image_encoder.encoder.conv_init.weight", "class_head.mlp.0.weight"])
+def test_nan_never_becomes_labels(volume, name):
+    network = fresh_network()
+    network.get_parameter(name).view(-1)[0] = torch.nan
+    with pytest.raises(Vista3dError, match="NaN or infinity"):
+        label(network, volume)
+
+
+def failing(monkeypatch, errors):
+    original = FeatureRunner.__call__
+
+    def call(self, window):
+        if errors:
+            raise errors.pop()
+        return original(self, window)
+
+    monkeypatch.setattr(FeatureRunner, "__call__", call)
+
+
+def test_out_of_memory_is_retried_once_and_then_named(volume, monkeypatch):
+    expected = label(shared_network(), volume).labels
+    failing(monkeypatch, errors := [torch.OutOfMemoryError()])
+    assert torch.equal(label(shared_network(), volume).labels, expected)
+    errors += [torch.OutOfMemoryError()] * 2
+    with pytest.raises(Vista3dError, match=r"out of memory.*patch_size"):
+        label(shared_network(), volume)
+
+
+def test_other_cuda_errors_are_not_called_out_of_memory(volume, monkeypatch):
+    failing(monkeypatch, [torch.AcceleratorError("CUDA error: an illegal memory access was encountered\nmore")])
+    with pytest.raises(Vista3dError, match="illegal memory access") as raised:
+        label(shared_network(), volume)
+    assert "out of memory" not in str(raised.value)
+
+
+def test_trt_on_the_cpu_warns_once_and_gives_the_same_labels(volume, caplog):
+    segmenter = Segmenter(Settings(trt=True, device="cpu", patch_size=SETTINGS.patch_size), shared_network())
+    for _ in range(2):
+        assert torch.equal(
+            segmenter.label(segmenter.prepare(volume), IDS).labels, label(shared_network(), volume).labels
+        )
+    (warning,) = [record for record in caplog.records if record.levelno == logging.WARNING]
+    assert "needs an NVIDIA GPU" in warning.getMessage()
+    assert segmenter.backend == "PyTorch on cpu, FP32"
+    with pytest.raises(Vista3dError, match="No engines were built"):
+        segmenter.build_engines()
+
+
+def test_bf16_on_the_cpu_is_close_and_leaves_the_network_in_fp32(volume):
+    settings = Settings(trt=False, device="cpu", patch_size=SETTINGS.patch_size, cpu_precision="bf16")
+    assert (
+        0.95 < agreement(label(shared_network(), volume, settings).labels, label(shared_network(), volume).labels) < 1
+    )
+    assert {p.dtype for p in shared_network().parameters()} == {torch.float32}
+
+
+def test_a_gpu_that_is_not_there_is_refused():
+    with pytest.raises(Vista3dError, match="no device cuda:99"):
+        Segmenter(Settings(device="cuda:99"), shared_network())

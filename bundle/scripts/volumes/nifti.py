@@ -42,7 +42,7 @@ def read_nifti(path: Path) -> Stored:
             values = _read_values(path, stream, header, shape, capacity)
     except EOFError as error:
         raise Vista3dError(f"{path} is truncated: it ends before its last voxel. Copy or export it again.") from error
-    except (gzip.BadGzipFile, isal_zlib.IsalError) as error:
+    except (gzip.BadGzipFile, isal_zlib.IsalError) as error:  # type: ignore[misc]  # its stub calls it a value
         raise Vista3dError(
             f"{path} is damaged or not gzip-compressed ({error}). Copy it again, or name it .nii if it is uncompressed."
         ) from error

@@ -17,7 +17,7 @@ overlap: 0.625
 resample_to_spacing: [1.5, 1.5, 1.5]
 
 bundle_root: ./models
-weights_dir: "@bundle_root"  # where overlays keep their weights
+weights_dir: "@bundle_root"
 infer:
   ckpt_name: $@weights_dir + '/model.pt'
   output_path: $@bundle_root + '/prediction'

@@ -1,12 +1,14 @@
 """Telling files apart: cheaply by what the file system says, and surely by content."""
 
 import hashlib
-import mmap
 import os
 import re
 from pathlib import Path
 
 from .errors import Vista3dError
+
+# Far above `hashlib.file_digest`'s, because a thread waits for the GIL after each chunk.
+_CHUNK_BYTES = 1 << 25
 
 
 def stamp(path: Path) -> str:
@@ -26,10 +28,9 @@ def sha256(path: Path) -> str:
     digest = hashlib.sha256()
     try:
         for file in _files(path):
-            if file.stat().st_size:
-                # One call for the whole file: a thread that hashes in chunks waits for the GIL after each.
-                with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                    digest.update(content)
+            with file.open("rb") as stream:
+                while chunk := stream.read(_CHUNK_BYTES):
+                    digest.update(chunk)
     except OSError as error:
         raise Vista3dError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
     return digest.hexdigest()

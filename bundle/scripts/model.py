@@ -41,7 +41,7 @@ class Model:
 
     def segmenter(self, rank: int | None = None) -> "Segmenter":
         """The segmenter on GPU `rank`. With no rank: the one that is loaded, or else one on the configured device."""
-        if self._segmenter is not None and (rank is None or self._choose_device(rank) == self._device):
+        if self._segmenter is not None and (rank is None or choose_device(self._settings.device, rank) == self._device):
             return self._segmenter
         self._segmenter = None
         self.sha256()
@@ -60,7 +60,7 @@ class Model:
     def _load(self, rank: int | None) -> "Segmenter":
         import torch
 
-        settings = replace(self._settings, device=self._choose_device(rank))
+        settings = replace(self._settings, device=choose_device(self._settings.device, rank))
         if settings.device.startswith("cuda:") and torch.cuda.is_available():
             # The driver creates its context while MONAI imports. If it cannot, the segmenter will say why.
             in_background(lambda: torch.empty(1, device=settings.device))
@@ -73,16 +73,17 @@ class Model:
         self._device = settings.device
         return Segmenter(settings, load_network(settings.model, settings.checkpoint))
 
-    def _choose_device(self, rank: int | None) -> str:
-        import torch
 
-        device = self._settings.device
-        if rank is not None and device not in ("auto", "cuda", f"cuda:{rank}") and (device, rank) != ("cpu", 0):
-            raise Vista3dError(f"rank {rank} asks for GPU {rank}, but device is {device}. Give only one of them.")
-        if device not in ("auto", "cuda") or not (torch.cuda.is_available() or rank):
-            return device
-        if rank is None:
-            rank = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
-        if rank is None:
-            rank = torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
-        return f"cuda:{rank}"
+def choose_device(device: str, rank: int | None) -> str:
+    """The setting `device`, with the GPU that `rank` or torchrun names where it leaves that open."""
+    import torch
+
+    if rank is not None and device not in ("auto", "cuda", f"cuda:{rank}") and (device, rank) != ("cpu", 0):
+        raise Vista3dError(f"rank {rank} asks for GPU {rank}, but device is {device}. Give only one of them.")
+    if device not in ("auto", "cuda") or not (torch.cuda.is_available() or rank):
+        return device
+    if rank is None:
+        rank = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
+    if rank is None:
+        rank = torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
+    return f"cuda:{rank}"

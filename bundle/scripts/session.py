@@ -57,7 +57,7 @@ class Session:
         with self.running():
             for warning in prompt.warnings:
                 log.warning("%s", warning)
-            seconds = dict.fromkeys(("read", "prepare", "windows", "restore", "write"), 0.0)
+            seconds: dict[str, float] = {}
             source = replace(self._kept[0], seconds=0.0) if self._kept else self._read(path, rank, seconds)
             if prompt.clicks is not None:
                 prompt.clicks.check_inside(source.volume.voxels.shape)
@@ -72,7 +72,7 @@ class Session:
                 segmentation = segmenter.click(scan, prompt.clicks)
 
             result = make_result(source, prompt, segmentation, segmenter.backend)
-            seconds |= result.seconds
+            seconds |= result.seconds | {"write": 0.0}
             if save:
                 seconds["write"] = write_result(result, label_map, self.settings, self.model.sha256())
                 log.info("Label map: %s", label_map)

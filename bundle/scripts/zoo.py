@@ -31,10 +31,12 @@ def run(settings: Mapping[str, Any], input_dict: Any, input_dir: Any, input_suff
 
 def _segment(settings: dict[str, Any], input_dict: Any, input_dir: Any, input_suffix: str) -> None:
     # What the user left as shipped goes in as a config file, because only weights in that place may be downloaded.
-    configs = [CONFIGS / "inference.yaml", *[CONFIGS / "ctmr.yaml"] * (settings["pipeline"] == "ctmr")]
-    shipped_name = "model_ctmr.pt" if settings["pipeline"] == "ctmr" else "model.pt"
-    if settings["infer#ckpt_name"] == f"{settings['weights_dir']}/{shipped_name}":
+    configs = [CONFIGS / "inference.yaml"]
+    if settings["infer#ckpt_name"] == f"{settings['weights_dir']}/model.pt":
         del settings["infer#ckpt_name"]
+    elif settings["infer#ckpt_name"] == f"{settings['weights_dir']}/model_ctmr.pt":
+        del settings["infer#ckpt_name"]
+        configs.append(CONFIGS / "ctmr.yaml")
     if settings["weights_dir"] == f"{settings['bundle_root']}/models":
         del settings["weights_dir"]
     model = InferClass(configs, **settings)
@@ -49,8 +51,8 @@ def _segment(settings: dict[str, Any], input_dict: Any, input_dir: Any, input_su
     for key in input_dict:
         if key not in _INPUT_KEYS:
             raise Vista3dError(f"Unknown key {key!r} in input_dict. Did you mean {nearest_key(key, _INPUT_KEYS)!r}?")
-    image, label_prompt, points, point_labels = map(input_dict.get, _INPUT_KEYS)
-    model.infer(image, point=points, point_label=point_labels, label_prompt=label_prompt, save_mask=True)
+    label_prompt, points, point_labels = map(input_dict.get, _INPUT_KEYS[1:])
+    model.infer(input_dict["image"], points, point_labels, label_prompt, save_mask=True)
 
 
 def _unmangled(value: Any) -> Any:

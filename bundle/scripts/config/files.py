@@ -28,7 +28,7 @@ def find_configs(config_file: object) -> list[Path]:
     found = []
     for name in [config_file] if single else values.items(config_file):
         path = values.path("config_file", name)
-        if not path.exists() and Path(name).parent == Path("configs") and (CONFIGS / path.name).is_file():
+        if not path.exists() and Path(str(name)).parent == Path("configs") and (CONFIGS / path.name).is_file():
             path = CONFIGS / path.name
         found.append(path)
     return found
@@ -57,7 +57,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def flatten(settings: Mapping[Any, Any]) -> dict[str, Any]:
     """Open up the sections, so that a later layer can set one key of a section and leave the others."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         key = str(name).replace("::", "#")
         if key in SECTIONS and isinstance(value, Mapping):

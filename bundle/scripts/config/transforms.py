@@ -16,7 +16,8 @@ def build_transforms(config: Any) -> Any:
 
     try:
         built = ConfigParser({"transforms_infer": config}).get_parsed_content("transforms_infer")
-        steps = Compose(built if isinstance(built, list) else [built]).flatten().transforms
+        whole: Any = Compose(built if isinstance(built, list) else [built])
+        steps = whole.flatten().transforms
     except Exception as error:
         raise Vista3dError(f"Cannot build transforms_infer: {_root_cause(error)}. Correct the list.") from error
     if not all(map(callable, steps)):

@@ -14,7 +14,7 @@ def check_weights(settings: Settings) -> None:
     """Refuse weights that are neither on disk nor to be downloaded. Uses no network and creates nothing."""
     for folder in settings.required_folders:
         if not folder.is_dir():
-            raise Vista3dError(f"The folder {folder} does not exist. Correct bundle_root, or create the folder.")
+            raise Vista3dError(f"The folder {folder} does not exist. Correct bundle_root or weights_dir, or create it.")
     if settings.checkpoint.is_dir():
         raise Vista3dError(f"The checkpoint {settings.checkpoint} is a folder. Point infer#ckpt_name at the file.")
     if not settings.checkpoint.exists() and settings.hub_file is None:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import nibabel as nib
 import numpy as np
-
 import vista3d_trt
 
 CHECKOUT = Path(__file__).resolve().parents[1]
@@ -50,7 +49,7 @@ def scan():
         from monai.networks.nets import vista3d132
 
         torch.manual_seed(0)
-        WEIGHTS.parent.mkdir(parents=True)
+        WEIGHTS.parent.mkdir(parents=True, exist_ok=True)
         torch.save(vista3d132().state_dict(), WEIGHTS)
     run("vista3d", "--resample_to_spacing", "6", "--patch_size", "64", "-", "infer_everything", "--image_file", SCAN)
     result, original = nib.load("prediction/abdomen_ct/abdomen_ct_seg.nii.gz"), nib.load(SCAN)

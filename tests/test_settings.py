@@ -208,6 +208,7 @@ def test_a_bad_setting_is_refused_by_name(overrides, message):
         ("ovelap: 0.5", "mine.yaml. Did you mean 'overlap'"),
         ("overlap: [0.5", "not valid .* line 1"),
         ("- trt", "key: value"),
+        ("", "key: value"),
         ("bundle_root: $HOME/weights", "Python expression"),
         ("bundle_root: '@elsewhere'", "does not define"),
         ("bundle_root: '@infer#output_path'", "circle"),

@@ -44,7 +44,7 @@ def read_config(path: Path) -> dict[str, Any]:
     except (ValueError, yaml.YAMLError) as error:
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise Vista3dError(f"The config {path} is not valid UTF-8 YAML or JSON: {cause}") from error
-    if content is None:
+    if content is None and source.strip():  # Every line is a comment.
         return {}
     if not isinstance(content, dict):
         raise Vista3dError(f"The config {path} must hold settings, one `key: value` on each line.")

@@ -4,6 +4,7 @@ import json
 import logging
 import mmap
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,6 +16,7 @@ import platformdirs
 import xxhash
 
 log = logging.getLogger("trt_wrapper")
+_FILE_NAME = re.compile(r"[0-9a-f]{32}\.(engine|failed|kernels|timings|lock)(\.\w+\.partial)?")
 
 
 class Entry(NamedTuple):
@@ -25,6 +27,16 @@ class Entry(NamedTuple):
 class Cache:
     def __init__(self, folder: str | os.PathLike[str] | None) -> None:
         self.folder = platformdirs.user_cache_path("trt_wrapper") if folder is None else Path(folder).expanduser()
+
+    def files(self, *suffixes: str) -> list[Path]:
+        """The cache's own files, of these kinds or of all."""
+        ours = [path for path in sorted(self.folder.glob("*")) if _FILE_NAME.fullmatch(path.name)]
+        return [path for path in ours if not suffixes or path.suffix in suffixes]
+
+    def mark_used(self, name: str) -> None:
+        """Pruning goes by this date."""
+        with suppress(OSError):
+            os.utime(self.folder / name)
 
     def read(self, name: str) -> Entry | None:
         """The entry, mapped and not copied; None if it is missing or damaged."""

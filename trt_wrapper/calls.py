@@ -7,12 +7,16 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import is_namedtuple_instance, tree_map_only
+from torch.utils._pytree import is_namedtuple_instance, tree_leaves, tree_map_only
 
 from .errors import EngineError
 from .options import ShapeRange
 
 _CONSTANTS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, enum.Enum, type(...))
+
+
+def tensors_in(*trees: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
 
 
 class Call:

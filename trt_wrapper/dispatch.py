@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from .backends import BACKENDS
-from .calls import Call
+from .calls import Call, tensors_in
 from .contents import Watch
 from .engine import Engine, obtain
 from .errors import EngineError, InputOverflowError, LastingError, StatefulError, summarise
@@ -43,6 +43,7 @@ class Dispatcher:
         "_engines",
         "_fresh",
         "_lock",
+        "_overflows",
         "_ranges",
         "_reason",
         "_routes",
@@ -65,6 +66,7 @@ class Dispatcher:
         self._routes: dict[Hashable, Engine | _Refusal] = {}  # by exact call
         self._stateful: _Refusal | None = None
         self._reason: str | None = "It has not been called yet."
+        self._overflows = 0
         self._warned: set[str] = set()
         for name in self._ranges:
             if name.partition(".")[0] not in self._signature.parameters:
@@ -85,28 +87,28 @@ class Dispatcher:
         return Status(name, "pytorch" if reason else self.options.backend, reason, self.options.precision, engines)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call, descend = None, False
+        watch = None
         try:
-            watch = self._inference_watch()
-            parsed = Call(self._signature, args, kwargs)
-            if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in parsed.tensors + watch.tensors):
-                raise EngineError("The call needs gradients. Make it under torch.no_grad() or torch.inference_mode().")
-            call = parsed
+            watch = self._require_inference(args, kwargs)
+            if watch.hooked:
+                raise EngineError("The module has forward hooks, which an engine would skip. Put them on the wrapper.")
+            call = Call(self._signature, args, kwargs)
             route = self._routes.get(call.key) or self._route(call)
             if isinstance(route, _Refusal):
                 raise route.kind(route.message)
             result = route(call)
         except EngineError as error:
-            self._reason, descend = str(error), isinstance(error, LastingError)
+            self._reason, descend = str(error), self.options.descend and isinstance(error, LastingError)
             if not self.options.fallback:
                 raise
             self._warn(str(error))
         else:
             self._reason = None
             return result
-        return self.module(*args, **kwargs) if call is None else self.fallback(call, descend and self.options.descend)
+        return self.module(*args, **kwargs) if watch is None else self.fallback(args, kwargs, descend)
 
-    def _inference_watch(self) -> Watch:
+    def _require_inference(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Watch:
+        """The module's current snapshot, unless the call has to reach the module itself."""
         watch = self._watch
         if not self.module.training and (watch is None or watch.changed()):
             with self._lock:
@@ -116,8 +118,8 @@ class Dispatcher:
                 watch = self._watch = Watch(self.module)
         if self.module.training or watch is None or watch.training:
             raise EngineError("The module, or a part of it, is in training mode. Call .eval() on it.")
-        if watch.hooked:
-            raise EngineError("The module has forward hooks, which an engine would skip. Put them on the wrapper.")
+        if torch.is_grad_enabled() and any(t.requires_grad for t in watch.tensors + tensors_in(args, kwargs)):
+            raise EngineError("The call needs gradients. Make it under torch.no_grad() or torch.inference_mode().")
         if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             raise EngineError("torch.jit.trace cannot record an engine. Trace the module itself.")
         return watch
@@ -170,8 +172,11 @@ class Dispatcher:
     def _attempt(self, get: Callable[[], Engine]) -> Engine | _Refusal:
         try:
             return get()
-        except InputOverflowError:
-            raise
+        except InputOverflowError as error:
+            self._overflows += 1
+            if self._overflows <= 3 or not self.options.fallback:  # after that, trying every input costs too much
+                raise
+            return _Refusal(InputOverflowError, str(error), time.monotonic() + RETRY_SECONDS)
         except StatefulError as error:  # its fingerprint differs on every call, so the refusal outlives changes
             self._stateful = _Refusal(StatefulError, str(error))
             return self._stateful

@@ -128,6 +128,7 @@ def obtain(
 def _load(store: Cache, key: str, call: Call, options: Options) -> Engine | None:
     if (entry := store.read(f"{key}.engine")) is None:
         return None
+    store.mark_used(f"{key}.engine")
     kernels = store.read(f"{key}.kernels")
     try:
         return Engine(entry, kernels.payload if kernels else None, call.device, options)

@@ -29,7 +29,15 @@ _tracing = threading.Lock()  # PyTorch's tracer keeps global state
 class Flat(nn.Module):
     """A copy of the module in the engine's precision, from tensors to tensors, with the original's dtypes outside."""
 
-    def __init__(self, module: nn.Module, call: Call, reference: Reference, precision: str, device: torch.device):
+    def __init__(
+        self,
+        module: nn.Module,
+        call: Call,
+        reference: Reference,
+        precision: str,
+        device: torch.device,
+        emulate: bool = False,
+    ) -> None:
         super().__init__()
         dtype = PRECISIONS[precision].dtype
         self.module = replicate(module, lambda tensor: convert_weight(tensor, dtype).to(device))
@@ -37,7 +45,7 @@ class Flat(nn.Module):
         dtypes = [tensor.dtype for tensor in reference.outputs]
 
         def run(copy: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-            mode = MixedPrecision(dtype)
+            mode = MixedPrecision(dtype, emulate)
             narrow = [mode.narrow(x.clone() if index in written else x) for index, x in enumerate(inputs)]
             with mode:
                 result = call.apply(copy, narrow)
@@ -56,7 +64,8 @@ def require_fp16_range(module: nn.Module, call: Call, reference: Reference) -> N
     """Refuse an input that overflows FP16 in PyTorch too: an engine that fails on it is not at fault."""
     with probing(), torch.autocast(call.device.type, enabled=False):
         try:
-            outputs = Flat(module, call, reference, "fp16", call.device)(*(x.detach().clone() for x in call.tensors))
+            flat = Flat(module, call, reference, "fp16", call.device, emulate=call.device.type == "cpu")
+            outputs = flat(*(x.detach().clone() for x in call.tensors))
         except torch.OutOfMemoryError:
             raise
         except Exception:  # PyTorch may lack an FP16 kernel that the engine has; the export will tell
@@ -83,8 +92,6 @@ def export(
             program, proven = _trace(flat, examples, ranges)
             converted = torch.onnx.export(
                 program,
-                input_names=[f"input_{index}" for index in range(len(examples))],
-                output_names=[f"output_{index}" for index in range(len(reference.outputs))],
                 opset_version=20,
                 custom_translation_table=dict(options.translations),
                 optimize=False,
@@ -117,7 +124,8 @@ def _trace(flat: Flat, examples: tuple[torch.Tensor, ...], ranges: Mapping[int, 
 
 
 def _simplify(program: Any) -> None:
-    """Optimise the graph, and name each node for its module."""
+    """Optimise the graph, name its inputs and outputs for their positions, and each node for its module."""
+    from onnx_ir.passes.common import NameFixPass
     from onnxscript import optimizer
 
     optimizer.fold_constants(model := program.model)
@@ -128,6 +136,10 @@ def _simplify(program: Any) -> None:
     program.optimize()
     for node in hidden:
         node.domain = ""
+    for kind, values in (("input", model.graph.inputs), ("output", model.graph.outputs)):
+        for index, value in enumerate(values):
+            value.name = f"{kind}_{index}"
+    NameFixPass()(model)
     for index, node in enumerate(model.graph):
         paths = re.findall(r"'module\.([\w.]+)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
         node.name = f"{node.op_type}@{paths[-1] if paths else ''}#{index}"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .calls import Call
+from .calls import tensors_in
 from .options import Options
 from .reference import place, run_matching
 
@@ -25,14 +25,17 @@ class Fallback:
     def descents(self) -> list[nn.Module]:
         return [module for (_, _, descend), module in list(self._stand_ins.items()) if descend]
 
-    def __call__(self, call: Call, descend: bool) -> Any:
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], descend: bool) -> Any:
+        tensors = tensors_in(args, kwargs)
+        device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
+
         def run(dtype: torch.dtype | None) -> Any:
-            stand_ins, key = self._stand_ins, (call.device, dtype, descend)
+            stand_ins, key = self._stand_ins, (device, dtype, descend)
             if key not in stand_ins:
                 stand_ins[key] = self._stand_in(*key)
-            return stand_ins[key](*call.args, **call.kwargs)
+            return stand_ins[key](*args, **kwargs)
 
-        return run_matching(self._module, call, run)
+        return run_matching(self._module, tensors, run)
 
     def _stand_in(self, device: torch.device, dtype: torch.dtype | None, descend: bool) -> nn.Module:
         module = self._module

@@ -54,9 +54,10 @@ class MixedPrecision(TorchFunctionMode):
     that nothing reads drop out of the graph, and what the module itself computes in FP32 is left alone.
     """
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, emulate: bool = False) -> None:
+        """`emulate` computes products in FP32 and rounds them, since 16-bit convolutions crawl on a CPU."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self._dtype = dtype
+        self._dtype, self._emulate = dtype, emulate
         self._twins = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
     def narrow(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -99,6 +100,10 @@ class MixedPrecision(TorchFunctionMode):
         extreme = any(map(_is_extreme, leaves)) or any(t.dtype == torch.float32 and not t.dim() for t in tensors)
         explicit = any(tensor.dtype == torch.float32 and tensor.dim() for tensor in tensors)
         twinned = [self.best(tensor) is not tensor for tensor in low]
+        if name in _PRODUCTS and self._emulate:
+            return tree_map_only(
+                torch.Tensor, self._round, run(lambda tensor: self._widen(self._round(tensor).clone()))
+            )
         if name in _PRODUCTS:
             return run(self._round)
         if name in _NORMS or (name == "batch_norm" and (explicit or extreme)):

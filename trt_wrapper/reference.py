@@ -41,12 +41,12 @@ def probing() -> Iterator[None]:
         _thread.probing = False
 
 
-def run_matching(module: nn.Module, call: Call, run: Callable[[torch.dtype | None], Any]) -> Any:
+def run_matching(module: nn.Module, inputs: list[torch.Tensor], run: Callable[[torch.dtype | None], Any]) -> Any:
     """`run(None)`; or, if PyTorch refuses inputs of another precision than the weights, `run(their dtype)`."""
     try:
         return run(None)
     except RuntimeError as error:
-        given = {tensor.dtype for tensor in call.tensors if tensor.is_floating_point()}
+        given = {tensor.dtype for tensor in inputs if tensor.is_floating_point()}
         held = {tensor.dtype for tensor in module.parameters() if tensor.is_floating_point()}
         if isinstance(error, torch.OutOfMemoryError) or len(given) != 1 or not held or given <= held:
             raise
@@ -60,7 +60,7 @@ def place(module: nn.Module, device: torch.device, dtype: torch.dtype | None) ->
 def compute(module: nn.Module, call: Call, options: Options) -> Reference:
     """Run a temporary copy of the module on the call's device. The module and the inputs are left untouched."""
     with probing(), _without_tf32(options.precision == "fp32" and call.device.type == "cuda"):
-        result, inputs = run_matching(module, call, lambda dtype: _run(place(module, call.device, dtype), call))
+        result, inputs = run_matching(module, call.tensors, lambda dtype: _run(place(module, call.device, dtype), call))
         template, outputs = results.split(result)
         writes = [(index, results.slot(outputs, tensor)) for index, tensor in inputs]
     if not outputs or any(type(t) not in (torch.Tensor, nn.Parameter) or t.device != call.device for t in outputs):

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
+import torch
 from torch import nn
 
 from .dispatch import Dispatcher
@@ -48,6 +49,8 @@ class TRTWrapper(nn.Module):
         vars(self).update(_trt_module=module, _trt_dispatcher=dispatcher)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # an enclosing torch.compile breaks its graph here
+            return torch.compiler.disable(self._trt_dispatcher.__call__)(args, kwargs)  # type: ignore[no-untyped-call]
         if is_probing():
             return self._trt_module(*args, **kwargs)
         return self._trt_dispatcher(args, kwargs)

@@ -1,0 +1,59 @@
+import pytest
+import torch
+from torch import nn
+
+from trt_wrapper import EngineError
+
+from .conftest import close, record
+from .networks import Apply, small_net
+
+
+def test_shapes_beyond_the_limit_go_to_pytorch_with_one_warning(warm, caplog):
+    module = small_net()
+    fast = warm.wrap(module, max_engines=1, fallback=True)
+    for rows, backend in (2, warm.backend), (3, "pytorch"), (4, "pytorch"), (2, warm.backend):
+        close(fast(x := warm.randn(rows, 4)), module(x))
+        assert record(fast).backend == backend
+    assert caplog.text.count("limit of 1 engines") == 1
+
+
+def test_one_engine_serves_a_range_and_a_shape_outside_it_is_never_ignored(rig, caplog):
+    module, shapes = small_net(), {"x": [(1, 4), (4, 4), (8, 4)]}
+    fast = rig.wrap(module, shapes=shapes, fallback=True)
+    for rows in 1, 8, 9, 3, 100:
+        close(fast(x := rig.randn(rows, 4)), module(x))
+        assert record(fast).backend == (rig.backend if rows <= 8 else "pytorch")
+    assert len(record(fast).engines) == 1
+    assert caplog.text.count("outside its range") == 1
+    with pytest.raises(EngineError, match=r"shape \(9, 4\), outside"):
+        rig.wrap(module, shapes=shapes)(rig.randn(9, 4))
+
+
+@pytest.mark.parametrize(
+    ("function", "odd_one"),
+    [(lambda x: x + 1 if x.shape[0] > 3 else -x, 2), (lambda x: x + 1 if x.shape[0] != 1 else -x, 1)],
+)
+def test_code_that_branches_on_a_size_is_not_frozen(rig, function, odd_one):
+    fast = rig.wrap(Apply(function), shapes={"x": [(1, 4), (4, 4), (8, 4)]}, fallback=True)
+    for rows in 6, odd_one, 5:
+        close(fast(x := rig.randn(rows, 4)), function(x))
+        assert record(fast).backend == ("pytorch" if rows == odd_one else rig.backend)
+
+
+class Sum(nn.Module):
+    def forward(self, pair):
+        return pair["a"] + pair["b"]
+
+
+def test_nested_inputs_can_share_a_free_axis(rig):
+    fast = rig.wrap(Sum(), shapes={name: [(1, 4), (4, 4), (8, 4)] for name in ("pair.a", "pair.b")})
+    for rows in 3, 7:
+        a, b = rig.randn(2, rows, 4)
+        close(fast({"a": a, "b": b}), a + b)
+    assert len(record(fast).engines) == 1
+
+
+def test_a_size_that_is_returned_as_a_number_is_not_frozen(rig):
+    fast = rig.wrap(Apply(lambda x: (torch.neg(x), x.shape[0])), shapes={"x": [(1,), (4,), (8,)]}, fallback=True)
+    assert [fast(rig.randn(size))[1] for size in (3, 5)] == [3, 5]
+    assert "depends on the input" in record(fast).reason

@@ -1,0 +1,197 @@
+"""An engine never answers for another module, call or library."""
+
+import inspect
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from trt_wrapper import EngineError, TRTWrapper, engine
+from trt_wrapper.backends import onnxruntime
+from trt_wrapper.calls import Call
+from trt_wrapper.contents import Watch
+from trt_wrapper.fingerprint import fingerprint
+from trt_wrapper.options import Options
+
+from .conftest import close, record
+from .networks import SmallNet, small_net
+
+EDITS = {
+    "in place": lambda m: m.linear.weight.mul_(2),
+    "loaded": lambda m: m.load_state_dict(small_net(1).state_dict()),
+    "assigned": lambda m: m.load_state_dict(small_net(1).to(m.offset.device).state_dict(), assign=True),
+    "new data": lambda m: setattr(m.linear.bias, "data", m.linear.bias + 1),
+    "buffer": lambda m: m.offset.add_(1),
+    "submodule": lambda m: setattr(m, "norm", nn.Identity().eval()),
+    "attribute": lambda m: setattr(m.norm, "eps", 0.5),
+    "list item": lambda m: m.gains.__setitem__(0, 3.0),
+    "equal number of another type": lambda m: m.gains.__setitem__(0, 2),
+    "list length": lambda m: m.gains.append(1.0),
+    "forward": lambda m: setattr(m, "forward", lambda x: x),
+    "dtype": lambda m: m.half(),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_every_kind_of_edit_is_noticed_and_changes_the_key(edit):
+    module = small_net()
+    watch, before = Watch(module), fingerprint(module)
+    module(torch.ones(2, 4))
+    assert not watch.changed()
+    EDITS[edit](module)
+    assert watch.changed()
+    assert fingerprint(module) != before
+
+
+def test_changed_weights_are_served_from_the_next_call_on(warm):
+    module, x = small_net(), warm.randn(2, 4)
+    fast = warm.wrap(module)
+    old = fast(x)
+    EDITS["loaded"](module)
+    close(fast(x), module(x))
+    assert not record(fast).from_cache
+    fast.load_state_dict(small_net().state_dict())
+    close(fast(x), old)
+    assert record(fast).from_cache
+
+
+def test_refresh_covers_an_edit_through_data(warm):
+    module, x = small_net(), warm.randn(2, 4)
+    fast = warm.wrap(module)
+    fast(x)
+    module.linear.weight.data.neg_()
+    fast.refresh()
+    close(fast(x), module(x))
+
+
+def test_reloading_equal_weights_keeps_the_loaded_engine(warm):
+    fast, x = warm.wrap(small_net()), warm.randn(2, 4)
+    fast(x)
+    (before,) = record(fast).engines
+    fast.load_state_dict(small_net().state_dict())
+    fast(x)
+    assert record(fast).engines[0] is before
+
+
+def test_a_module_made_in_inference_mode_is_served(warm):
+    with torch.inference_mode():
+        module, x = small_net(), warm.randn(3, 4)
+        close(warm.wrap(module)(x), module(x))
+
+
+class Counter(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.count = count
+
+    def forward(self, x):
+        self.count += 1
+        return x * self.count
+
+
+@pytest.mark.parametrize("in_tensor", [False, True])
+def test_a_module_that_changes_itself_stays_on_pytorch(rig, in_tensor):
+    module, x = Counter(torch.zeros((), device=rig.device) if in_tensor else 0), rig.randn(2)
+    fast = rig.wrap(module, fallback=True)
+    close([fast(x) for _ in range(3)], [x, 2 * x, 3 * x])
+    assert "changes its own" in record(fast).reason
+
+
+SOURCE = """
+from torch import nn
+SCALE = 2
+def helper(x):
+    return x + 1
+class Base(nn.Module):
+    def shift(self, x, by=3):
+        return helper(x) - by
+class Net(Base):
+    power = 4
+    def forward(self, x):
+        return [self.shift(v) for v in x][0].relu() * SCALE ** self.power
+"""
+
+
+def define(source, name="notebook"):
+    exec(source, scope := {"__name__": name})
+    return scope["Net"]()
+
+
+@pytest.mark.parametrize("edit", [("relu", "tanh"), ("+ 1", "+ 5"), ("= 2", "= 5"), ("=3", "=5"), ("= 4", "= 5")])
+def test_code_that_the_module_reaches_is_in_the_key_without_any_file(edit):
+    assert fingerprint(define(SOURCE.replace(*edit))) != fingerprint(define(SOURCE))
+
+
+def test_comments_and_the_import_name_are_not_in_the_key():
+    assert fingerprint(define("# a comment\n" + SOURCE, "other.name")) == fingerprint(define(SOURCE))
+
+
+def key(*args, options=None, **kwargs):
+    call = Call(inspect.signature(lambda x, extra=None: x), args, kwargs)
+    return engine.cache_key("digest", call, {}, Options(backend="onnxruntime", **options or {}))
+
+
+def test_the_key_covers_the_call_the_precision_and_the_libraries(monkeypatch):
+    x = torch.ones(2, 3)
+    keys = [key(x), key(x.T), key(x.half()), key([x]), key((x,)), key(x, x), key(x, x.clone())]
+    keys += [key(x, extra) for extra in (1, 1.0, True, "1", 0.0, -0.0, [], (), {}, {"a": 1}, {"b": 1})]
+    keys += [key(x, options={"precision": name}) for name in ("fp32", "tf32", "bf16")]
+    keys += [key(x, options={"translations": {torch.ops.aten.cos.default: f}}) for f in (lambda x: x, lambda x: -x)]
+    with torch.autocast("cpu"):
+        keys.append(key(x))
+    assert key(x) == key(x=torch.zeros(2, 3), extra=None)
+    monkeypatch.setattr(onnxruntime, "library", lambda: "a later version")
+    keys.append(key(x))
+    monkeypatch.setattr(torch, "__version__", "9.9")
+    monkeypatch.setattr(engine, "_toolchain", engine._toolchain.__wrapped__)
+    keys.append(key(x))
+    assert len(set(keys)) == len(keys)
+
+
+def test_the_key_covers_the_gpu(monkeypatch):
+    platforms = set()
+    for name, capability in ("A", (8, 0)), ("B", (8, 0)), ("B", (9, 0)):
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _, name=name: name)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, capability=capability: capability)
+        platforms.add(engine._platform(torch.device("cuda:0"), Options(backend="onnxruntime")))
+    assert len(platforms) == 3
+
+
+def random_value(rng, depth=3):
+    """A value, and a text that is equal exactly for equal values."""
+    if depth == 0 or rng.random() < 0.3:
+        number = rng.randrange(3)
+        kind = rng.choice([int, float, str, np.float32, np.atleast_1d, torch.tensor, frozenset, bytes])
+        return kind(range(number) if kind is frozenset else number), f"{kind.__name__}:{number}"
+    pairs = [random_value(rng, depth - 1) for _ in range(rng.randrange(3))]
+    items, kind = [value for value, _ in pairs], rng.choice([list, tuple, dict, SimpleNamespace])
+    value = kind(items) if kind in (list, tuple) else kind(**{f"k{i}": item for i, item in enumerate(items)})
+    return value, f"{kind.__name__}({','.join(text for _, text in pairs)})"
+
+
+def test_random_attributes_share_a_fingerprint_exactly_when_they_are_equal():
+    rng = random.Random(0)
+    pairs = {(fingerprint(value), text) for value, text in (random_value(rng) for _ in range(2000))}
+    assert len(pairs) == len({digest for digest, _ in pairs}) == len({text for _, text in pairs}) > 500
+
+
+def test_any_flipped_bit_of_any_weight_changes_the_fingerprint():
+    rng, module = random.Random(0), small_net()
+    before = fingerprint(module)
+    for _ in range(50):
+        data = rng.choice(list(module.state_dict().values())).view(torch.uint8).view(-1)
+        index, bit = rng.randrange(len(data)), 1 << rng.randrange(8)
+        data[index] ^= bit
+        assert fingerprint(module) != before
+        data[index] ^= bit
+    assert fingerprint(module) == before
+
+
+def test_weights_with_no_data_are_refused_with_the_remedy(rig):
+    with torch.device("meta"):
+        module = SmallNet().eval()
+    with pytest.raises(EngineError, match="weights cannot be read"):
+        TRTWrapper(module, **rig.options())(rig.randn(2, 4))

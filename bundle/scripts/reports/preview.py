@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from nibabel.affines import apply_affine
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
@@ -16,7 +17,8 @@ from .structures import Structure
 
 _LONGEST_SIDE, _MARGIN, _LINE, _FONT_SIZE = 360, 24, 20, 14  # pixels
 _WINDOW_HU = (-200.0, 400.0)
-_OPACITY = 0.4
+_OPACITY = 0.55
+_SAMPLES = 300  # voxels of each structure that place the planes
 
 
 class _Plane(NamedTuple):
@@ -35,7 +37,8 @@ def write_preview(
     labels: NDArray[Any], volume: Volume, structures: Sequence[Structure], path: Path, hu: bool = True
 ) -> None:
     """The planes are the patient's own, however the scan is stored. Each cuts as many structures as it can."""
-    low, high = _bounds(volume.affine, [slice(0, size) for size in labels.shape])
+    corners = apply_affine(volume.affine, list(itertools.product(*((-0.5, size - 0.5) for size in labels.shape))))
+    low, high = corners.min(axis=0), corners.max(axis=0)
     pixel_mm = (high - low).max() / _LONGEST_SIDE
     sizes = np.maximum(np.rint((high - low) / pixel_mm).astype(int), 1)
     window = _WINDOW_HU if hu else np.percentile(volume.voxels[::2, ::2, ::2], [1, 99]).tolist()
@@ -43,7 +46,7 @@ def write_preview(
     for structure in structures:
         palette[structure.class_id] = structure.colour
 
-    centre = _busiest_point(volume, structures, low, high)
+    centre = _busiest_point(labels, volume.affine, structures)
     panels, shown = [], set()
     for plane in _PLANES:
         points = np.tile(centre, (sizes[plane.down], sizes[plane.across], 1))
@@ -60,31 +63,25 @@ def write_preview(
         picture.save(temporary, "PNG")
 
 
-def _bounds(affine: NDArray[np.float64], box: Sequence[slice]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The lowest and highest RAS coordinates of a block of voxels, in millimetres."""
-    corners = np.array(list(itertools.product(*((span.start - 0.5, span.stop - 0.5) for span in box))))
-    points = corners @ affine[:3, :3].T + affine[:3, 3]
-    return points.min(axis=0), points.max(axis=0)
-
-
-def _busiest_point(
-    volume: Volume, structures: Sequence[Structure], low: NDArray[Any], high: NDArray[Any]
-) -> NDArray[Any]:
-    """Per RAS axis, the position that lies well inside the most structures' boxes; large ones count for more."""
+def _busiest_point(labels: NDArray[Any], affine: NDArray[np.float64], structures: Sequence[Structure]) -> NDArray[Any]:
+    """Per RAS axis, the position of a labelled voxel near the middle of many structures; large ones count for more."""
     if not structures:
-        return np.asarray((low + high) / 2)
-    bounds = np.array([_bounds(volume.affine, structure.box) for structure in structures])
-    middles, halves = bounds.mean(axis=1), (bounds[:, 1] - bounds[:, 0]) / 2
-    weights = np.log1p([structure.voxels for structure in structures])
-    candidates = np.concatenate([middles, np.linspace(low, high, 256)])
-    depths = np.sqrt(np.maximum(1 - ((candidates[:, None] - middles) / halves) ** 2, 0))
-    return np.asarray(candidates[(depths * weights[:, None]).sum(axis=1).argmax(axis=0), range(3)])
+        return np.asarray(apply_affine(affine, np.array(labels.shape) // 2))
+    clouds = []
+    for structure in structures:
+        indices = np.argwhere(structure.class_id == labels[structure.box].T)[:: structure.voxels // _SAMPLES + 1, ::-1]
+        clouds.append(apply_affine(affine, indices + np.array([span.start for span in structure.box])))
+    candidates = np.concatenate(clouds)
+    scores = np.zeros_like(candidates)
+    for structure, cloud in zip(structures, clouds, strict=True):
+        distances = (candidates - cloud.mean(axis=0)) / (2 * cloud.std(axis=0) + 1)
+        scores += math.log1p(structure.voxels) * np.maximum(1 - distances**2, 0)
+    return np.asarray(candidates[scores.argmax(axis=0), range(3)])
 
 
 def _sample(labels: NDArray[Any], volume: Volume, points: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
     """The scan's value and the label nearest to each of (H, W, 3) RAS points. Outside the scan: -inf and 0."""
-    inverse = np.linalg.inv(volume.affine)
-    indices = np.floor(points @ inverse[:3, :3].T + inverse[:3, 3] + 0.5).astype(np.intp)
+    indices = np.floor(apply_affine(np.linalg.inv(volume.affine), points) + 0.5).astype(np.intp)
     inside = ((indices >= 0) & (indices < labels.shape)).all(axis=-1)
     where = tuple(np.moveaxis(indices * inside[..., None], -1, 0))
     return np.where(inside, volume.voxels[where], -np.inf), np.where(inside, labels[where], 0)

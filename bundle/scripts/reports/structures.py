@@ -25,9 +25,9 @@ class Structure:
 
     @property
     def colour(self) -> tuple[int, int, int]:
-        """RGB from 0 to 255, by class id alone. Hues step by the golden ratio, so neighbouring ids differ clearly."""
-        hue = self.class_id * (math.sqrt(5) - 1) / 2 % 1
-        saturation, value = ((0.9, 0.95), (0.55, 1.0), (0.85, 0.7))[self.class_id % 3]
+        """RGB from 0 to 255, by class id alone. The step in hue sets apart neighbouring ids, and the main organs."""
+        hue = self.class_id * 107 % 360 / 360
+        saturation, value = ((0.55, 1.0), (0.9, 0.95), (0.85, 0.7))[self.class_id % 3]
         red, green, blue = (round(255 * share) for share in colorsys.hsv_to_rgb(hue, saturation, value))
         return red, green, blue
 

@@ -3,7 +3,6 @@ import shlex
 from pathlib import Path
 
 import pytest
-
 from vista3d_trt.scripts.arguments import parse_command
 from vista3d_trt.scripts.config.files import read_config
 from vista3d_trt.scripts.config.load import load_settings

@@ -119,7 +119,7 @@ def _pillars(small: bool) -> Case:
 
 
 def _boxes(small: bool) -> Case:
-    shapes = [(batch, 3, 224, 224) for batch in (1, 8, 16)]
+    shapes: list[tuple[int, ...]] = [(batch, 3, 224, 224) for batch in (1, 8, 16)]
     return Case(BoxRegressor(4 if small else 64), (torch.rand(2 if small else 16, 3, 224, 224),), {"images": shapes})
 
 

@@ -1,6 +1,8 @@
 """Building one engine: the reference and the export here, the build and its check in a child process."""
 
 import base64
+import gc
+import io
 import json
 import math
 import os
@@ -60,8 +62,8 @@ def build(
                 "inputs": [tensor.detach().to("cpu", copy=True) for tensor in call.tensors],
                 "outputs": reference.outputs,
             }
-            with (folder / "job.pt").open("wb") as file:
-                torch.save(job, file)
+            torch.save(job, buffer := io.BytesIO())  # torch.save would report a full disk as a RuntimeError
+            (folder / "job.pt").write_bytes(buffer.getbuffer())
             if timings:
                 (folder / "timings").write_bytes(timings)
             error = _judge(_run_child(folder, options), module, options)
@@ -96,6 +98,7 @@ def _run_child(folder: Path, options: Options) -> dict[str, Any]:
     paths = os.pathsep.join([*map(str, sys.path), str(Path(__file__).parents[1])])
     environment = os.environ | BACKENDS[options.backend].environment() | {"PYTHONPATH": paths}
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        gc.collect()
         torch.cuda.empty_cache()  # the child needs the memory that the reference used
     with (
         (folder / "log").open("wb") as log,

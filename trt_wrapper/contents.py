@@ -4,7 +4,7 @@ import copy
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from enum import Enum
 from itertools import chain
 from operator import attrgetter, is_
@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 from torch import nn
+
+from .errors import LastingError, summarise
 
 #: The entries of a module's `__dict__` that cannot affect an inference call that has no forward hooks.
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
@@ -73,8 +75,16 @@ class Watch:
         self.training = any(part.training for part in contents.modules)
         self.hooked = any(hooks)
         self.tensors = contents.tensors
-        self._hooks = hooks
-        self._views = [table.values() for table in contents.dicts] + contents.collections
+        own = {id(t) for part in contents.modules for t in (vars(part), part._parameters, part._buffers, part._modules)}
+        keyed = [table for table in contents.dicts if id(table) not in own]
+        containers: list[Collection[Any]] = [
+            *(table.values() for table in contents.dicts),
+            *keyed,
+            *contents.collections,
+        ]
+        self._views = [container for container in containers if container]
+        self._empty = [container for container in containers + hooks if not container]
+        self._hooks = [table for table in hooks if table]
         self._values = list(chain.from_iterable(self._views))
         self._dense = [
             tensor for tensor in self.tensors if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
@@ -84,9 +94,9 @@ class Watch:
         self._marks = self._mark()
 
     def _mark(self) -> tuple[list[int], list[int], list[int], bool]:
-        sizes = list(map(len, self._views))
+        sizes = list(map(len, self._views + self._hooks))
         addresses = list(map(torch.Tensor.data_ptr, self._dense))
-        return sizes, addresses, list(map(_version, self._counted)), any(self._hooks)
+        return sizes, addresses, list(map(_version, self._counted)), any(self._empty)
 
     def changed(self) -> bool:
         return self._mark() != self._marks or not all(map(is_, chain.from_iterable(self._views), self._values))
@@ -103,4 +113,9 @@ def replicate(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]
             if new.is_inference() or not is_parameter:
                 new = new.clone()
             memo[id(tensor)] = nn.Parameter(new, requires_grad=False) if is_parameter else new
-        return copy.deepcopy(module, memo)
+        try:
+            return copy.deepcopy(module, memo)
+        except Exception as error:
+            raise LastingError(
+                f"The module cannot be copied ({summarise(error)}). Make it work with copy.deepcopy."
+            ) from error

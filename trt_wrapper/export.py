@@ -62,6 +62,8 @@ class Flat(nn.Module):
 
 def require_fp16_range(module: nn.Module, call: Call, reference: Reference) -> None:
     """Refuse an input that overflows FP16 in PyTorch too: an engine that fails on it is not at fault."""
+    if all(t.dtype == torch.float16 for t in (*module.parameters(), *call.tensors) if t.is_floating_point()):
+        return  # the reference was that very run
     with probing(), torch.autocast(call.device.type, enabled=False):
         try:
             flat = Flat(module, call, reference, "fp16", call.device, emulate=call.device.type == "cpu")

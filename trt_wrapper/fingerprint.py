@@ -1,9 +1,10 @@
 """Digests of weights, attributes and code that are equal from one process to the next."""
 
+import dis
 import sys
 from collections.abc import Iterable, Iterator
 from enum import Enum
-from functools import cached_property
+from functools import cache, cached_property
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -103,10 +104,10 @@ def _function_parts(function: FunctionType) -> Iterator[Any]:
         except ValueError:  # not assigned yet
             continue
     installed = "-packages" in function.__code__.co_filename
-    names = sorted(set(_names(function.__code__)))
+    global_names, all_names = _names(function.__code__)
     scopes, visited = [function.__globals__], set()
     for scope in scopes:  # grows, to follow `package.module.helper`
-        for name in names:
+        for name in sorted(global_names if scope is function.__globals__ else all_names):
             if name not in scope or name.startswith("__"):
                 continue
             value = scope[name]
@@ -119,11 +120,12 @@ def _function_parts(function: FunctionType) -> Iterator[Any]:
                 yield name, value
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
+@cache
+def _names(code: CodeType) -> tuple[set[str], set[str]]:
+    """The globals that the code reads; and those with the attributes too."""
+    read = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    inner = [_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return read.union(*(names for names, _ in inner)), set(code.co_names).union(*(names for _, names in inner))
 
 
 def _is_foundation(module_name: str) -> bool:

@@ -56,9 +56,9 @@ class MixedPrecision(TorchFunctionMode):
 
     def __init__(self, dtype: torch.dtype, emulate: bool = False) -> None:
         """`emulate` computes products in FP32 and rounds them, since 16-bit convolutions crawl on a CPU."""
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._dtype, self._emulate = dtype, emulate
-        self._twins = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._twins = WeakIdKeyDictionary()
 
     def narrow(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor in the engine's precision, with the original as its twin."""

@@ -93,7 +93,7 @@ class TRTWrapper(nn.Module):
         return self._trt_module[index]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._trt_module)
+        yield from self._trt_module
 
     def __len__(self) -> int:
         return len(self._trt_module)

@@ -46,6 +46,15 @@ def test_every_kind_of_edit_is_noticed_and_changes_the_key(edit):
     assert fingerprint(module) != before
 
 
+def test_a_renamed_key_and_a_removed_hook_are_noticed():
+    module = small_net()
+    module.table, hook = {"a": 1}, module.register_forward_hook(print)
+    for edit in hook.remove, lambda: module.table.update(b=module.table.pop("a")):
+        watch = Watch(module)
+        edit()
+        assert watch.changed()
+
+
 def test_changed_weights_are_served_from_the_next_call_on(warm):
     module, x = small_net(), warm.randn(2, 4)
     fast = warm.wrap(module)
@@ -125,8 +134,8 @@ def test_code_that_the_module_reaches_is_in_the_key_without_any_file(edit):
     assert fingerprint(define(SOURCE.replace(*edit))) != fingerprint(define(SOURCE))
 
 
-def test_comments_and_the_import_name_are_not_in_the_key():
-    assert fingerprint(define("# a comment\n" + SOURCE, "other.name")) == fingerprint(define(SOURCE))
+def test_comments_unread_globals_and_the_import_name_are_not_in_the_key():
+    assert fingerprint(define("shift = 1  # a comment\n" + SOURCE, "other.name")) == fingerprint(define(SOURCE))
 
 
 def key(*args, options=None, **kwargs):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from ..errors import EngineError, summarise
 
@@ -87,7 +88,7 @@ class Runner:
         except RuntimeError as error:
             raise EngineError(f"ONNX Runtime refused this call ({summarise(error)}). Check its inputs.") from error
         # A constant output is the session's own memory, so the caller gets copies.
-        outputs = [torch.from_dlpack(value).clone() for value in binding.get_outputs()]
+        outputs = [from_dlpack(value).clone() for value in binding.get_outputs()]
         self._synchronize()
         return outputs
 

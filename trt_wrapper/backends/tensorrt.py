@@ -97,7 +97,8 @@ class Runner:
     def __init__(self, plan: memoryview, kernels: memoryview | None, device: torch.device) -> None:
         trt = _trt()
         self._device, self._lock = device, threading.Lock()
-        self._stream, self._fork, self._join = torch.cuda.Stream(device), torch.cuda.Event(), torch.cuda.Event()
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._fork, self._join = torch.cuda.Event(), torch.cuda.Event()  # type: ignore[no-untyped-call]
         self._join.record(self._stream)  # makes the device's CUDA context current in this thread
         self._runtime = trt.Runtime(_logger())
         self._engine = engine = self._loaded(self._runtime.deserialize_cuda_engine(plan), len(plan))

@@ -37,20 +37,20 @@ def _leave_with_parent(folder: Path) -> None:
     os._exit(1)
 
 
+def _finish(folder: Path, **verdict: Any) -> None:
+    (folder / "verdict.json").write_text(json.dumps(verdict))
+    sys.stdout.flush()
+    os._exit(0)  # with a dead CUDA context, a library's teardown would crash and hide the verdict
+
+
 def main() -> None:
     folder = Path(sys.argv[1])
     threading.Thread(target=_leave_with_parent, args=(folder,), daemon=True).start()
-    verdict: dict[str, Any]
     try:
-        verdict = {"error": _build_and_check(folder)}
+        _finish(folder, error=_build_and_check(folder))
     except Exception as error:
-        verdict = {
-            "failure": str(error) or type(error).__name__,
-            "lasting": not isinstance(error, OSError | ImportError | MemoryError),
-        }
-    (folder / "verdict.json").write_text(json.dumps(verdict))
-    sys.stdout.flush()
-    os._exit(0)  # a library's teardown must not spoil a finished verdict
+        lasting = not isinstance(error, OSError | ImportError | MemoryError)
+        _finish(folder, failure=f"{type(error).__name__}: {error}", lasting=lasting)
 
 
 if __name__ == "__main__":

@@ -138,6 +138,9 @@ def _simplify(program: Any) -> None:
     program.optimize()
     for node in hidden:
         node.domain = ""
+    for node in model.graph:
+        _narrow_abs(node)
+    optimizer.remove_unused_nodes(model)
     for kind, values in (("input", model.graph.inputs), ("output", model.graph.outputs)):
         for index, value in enumerate(values):
             value.name = f"{kind}_{index}"
@@ -145,6 +148,20 @@ def _simplify(program: Any) -> None:
     for index, node in enumerate(model.graph):
         paths = re.findall(r"'module\.([\w.]+)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
         node.name = f"{node.op_type}@{paths[-1] if paths else ''}#{index}"
+
+
+def _narrow_abs(node: Any) -> None:
+    """The exporter computes a 16-bit `abs` in FP32, between two casts that change nothing."""
+    chain = [node]
+    for op_type in ("Cast", "Abs", "Cast"):
+        if chain[-1] is None or chain[-1].op_type != op_type:
+            return
+        chain.append((source := chain[-1].inputs[0]).producer())
+    types = [str(value.dtype) for value in (source, chain[1].outputs[0], node.outputs[0])]
+    if types in (["FLOAT16", "FLOAT", "FLOAT16"], ["BFLOAT16", "FLOAT", "BFLOAT16"]):
+        node.op_type = "Abs"
+        node.attributes.clear()
+        node.replace_input_with(0, source)
 
 
 def _is_epsilon(value: Any) -> bool:

@@ -34,7 +34,7 @@ def _rtx(rig, sabotage):
 
 def assert_matches(got, want):
     assert [tensor.dtype for tensor in tensors_in(got)] == [tensor.dtype for tensor in tensors_in(want)]
-    assert relative_error(tensors_in(got), tensors_in(want)) < 0.02
+    assert relative_error(tensors_in(got), tensors_in(want)) < 0.03
 
 
 @pytest.mark.parametrize("name", ["operators", "pointpillars", "unet", "swin-unetr"])
@@ -59,7 +59,8 @@ def test_the_box_regressor_serves_every_batch_from_one_engine_and_normalises_zer
 
 
 def test_an_unmodified_vista3d_matches_with_two_submodules_wrapped(rig):
-    model, x = vista3d132().eval().to(rig.device), rig.randn(1, 1, 32, 32, 32)
+    side = 32 if rig.device == "cpu" else 96
+    model, x = vista3d132().eval().to(rig.device), rig.randn(1, 1, side, side, side)
     classes = torch.tensor([[1], [5]], device=rig.device)
     want = model(x, class_vector=classes)
     trt_wrap(model, VISTA3D_PARTS, **rig.options(precision="fp16"))

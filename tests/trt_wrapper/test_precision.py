@@ -76,7 +76,7 @@ class ExplicitRegion(nn.Module):
         self.first, self.second, self.third = (nn.Conv3d(2, 2, 3, padding=1, bias=False) for _ in range(3))
 
     def forward(self, x):
-        x = self.second(self.first(x).relu() + x)
+        x = self.second(self.first(x).relu() + x.abs())
         wide = x.float()
         return self.third((wide - F.avg_pool3d(wide, 4)).to(self.third.weight.dtype))
 
@@ -90,8 +90,8 @@ def test_an_explicit_fp32_region_stays_and_no_other_cast_is_added(tmp_path, prec
     graph = onnx.load(tmp_path / "model.onnx").graph
     types = {value.name: value.type.tensor_type.elem_type for value in [*graph.value_info, *graph.output]}
     nodes = [(node.op_type, onnx.TensorProto.DataType.Name(types[node.output[0]])) for node in graph.node]
-    low = [(name, element) for name in ("Conv", "Relu", "Add", "Conv", "Cast", "Conv")]
-    assert nodes == [*low[:4], ("Cast", "FLOAT"), ("AveragePool", "FLOAT"), ("Sub", "FLOAT"), *low[4:]]
+    low = [(name, element) for name in ("Conv", "Relu", "Abs", "Add", "Conv", "Cast", "Conv")]
+    assert nodes == [*low[:5], ("Cast", "FLOAT"), ("AveragePool", "FLOAT"), ("Sub", "FLOAT"), *low[5:]]
 
 
 class MakesItsOwnTensors(nn.Module):

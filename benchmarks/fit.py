@@ -23,7 +23,7 @@ def centre_click_logits(network: Any) -> None:
 
 
 def fit(scan: Path, truth: Path, seconds: float, checkpoint: Path) -> int:
-    """Fit the class branch to one scan for a while. That gives smooth label maps and no useful anatomy. Counts steps."""
+    """Fit the class branch to one scan, for smooth label maps and no useful anatomy. Returns the steps taken."""
     torch.manual_seed(0)
     network = vista3d132().cuda()
     net = FeatureNet(network, "classes")
@@ -42,7 +42,7 @@ def fit(scan: Path, truth: Path, seconds: float, checkpoint: Path) -> int:
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * min(1, (steps + 1) / 10, 3 * (1 - done))
         starts = (int(torch.randint(size - WINDOW + 1, ())) for size in image.shape[2:])
-        box = (..., *(slice(start, start + WINDOW) for start in starts))
+        box: Any = (..., *(slice(start, start + WINDOW) for start in starts))
         with torch.autocast("cuda", torch.bfloat16):
             features = net(image[box])
         # Background is the class whose logit is always 0.

@@ -9,6 +9,7 @@ import torch
 from isal import igzip
 from torch.nn import functional
 from vista3d_trt.scripts.demo.phantom import make_phantom
+from vista3d_trt.scripts.volumes.geometry import Respace
 
 SHAPE, SPACING = (512, 512, 300), (0.8, 0.8, 1.5)
 
@@ -35,7 +36,7 @@ def standard(data: Path, folder: Path) -> tuple[Path, Path]:
         affine = np.diag([*SPACING, 1])
     else:
         hu, labels, affine = make_phantom(0, shape=SHAPE, spacing=SPACING)
-    return save(hu, affine, folder / "standard.nii.gz"), save(labels, affine, folder / "truth.nii")
+    return save(hu, affine, folder / "standard.nii.gz"), save(labels, affine, folder / "fitting_labels.nii")
 
 
 def lengthened(scan: Path, times: int, path: Path) -> Path:
@@ -44,3 +45,21 @@ def lengthened(scan: Path, times: int, path: Path) -> Path:
     with igzip.open(path, "wb", compresslevel=1) as stream:
         nib.Nifti1Image(np.concatenate([voxels.T] * times).T, affine).to_stream(stream)
     return path
+
+
+def small(scan: Path, millimetres: float, path: Path) -> Path:
+    """A cube from the scan's middle, to warm up with."""
+    voxels, affine = load(scan)
+    reach = (millimetres / 2 / nib.affines.voxel_sizes(affine)).astype(int)
+    box = tuple(slice(max(size // 2 - n, 0), size // 2 + n) for size, n in zip(voxels.shape, reach, strict=True))
+    return save(voxels[box], affine, path)
+
+
+def shape(scan: Path) -> tuple[int, ...]:
+    image: Any = nib.load(scan)
+    return tuple(image.shape)
+
+
+def working_shape(scan: Path) -> tuple[int, ...]:
+    image: Any = nib.load(scan)
+    return Respace.to((1.5, 1.5, 1.5), image.affine, image.shape).shape

@@ -2,13 +2,9 @@
 
 import argparse
 import copy
-import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -18,21 +14,9 @@ from trt_wrapper.calls import tensors_in
 from trt_wrapper.reference import relative_error
 
 from .models import CASES, make_case
+from .timer import milliseconds
 
 COLUMNS = "Model", "Input", "PyTorch FP16, ms", "Engine, ms", "Ratio", "PyTorch's error", "Engine's error", "Build, s"
-
-
-def milliseconds(run: Callable[[], Any], calls: int = 10, rounds: int = 5) -> float:
-    """Wall time per call, Python included: the median of several rounds, after one to warm up."""
-    times = []
-    for _ in range(rounds + 1):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(calls):
-            run()
-        torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) * 1000 / calls)
-    return statistics.median(times[1:])
 
 
 def measure(name: str, cache_dir: str) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-REWRITES = frozenset({"subpixel", "pooled_norm", "paired", "stem", "kernels", "graph", "split"})
+REWRITES = frozenset({"subpixel", "pooled_norm", "paired", "stem", "kernels", "hopper", "graph", "split"})
 CONFIGS = Path(__file__).parents[1] / "configs"
 DEMO_CHECKPOINT = Path(__file__).parents[1] / "models" / "demo.pt"
 

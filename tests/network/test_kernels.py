@@ -11,7 +11,7 @@ from tests.networks import FULL, SMALL, overflowing_network, relative_error, sha
 pytest.importorskip("triton")
 
 from vista3d_trt.scripts.network.fused import FusedNet
-from vista3d_trt.scripts.network.kernels import ends, norm, slab
+from vista3d_trt.scripts.network.kernels import ends, hopper, norm, slab
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SHAPES = [
@@ -103,9 +103,45 @@ def test_first_and_last_convolution(shape):
     assert relative_error(ends.stem(functional.pad(window, (1, 1) * 3), weight, moments), expected) < 1e-3
     assert_moments(moments, expected)
 
-    x, skip, weight, bias = random(*shape), random(*shape), random(channels, channels, 1, 1, 1), random(channels)
-    expected = last(functional.conv3d(first(x + skip), weight.double(), bias.double()))
-    assert relative_error(ends.head(x, skip, weight, bias, padded=True), pad(expected)) < 1e-3
+    x, weight, bias = random(*shape), random(channels, channels, 1, 1, 1), random(channels)
+    expected = last(functional.conv3d(first(x), weight.double(), bias.double()))
+    assert relative_error(ends.head(x, weight, bias, padded=True), pad(expected)) < 1e-3
+
+
+@pytest.mark.parametrize("channels", hopper.GROUPS)
+def test_the_hopper_convolution_compiles(channels):
+    pytest.importorskip("cuda.bindings")
+    assert hopper.compile_for(channels).startswith(b"\x7fELF")
+
+
+needs_hopper = pytest.mark.skipif(not hopper.runs_on(DEVICE), reason="needs an H100 or an H200")
+
+
+@needs_hopper
+@pytest.mark.parametrize("channels", hopper.GROUPS)
+@pytest.mark.parametrize("size", [(1, 1, 1), (2, 8, 16), (7, 9, 17), (37, 23, 5), (9, 100, 190), (64, 64, 64)])
+@pytest.mark.parametrize("scale", [None, 1.0, 65000.0], ids=["no norm", "norm", "near the limit"])
+def test_the_hopper_convolution(channels, size, scale):
+    x, weight = random(*size, channels, scale=scale or 1), (random(channels, channels, 3, 3, 3) - 0.25) / 8
+    source, moments, affine, skip, measured = first(x), None, None, None, zero_moments(channels)
+    if scale and size != (1, 1, 1):
+        norm.measure(x, moments := zero_moments(channels))
+        affine, skip = (random(channels).float(), random(channels).float()), random(*size, channels, scale=scale)
+        source = functional.leaky_relu(functional.instance_norm(source, None, None, *(a.double() for a in affine)), 0.1)
+    expected = last(functional.conv3d(source, weight.double(), padding=1)) + (0 if skip is None else skip)
+    slope = 1.0 if moments is None else 0.1
+    result = hopper.convolve(x, hopper.pack(weight), moments, affine, 1e-5, slope, skip, measured)
+    torch.testing.assert_close(result.double(), expected, atol=5e-3, rtol=2e-3)
+    assert_moments(measured, result)
+
+
+@needs_hopper
+def test_an_overflow_in_the_hopper_convolution_spoils_all_that_follows():
+    x, weights, moments = random(4, 8, 16, 48), hopper.pack(random(48, 48, 3, 3, 3)), zero_moments(48)
+    x[2, 3, 4] = 60000
+    y = hopper.convolve(x, weights, None, None, 0.0, 1.0, None, moments)
+    assert y.isinf().any()
+    assert hopper.convolve(y, weights, moments, None, 1e-5, 0.0, None, None).isnan().all()
 
 
 @pytest.mark.parametrize("check", [3.0, float("inf"), float("-inf"), float("nan")])
@@ -138,6 +174,7 @@ def test_labels_take_the_first_largest_logit_above_zero(classes, dtype):
         (SMALL, (12, 4, 8), "clicks", set()),
         (SMALL, (8, 12, 20), "classes", {"paired", "subpixel", "stem"}),
         pytest.param(FULL, (48, 80, 112), "classes", set(), marks=pytest.mark.gpu),
+        pytest.param(FULL, (48, 80, 112), "classes", {"hopper"}, marks=pytest.mark.gpu),
     ],
 )
 def test_the_fused_network_is_the_plain_one(name, size, branch, off):

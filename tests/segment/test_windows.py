@@ -1,4 +1,5 @@
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -112,11 +113,14 @@ def test_trt_on_the_cpu_warns_once_and_gives_the_same_labels(volume, caplog):
         segmenter.build_engines()
 
 
-def test_bf16_on_the_cpu_is_close_and_leaves_the_network_in_fp32(volume):
-    settings = Settings(trt=False, device="cpu", patch_size=SETTINGS.patch_size, cpu_precision="bf16")
-    assert (
-        0.95 < agreement(label(shared_network(), volume, settings).labels, label(shared_network(), volume).labels) < 1
-    )
+@pytest.mark.parametrize("supported", [True, False])
+def test_bf16_is_close_to_fp32_and_runs_only_where_it_is_fast(volume, monkeypatch, caplog, supported):
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: supported)
+    segmenter = Segmenter(replace(SETTINGS, cpu_precision="bf16"), shared_network())
+    same = agreement(segmenter.label(segmenter.prepare(volume), IDS).labels, label(shared_network(), volume).labels)
+    assert 0.95 < same < 1 if supported else same == 1
+    assert segmenter.backend.endswith("BF16" if supported else "FP32")
+    assert ("no fast BF16" in caplog.text) != supported
     assert {p.dtype for p in shared_network().parameters()} == {torch.float32}
 
 

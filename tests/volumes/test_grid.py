@@ -19,14 +19,14 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def random_scan(path, seed):
-    """Any axis order and flips. Spacings include those that put voxels midway; some scans are oblique or sheared."""
+    """Any axis order and flips. Some spacings put voxels midway; some scans are sheared, and oblique too."""
     rng = np.random.default_rng(seed)
     axes = np.eye(3)[rng.permutation(3)] * rng.choice([-1, 1], 3)
     axes = axes * rng.choice([0.5, 0.75, 0.8, 1.25, 1.5, 1.5004, 2.25, 3.0, 5.0], 3)
     if seed % 3 == 1:
         axes = Rotation.from_rotvec(rng.uniform(-0.3, 0.3, 3)).as_matrix() @ axes
-    if seed % 6 == 2:
-        axes = axes + rng.uniform(-0.03, 0.03, (3, 3))
+    if seed % 3 == 1 or seed % 6 == 2:
+        axes[:, 2] += 0.2 * axes[:, 1] * np.linalg.norm(axes[:, 2]) / np.linalg.norm(axes[:, 1])
     affine = nib.affines.from_matvec(axes, rng.uniform(-300, 300, 3))
     save_scan(path, rng.integers(9, 40, 3).tolist(), affine, seed)
     image = nib.load(path)
@@ -60,6 +60,17 @@ def test_the_working_grid_and_the_way_back_are_monais(tmp_path, monkeypatch, see
     monkeypatch.setattr(resample, "SLAB_VOXELS", 3000)
     path = random_scan(tmp_path / "scan.nii", seed)
     assert_same_both_ways(path, Stock(None, pipeline=pipeline), Settings(pipeline=pipeline), torch.device(device))
+
+
+@pytest.mark.parametrize("seed", range(0, 36, 3))
+def test_a_rotation_of_the_header_changes_neither_the_grid_nor_the_way_back(tmp_path, seed):
+    upright = nib.load(random_scan(tmp_path / "upright.nii", seed))
+    turn = Rotation.from_rotvec(np.random.default_rng(seed).uniform(-0.3, 0.3, 3)).as_matrix()
+    nib.save(nib.Nifti1Image(upright.dataobj, nib.affines.from_matvec(turn) @ upright.affine), tmp_path / "turned.nii")
+    grids = [prepare(read_volume(tmp_path / name), Settings(), CPU) for name in ("upright.nii", "turned.nii")]
+    torch.testing.assert_close(grids[0].image, grids[1].image, atol=1e-5, rtol=0)
+    labels = (grids[0].image * 255).byte()
+    assert torch.equal(grids[0].restore(labels), grids[1].restore(labels))
 
 
 def test_spacing_may_differ_between_axes(tmp_path):

@@ -23,13 +23,6 @@ FORMATS = {
 }
 
 
-def assert_same_but_for_borders(labels):
-    """MONAI aligns a grid by its corner if the axes are exactly orthogonal, and else by its centre."""
-    nearby = np.lib.stride_tricks.sliding_window_view(np.pad(clean_labels(), 1, "edge"), (3, 3, 3))
-    assert (nearby == labels[..., None, None, None]).any(axis=(3, 4, 5)).mean() > 0.998
-    assert (labels == clean_labels()).mean() > 0.97
-
-
 def as_ras(labels, volume):
     return nib.apply_orientation(labels, nib.io_orientation(volume.affine))
 
@@ -47,7 +40,7 @@ def test_oblique_axes_in_any_format_give_the_same_labels(tmp_path, save, seed):
     affine = turned(AFFINE, *rng.uniform(-0.3, 0.3, 3))
     volume = read_volume(save(tmp_path, *reoriented(HU, ORIENTATIONS[rng.integers(48)], affine)))
     assert volume.warnings == ()
-    assert_same_but_for_borders(as_ras(labels_of(volume), volume))
+    assert np.array_equal(as_ras(labels_of(volume), volume), clean_labels())
 
 
 def test_slightly_non_orthogonal_axes_give_the_same_labels(tmp_path):
@@ -55,7 +48,7 @@ def test_slightly_non_orthogonal_axes_give_the_same_labels(tmp_path):
     affine[0, 1], affine[1, 2] = 2e-3, -3e-3
     volume = read_volume(FORMATS["nifti"](tmp_path, HU, affine))
     assert volume.warnings == ()
-    assert_same_but_for_borders(labels_of(volume))
+    assert np.array_equal(labels_of(volume), clean_labels())
 
 
 def test_a_working_grid_past_the_limit_is_refused(tmp_path):

@@ -30,10 +30,10 @@ class Level(nn.Module):
             self.decode: nn.Sequential = decoder[0]["blocks"]
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.encode(x)
+        y: Tensor = self.encode(x)
         if not self.bottom:
-            x = self.decode(self.up(self.inner(self.down(x))) + x)
-        return x
+            y = self.decode(self.up(self.inner(self.down(y))) + y)
+        return y
 
 
 class FeatureNet(nn.Module):
@@ -55,7 +55,7 @@ class FeatureNet(nn.Module):
 
 
 class ChannelsLast(nn.Module):
-    """Runs a module on (X, Y, Z, C) tensors, the layout of the kernels and the blend. The result has the input's type."""
+    """Runs a module on (X, Y, Z, C), the layout of the kernels and the blend. The result has the input's type."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()

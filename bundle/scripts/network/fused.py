@@ -1,6 +1,7 @@
-"""The feature network as cuDNN convolutions with our kernels between them, channels last in FP16 throughout."""
+"""The feature network as convolutions with our kernels between them, channels last in FP16 throughout."""
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,103 +9,139 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .features import FeatureNet, Level
-from .kernels import ends, norm
+from .kernels import ends, hopper, norm
 from .rewrites import gains_from_pairing, paired_weight, subpixel_weight
 
 Stage = Callable[[Tensor], Tensor]
-Moments = Iterator[Tensor]
-"""Zeroed buffers, one for each norm of a window."""
+Buffers = Iterator[Tensor]
+"""Zeroed moments, one for each norm of a window."""
+
+
+@dataclass(frozen=True)
+class _Plan:
+    device: torch.device
+    rewrites: Collection[str]
+    engines: dict[Level, Stage]
+
+    def half(self, weight: Tensor) -> Tensor:
+        return weight.detach().to(self.device).half().contiguous()
 
 
 class _Conv:
-    """A convolution without bias on (X, Y, Z, C). If `paired`, its input must be padded."""
+    """A cuDNN convolution without bias on (X, Y, Z, C). If `paired`, its input must be padded."""
 
-    def __init__(self, conv: nn.Conv3d | nn.ConvTranspose3d, device: torch.device, rewrites: Collection[str]) -> None:
-        weight = conv.weight.detach().to(device).half()
+    def __init__(self, conv: nn.Conv3d | nn.ConvTranspose3d, plan: _Plan) -> None:
+        weight = plan.half(conv.weight)
         self.stride, self.paired, self.transposed = conv.stride, False, conv.transposed
-        if conv.transposed and "subpixel" in rewrites:
+        # With more channels, cuDNN's own transposed convolution is the faster.
+        if conv.transposed and conv.out_channels < 64 and "subpixel" in plan.rewrites:
             weight, self.stride, self.transposed = subpixel_weight(weight), (1, 1, 1), False
-        elif isinstance(conv, nn.Conv3d) and "paired" in rewrites and gains_from_pairing(conv):
+        elif isinstance(conv, nn.Conv3d) and gains_from_pairing(conv) and "paired" in plan.rewrites:
             weight, self.paired = paired_weight(weight), True
         self.weight = weight.contiguous(memory_format=torch.channels_last_3d)
 
     def __call__(self, x: Tensor) -> Tensor:
         a, b, _, channels = x.shape
         x = x.view(1, a, b, -1, channels * (1 + self.paired)).permute(0, 4, 1, 2, 3)
-        if self.transposed:
-            y = functional.conv_transpose3d(x, self.weight, stride=2, padding=1, output_padding=1)
-        else:
-            y = functional.conv3d(x, self.weight, stride=self.stride, padding=(1, 1, 1 - self.paired))
+        padding, extra = (1, 1, 1 - self.paired), (int(self.transposed),) * 3
+        # cuDNN's first guess is up to 2.5 times slower. Only this form asks it to measure without a global switch.
+        flags = {"benchmark": True, "deterministic": False, "cudnn_enabled": True, "allow_tf32": False}
+        y = torch._convolution(
+            x, self.weight, None, self.stride, padding, (1, 1, 1), self.transposed, extra, 1, **flags
+        )
         y = y[0].permute(1, 2, 3, 0).contiguous()
         return y.view(a, b, -1, channels) if self.paired else y
 
 
+@dataclass(frozen=True)
 class _Norm:
-    """An instance norm with its activation."""
+    """An instance norm with its leaky ReLU."""
 
-    def __init__(self, module: nn.InstanceNorm3d, slope: float, device: torch.device) -> None:
-        self.eps, self.slope = module.eps, slope
-        self.affine = (module.weight.detach().to(device), module.bias.detach().to(device)) if module.affine else None
+    affine: tuple[Tensor, Tensor] | None = None
+    eps: float = 0.0
+    slope: float = 1.0
+
+    @classmethod
+    def of(cls, module: nn.InstanceNorm3d, slope: float, plan: _Plan) -> "_Norm":
+        weights = [weight.detach().to(plan.device) for weight in module.parameters()]
+        return cls((weights[0], weights[1]) if weights else None, module.eps, slope)
 
     def __call__(self, x: Tensor, moments: Tensor, padded: bool, skip: Tensor | None = None) -> Tensor:
         return norm.normalize(x, moments, self.affine, self.eps, self.slope, padded, skip)
 
 
-def _measured(x: Tensor, buffers: Moments) -> tuple[Tensor, Tensor]:
-    norm.measure(x, moments := next(buffers))
-    return x, moments
+class _Unit:
+    """A norm, a 3x3x3 convolution, a residual sum and the result's statistics. All but the convolution are optional."""
+
+    def __init__(self, before: _Norm, conv: nn.Conv3d, plan: _Plan) -> None:
+        own = "hopper" in plan.rewrites and conv.in_channels in hopper.GROUPS and hopper.runs_on(plan.device)
+        self.norm, self.conv = before, hopper.pack(plan.half(conv.weight)) if own else _Conv(conv, plan)
+        self.padded = isinstance(self.conv, _Conv) and self.conv.paired
+        """Whether an input that gets no norm here must come padded."""
+
+    def __call__(
+        self, x: Tensor, moments: Tensor | None, measured: Tensor | None, skip: Tensor | None = None
+    ) -> Tensor:
+        if isinstance(self.conv, Tensor):
+            before = self.norm
+            return hopper.convolve(x, self.conv, moments, before.affine, before.eps, before.slope, skip, measured)
+        y = self.conv(x if moments is None else self.norm(x, moments, self.padded))
+        if skip is not None:
+            return norm.add(y, skip, measured)
+        if measured is not None:
+            norm.measure(y, measured)
+        return y
 
 
-class _Block:
-    """The two norms and two convolutions of a residual block, in either of MONAI's orders."""
+class _Blocks:
+    """A run of MONAI's `SegResBlock`s, which works in place."""
 
-    def __init__(self, block: Any, device: torch.device, rewrites: Collection[str]) -> None:
-        slope = block.lrelu.negative_slope if hasattr(block, "lrelu") else 0.0
-        self.norm1, self.norm2 = (_Norm(module, slope, device) for module in (block.norm1, block.norm2))
-        convs = (getattr(module, "conv", module) for module in (block.conv1, block.conv2))
-        self.conv1, self.conv2 = (_Conv(conv, device, rewrites) for conv in convs)
-        self.paired = self.conv1.paired
+    def __init__(self, blocks: Any, plan: _Plan) -> None:
+        self.blocks = [
+            [_Unit(_Norm.of(n, 0.0, plan), conv, plan) for n, conv in ((b.norm1, b.conv1), (b.norm2, b.conv2))]
+            for b in blocks
+        ]
 
-    def residual(self, x: Tensor, moments: Tensor, buffers: Moments) -> Tensor:
-        """What a `SegResBlock` adds to `x`."""
-        y = self.conv1(self.norm1(x, moments, self.paired))
-        y = self.norm2(*_measured(y, buffers), self.paired)
-        return self.conv2(y)
-
-    def refine(self, x: Tensor, buffers: Moments, padded: bool) -> Tensor:
-        """A `UnetResBlock`."""
-        y = self.norm1(*_measured(self.conv1(x), buffers), self.paired)
-        y = self.conv2(y)
-        return self.norm2(*_measured(y, buffers), padded, skip=x)
+    def __call__(self, x: Tensor, moments: Tensor | None, buffers: Buffers) -> Tensor:
+        for index, (first, second) in enumerate(self.blocks, 1):
+            y = first(x, moments, between := next(buffers))
+            moments = next(buffers) if index < len(self.blocks) else None
+            x = second(y, between, moments, skip=x)
+        return x
 
 
-def _through(blocks: list[_Block], x: Tensor, moments: Tensor, buffers: Moments) -> tuple[Tensor, Tensor]:
-    """Two tensors whose sum is the blocks' output: whatever comes next does the adding."""
-    for block in blocks[:-1]:
-        x = norm.add(block.residual(x, moments, buffers), x, moments := next(buffers))
-    return blocks[-1].residual(x, moments, buffers), x
+class _Refinement:
+    """MONAI's `UnetResBlock`, whose norms follow their convolutions."""
+
+    def __init__(self, block: Any, plan: _Plan) -> None:
+        middle, self.last = (_Norm.of(n, block.lrelu.negative_slope, plan) for n in (block.norm1, block.norm2))
+        self.first, self.second = _Unit(_Norm(), block.conv1.conv, plan), _Unit(middle, block.conv2.conv, plan)
+
+    def __call__(self, x: Tensor, buffers: Buffers, padded: bool) -> Tensor:
+        between, after = next(buffers), next(buffers)
+        return self.last(self.second(self.first(x, None, between), between, after), after, padded, skip=x)
 
 
 class _Level:
-    def __init__(self, level: Level, device: torch.device, rewrites: Collection[str], engines: dict[Level, Stage]):
-        self.encode = [_Block(block, device, rewrites) for block in level.encode]
-        self.bottom = level.bottom
+    def __init__(self, level: Level, plan: _Plan) -> None:
+        self.encode, self.bottom = _Blocks(level.encode, plan), level.bottom
         if not self.bottom:
-            self.down, self.up = _Conv(level.down, device, rewrites), _Conv(level.up, device, rewrites)
-            self.inner: Stage | _Level = engines.get(level.inner) or _Level(level.inner, device, rewrites, engines)
-            self.decode = [_Block(block, device, rewrites) for block in level.decode]
+            self.down, self.up = _Conv(level.down, plan), _Conv(level.up, plan)
+            self.inner = plan.engines[level.inner] if level.inner in plan.engines else _Level(level.inner, plan)
+            self.decode = _Blocks(level.decode, plan)
 
-    def terms(self, x: Tensor, moments: Tensor, buffers: Moments) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, moments: Tensor, buffers: Buffers) -> Tensor:
+        x = self.encode(x, moments, buffers)
         if self.bottom:
-            return _through(self.encode, x, moments, buffers)
-        x = norm.add(*_through(self.encode, x, moments, buffers), None)
+            return x
         y = self.down(x)
         if isinstance(self.inner, _Level):
-            y = norm.add(*self.inner.terms(*_measured(y, buffers), buffers), None)
+            norm.measure(y, moments := next(buffers))
+            y = self.inner(y, moments, buffers)
         else:
             y = self.inner(y).contiguous()
         x = norm.add(self.up(y), x, moments := next(buffers))
-        return _through(self.decode, x, moments, buffers)
+        return self.decode(x, moments, buffers)
 
 
 class FusedNet:
@@ -113,22 +150,23 @@ class FusedNet:
     def __init__(
         self, net: FeatureNet, device: torch.device, rewrites: Collection[str], engines: dict[Level, Stage]
     ) -> None:
-        self.stem = net.stem.weight.detach().to(device).half().contiguous()
-        self.plain_stem = None if "stem" in rewrites else _Conv(net.stem, device, rewrites)
-        self.top = _Level(net.top, device, rewrites, engines)
-        self.head_weight, self.head_bias = (p.detach().to(device).half().contiguous() for p in net.head.parameters())
-        self.refine = [_Block(block, device, rewrites) for block in net.refine]
+        plan = _Plan(device, rewrites, engines)
+        self.stem = plan.half(net.stem.weight) if "stem" in rewrites else _Conv(net.stem, plan)
+        self.top = _Level(net.top, plan)
+        self.head_weight, self.head_bias = map(plan.half, net.head.parameters())
+        self.refine = [_Refinement(block, plan) for block in net.refine]
         norms = [module for module in net.modules() if isinstance(module, nn.InstanceNorm3d)]
         self.moments_shape = (len(norms), 2 * max(module.num_features for module in norms))
 
     def __call__(self, window: Tensor) -> Tensor:
         buffers = iter(window.new_zeros(self.moments_shape, dtype=torch.float64))
-        if self.plain_stem:
-            x, moments = _measured(self.plain_stem(window), buffers)
+        moments = next(buffers)
+        if isinstance(self.stem, Tensor):
+            x = ends.stem(functional.pad(window[..., 0], (1, 1) * 3), self.stem, moments)
         else:
-            x = ends.stem(functional.pad(window[..., 0], (1, 1) * 3), self.stem, moments := next(buffers))
-        padded = [block.paired for block in self.refine] + [False]
-        x = ends.head(*self.top.terms(x, moments, buffers), self.head_weight, self.head_bias, padded[0])
+            norm.measure(x := self.stem(window), moments)
+        padded = [block.first.padded for block in self.refine] + [False]
+        x = ends.head(self.top(x, moments, buffers), self.head_weight, self.head_bias, padded[0])
         for block, pad in zip(self.refine, padded[1:], strict=True):
-            x = block.refine(x, buffers, pad)
+            x = block(x, buffers, pad)
         return x

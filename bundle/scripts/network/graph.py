@@ -19,7 +19,8 @@ class Replayed:
             self._function(self._input)  # Kernels compile, and cuDNN plans, outside the capture.
             graph = torch.cuda.CUDAGraph()
             # A cohort's reader may use the GPU meanwhile, which the default mode would take for an error.
-            with torch.cuda.graph(graph, stream=torch.cuda.Stream(x.device), capture_error_mode="thread_local"):
+            stream = torch.cuda.Stream(x.device)  # type: ignore[no-untyped-call]
+            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 self._output = self._function(self._input)
             self._graph = graph
         self._input.copy_(x)

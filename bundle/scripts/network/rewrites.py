@@ -13,7 +13,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def subpixel_weight(weight: Tensor) -> Tensor:
-    """(in, out, 3, 3, 3) of a stride-2 transposed convolution as (8 * out, in, 2, 2, 2), ordered by phase, then channel.
+    """(in, out, 3, 3, 3) of a stride-2 transposed convolution as (8 * out, in, 2, 2, 2), by phase, then channel.
 
     Along one axis, y[2i] = w[1] x[i] and y[2i + 1] = w[2] x[i] + w[0] x[i + 1].
     """
@@ -34,9 +34,9 @@ def paired_weight(weight: Tensor) -> Tensor:
 
 
 def gains_from_pairing(conv: nn.Conv3d) -> bool:
-    """Whether this is a 3x3x3 convolution whose channels fill tensor-core tiles of 32 badly."""
+    """Whether this is a 3x3x3 convolution whose channels fill tensor-core tiles badly."""
     plain = conv.kernel_size == (3, 3, 3) and conv.stride == (1, 1, 1)
-    return plain and conv.in_channels == conv.out_channels and conv.in_channels % 32 != 0
+    return plain and conv.in_channels == conv.out_channels and (conv.in_channels % 32 != 0 or conv.in_channels == 96)
 
 
 def _frozen(weight: Tensor) -> nn.Parameter:

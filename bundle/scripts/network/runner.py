@@ -23,9 +23,18 @@ log = logging.getLogger("vista3d")
 
 Stage = Callable[[Tensor], Tensor]
 
-ENGINE_DEPTH = 2
+ENGINE_DEPTH = 3
 """Under `split`, the engine takes over after this many halvings."""
 PRECISIONS = {torch.float32: "FP32", torch.float16: "FP16", torch.bfloat16: "BF16"}
+
+
+def _cpu_dtype(settings: Settings) -> torch.dtype:
+    if settings.cpu_precision == "fp32":
+        return torch.float32
+    if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():  # type: ignore[no-untyped-call]
+        return torch.bfloat16
+    log.warning("Running FP32: this CPU has no fast BF16 convolutions, and BF16 would be far slower.")
+    return torch.float32
 
 
 @dataclass
@@ -41,7 +50,7 @@ class Means:
     @classmethod
     def available(cls, settings: Settings, device: torch.device, channels: int) -> "Means":
         if device.type != "cuda":
-            means = cls(device, torch.bfloat16 if settings.cpu_precision == "bf16" else torch.float32, False, False)
+            means = cls(device, _cpu_dtype(settings), False, False)
             if settings.trt:
                 means.drop_engines("TensorRT needs an NVIDIA GPU, and this run is on the CPU. Use a CUDA device.")
             return means
@@ -102,8 +111,8 @@ class FeatureRunner:
                 means.drop_kernels(f"They failed with {type(error).__name__}: {error}")
 
     def prime(self, window: Tensor) -> None:
-        """If an engine is still to be set up, do it with this window, on which a new one is checked."""
-        if self._means.engines and self._stage is None:
+        """Set up with this window, if a GPU needs that: a new engine is checked on it, and cuDNN tries its kernels."""
+        if self._stage is None and (self._means.engines or self._means.kernels):
             self(window)
 
     def exact(self, window: Tensor) -> Tensor:

@@ -63,7 +63,7 @@ def window_at(place: Sequence[float], shape: Sequence[int], patch: Sequence[int]
 
 
 def merge(before: Tensor, logits: Tensor, points: list[Point]) -> Tensor:
-    """Add and remove the clicked pieces of what `logits` changes in one window. `before` is NaN where nothing ran yet."""
+    """Add and remove the clicked pieces of what `logits` changes in a window. `before` is NaN where nothing ran."""
     was, now = before > 0, logits > 0
     voxels = [tuple(min(round(v), size - 1) for v, size in zip(p.place, was.shape, strict=True)) for p in points]
     clicked_inside = torch.stack([was[voxel] for voxel in voxels]).any()

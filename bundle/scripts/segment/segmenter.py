@@ -84,6 +84,7 @@ class Segmenter:
             scan.move(place)
             image, inner = pad_to_window(scan.grid.image, self._settings.patch_size)
             points = locate(clicks, scan.grid, inner)
+            before: Tensor | None
             if scan.clicked and refines(clicks, scan.clicked[0]):
                 start, before, swept = clicks.start, scan.clicked[1], 0
             else:

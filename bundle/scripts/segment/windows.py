@@ -110,7 +110,7 @@ class Sweep:
                     raise not_finite()
 
     def _add(self, ring: Tensor, box: Box, features: Tensor) -> Tensor:
-        """Blend a window in, unless its features are not all finite. The scalar that comes back is finite if they are."""
+        """Blend a window in, if its features are all finite. The scalar that comes back is finite if they are."""
         check = features.sum(dtype=torch.float32)
         axis, start = self._axis, box[self._axis].start
         features = features.to(ring.device)
@@ -132,7 +132,7 @@ class Sweep:
             choose(slab, vectors, ids, labels)
             return
         planes = max(LOGITS_AT_ONCE // (labels[0].numel() * len(ids)), 1)
-        for features, result in zip(slab.split(planes), labels.split(planes), strict=True):
+        for features, result in zip(torch.split(slab, planes), torch.split(labels, planes), strict=True):
             top, index = (features @ vectors.T).max(dim=-1)
             result.copy_(torch.where(top > 0, ids[index], 0))
 

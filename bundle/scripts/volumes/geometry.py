@@ -10,6 +10,9 @@ from torch import Tensor
 
 from .resample import Matrix, Shape, nearest
 
+MAX_SKEW = 0.01
+"""The cosine of the angle between two axes, about 0.6 degrees off square, up to which they count as orthogonal."""
+
 
 class Step(Protocol):
     @property
@@ -48,9 +51,24 @@ class Reorient:
         return tensor.flip(self.flips) if self.flips else tensor
 
 
+def _squared(affine: Matrix) -> Matrix:
+    """The voxel sizes alone, if the axes are all but orthogonal.
+
+    MONAI aligns an exactly orthogonal grid by its corner and any other by its centre, and rounds sizes that may fall on
+    a half. Without this, the last digit of a header would move the grid, and so the labels.
+    """
+    sizes = np.linalg.norm(affine[:3, :3], axis=0)
+    directions = affine[:3, :3] / sizes
+    if not np.allclose(directions.T @ directions, np.eye(3), atol=MAX_SKEW):
+        return affine
+    # Sizes that came through a rotation, a skew or another unit go back to what a plain NIfTI header would hold.
+    noisy = (sizes != sizes.astype(np.float32)) & np.isclose(sizes, sizes.round(3), rtol=MAX_SKEW**2 / 2, atol=0)
+    return np.diag([*np.where(noisy, sizes.round(3), sizes).astype(np.float32), 1.0]).astype(np.float64)
+
+
 @dataclass(frozen=True, eq=False)
 class Respace:
-    """The grid that MONAI's `Spacing` makes."""
+    """The grid that MONAI's `Spacing` makes; for an oblique scan, the one that it would make without the rotation."""
 
     source_shape: Shape
     shape: Shape
@@ -60,6 +78,7 @@ class Respace:
 
     @classmethod
     def to(cls, spacing: tuple[float, ...], affine: Matrix, shape: Shape) -> Self:
+        real, affine = affine, _squared(affine)
         # MONAI leaves alone an axis, and then a grid, that is within a tolerance of what is asked.
         present = np.sqrt(np.square(affine[:3, :3]).sum(0))
         target = zoom_affine(affine, np.where(np.abs(present - spacing) <= AFFINE_TOL, present, spacing), False)
@@ -67,9 +86,9 @@ class Respace:
         backward = np.linalg.solve(affine, target)
         same = np.allclose(backward, np.eye(4), atol=AFFINE_TOL) or np.allclose(affine, target, atol=AFFINE_TOL)
         if same and tuple(sizes) == shape:
-            return cls(shape, shape, affine, np.eye(4), np.eye(4))
-        target = affine @ backward
-        return cls(shape, tuple(sizes.tolist()), target, np.linalg.solve(target, affine), backward)
+            return cls(shape, shape, real, np.eye(4), np.eye(4))
+        forward = np.linalg.solve(affine @ backward, affine).astype(np.float64)
+        return cls(shape, tuple(sizes.tolist()), real @ backward, forward, backward)
 
     def restore(self, labels: Tensor) -> Tensor:
         return nearest(labels, self.forward, self.source_shape)

@@ -33,7 +33,7 @@ def trilinear(source: Tensor, matrix: Matrix, shape: Shape, intensity: Callable[
         rows[:, 3] += (1 - 2 * low) / (high - low) - 1
         axes = [torch.arange(a, b + 1, dtype=torch.float64, device=source.device) for a, b in spans]
         x, y, z = axes[0][:, None, None], axes[1][:, None], axes[2]
-        grid = torch.stack(torch.broadcast_tensors(*(_dot(row, [x, y, z]).float() for row in rows[::-1])), dim=-1)
+        grid = torch.stack([_dot(row, [x, y, z]).float().expand(len(x), len(y), len(z)) for row in rows[::-1]], dim=-1)
         sampled = functional.grid_sample(box[None, None], grid[None], padding_mode="border", align_corners=False)
         result[:, :, planes] = sampled[0, 0]
     return result

@@ -55,7 +55,6 @@ def stem(bordered: Tensor, weight: Tensor, moments: Tensor) -> Tensor:
 @triton.jit
 def _head(
     x: tl.tensor,
-    skip: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -72,17 +71,17 @@ def _head(
     inside = (voxel < N)[:, None] & (c < C)[None, :]
     real = inside & ((k >= 0) & (k < Z))[:, None]
     source = (line * Z + k)[:, None] * C + c[None, :]
-    value = tl.load(x + source, real, 0.0) + tl.load(skip + source, real, 0.0)
+    value = tl.load(x + source, real, 0.0)
     mixing = tl.load(weight + c[None, :] * C + c[:, None], (c < C)[:, None] & (c < C)[None, :], 0.0)
     mixed = tl.dot(value, mixing) + tl.load(bias + c, c < C, 0.0)[None, :]
     tl.store(out + voxel[:, None] * C + c[None, :], tl.where(real, mixed, 0.0), inside)
 
 
-def head(x: Tensor, skip: Tensor, weight: Tensor, bias: Tensor, padded: bool) -> Tensor:
-    """A 1x1x1 convolution, C to C, of `x + skip`."""
+def head(x: Tensor, weight: Tensor, bias: Tensor, padded: bool) -> Tensor:
+    """A 1x1x1 convolution, C to C."""
     a, b, length, channels = x.shape
     out = x.new_empty(a, b, length + 2 * padded, channels)
     voxels, rows = out.shape[:3].numel(), 2 * ROWS
     grid = (triton.cdiv(voxels, rows),)
-    _head[grid](x, skip, weight, bias, out, voxels, length, int(padded), channels, rows, channel_block(channels))
+    _head[grid](x, weight, bias, out, voxels, length, int(padded), channels, rows, channel_block(channels))
     return out

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-PROGRAMS = 1024
+PROGRAMS = 528
 TILE = 4096
 
 

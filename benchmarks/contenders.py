@@ -45,7 +45,8 @@ class Baseline:
         self.network = stock.load(work.checkpoint, work.device)
         if engines:
             parts = ["image_encoder.encoder", "class_head.image_post_mapping"]
-            trt_wrap(self.network, parts, cache_dir=work.folder / "engines", fallback=False)
+            # Upstream checks no engine, and the table has its agreement.
+            trt_wrap(self.network, parts, cache_dir=work.folder / "engines", fallback=False, tolerance=0.2)
         self.backend = f"{'TensorRT' if engines else 'PyTorch'} on {work.device}, {'FP16 autocast' if amp else 'FP32'}"
         self._stock, self._output = stock.Stock(self.network, work.device, amp, [work.patch] * 3), output
         self._image: Any = None

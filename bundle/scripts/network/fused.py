@@ -43,11 +43,11 @@ class _Conv:
     def __call__(self, x: Tensor) -> Tensor:
         a, b, _, channels = x.shape
         x = x.view(1, a, b, -1, channels * (1 + self.paired)).permute(0, 4, 1, 2, 3)
-        padding, extra = (1, 1, 1 - self.paired), (int(self.transposed),) * 3
+        pad, extra = (1, 1, 1 - self.paired), (int(self.transposed),) * 3
         # cuDNN's first guess is up to 2.5 times slower. Only this form asks it to measure without a global switch.
         flags = {"benchmark": True, "deterministic": False, "cudnn_enabled": True, "allow_tf32": False}
         y = torch._convolution(
-            x, self.weight, None, self.stride, padding, (1, 1, 1), self.transposed, extra, 1, **flags
+            x, self.weight, None, self.stride, pad, (1, 1, 1), self.transposed, extra, 1, **flags
         )
         y = y[0].permute(1, 2, 3, 0).contiguous()
         return y.view(a, b, -1, channels) if self.paired else y

@@ -59,11 +59,12 @@ def _squared(affine: Matrix) -> Matrix:
     """
     sizes = np.linalg.norm(affine[:3, :3], axis=0)
     directions = affine[:3, :3] / sizes
-    if not np.allclose(directions.T @ directions, np.eye(3), atol=MAX_SKEW):
+    skew = np.abs(directions.T @ directions - np.eye(3)).max()
+    if skew > MAX_SKEW:
         return affine
     # Sizes that came through a rotation, a skew or another unit go back to what a plain NIfTI header would hold.
-    noisy = (sizes != sizes.astype(np.float32)) & np.isclose(sizes, sizes.round(3), rtol=MAX_SKEW**2 / 2, atol=0)
-    return np.diag([*np.where(noisy, sizes.round(3), sizes).astype(np.float32), 1.0]).astype(np.float64)
+    noisy = (sizes != sizes.astype(np.float32)) & np.isclose(sizes, sizes.round(4), rtol=3e-7 + skew**2, atol=0)
+    return np.diag([*np.where(noisy, sizes.round(4), sizes).astype(np.float32), 1.0]).astype(np.float64)
 
 
 @dataclass(frozen=True, eq=False)

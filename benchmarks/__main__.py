@@ -18,7 +18,7 @@ import torch
 from . import jobs, report, workload
 from .contenders import CONTENDERS, STOCK, TRUTH, Work
 from .fit import fit
-from .timer import in_fresh_process
+from .timer import Worker
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 BEGAN = time.perf_counter()
@@ -61,7 +61,7 @@ def make_work(args: argparse.Namespace, folder: Path, setup: dict[str, str]) -> 
     if fitting or not scan:
         standard, labels = workload.standard(args.data, folder)
         scan = scan or standard
-    fitted = in_fresh_process(fit, standard, labels, args.fit_seconds, checkpoint) if fitting else None
+    fitted = Worker().run(fit, standard, labels, args.fit_seconds, checkpoint) if fitting else None
     workload.small(scan, 1.5 * (args.patch - 2), folder / "small.nii.gz")
     if args.device == "cuda" and not args.quick:
         workload.lengthened(scan, 10, folder / "long.nii.gz")
@@ -90,9 +90,11 @@ def run(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
         str(folder / "inductor"),
         str(folder / "triton"),
     )
-    described, setup = in_fresh_process(jobs.describe, args.device), dict[str, str]()
-    work, gpu = make_work(args, folder, setup), args.device == "cuda"
+    gpu, setup = args.device == "cuda", dict[str, str]()
     names = [name for name in CONTENDERS[args.device] if name in (args.only or [name]) and not (gpu and name == TRUTH)]
+    cached = [name for name in names if gpu and name not in (STOCK, "fast.yaml")]
+    described, labeller, warmers = Worker().run(jobs.describe, args.device), Worker(), [Worker() for _ in cached]
+    work = make_work(args, folder, setup)
     pipelines: dict[str, dict[str, Any]] = {name: {} for name in names}
     results = {"format_version": 1, "setup": described.result() | setup, "pipelines": pipelines}
 
@@ -104,10 +106,8 @@ def run(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
             say(f"{name} failed: {error.__cause__ or error}")
 
     say("Stock FP32's labels, engines and compiled kernels, side by side")
-    truth = in_fresh_process(jobs.truth, work)
-    warming = {
-        name: in_fresh_process(jobs.warm_up, work, name) for name in names if gpu and name not in (STOCK, "fast.yaml")
-    }
+    truth, timers = labeller.run(jobs.truth, work), {name: Worker() for name in names}
+    warming = {name: worker.run(jobs.warm_up, work, name) for name, worker in zip(cached, warmers, strict=True)}
     truth.result()
     for name, job in warming.items():
         record(name, job.result)
@@ -115,7 +115,7 @@ def run(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     stock_mask = None
     for name in names:
         say(f"Timing {name}")
-        record(name, in_fresh_process(jobs.measure, work, name, not args.quick).result)
+        record(name, timers[name].run(jobs.measure, work, name, not args.quick).result)
         if gpu and not args.quick and name in (STOCK, *jobs.OURS):
             record(name, partial(jobs.command, work, name))
         stock_mask = pipelines[name].get("click_mask") if name == STOCK else stock_mask

@@ -1,7 +1,5 @@
 """What is measured of each pipeline. A job takes the work and a pipeline's name, and returns figures."""
 
-import json
-import math
 import os
 import platform
 import shutil
@@ -142,25 +140,19 @@ def _clicks(work: Work, contender: Baseline | Product) -> Figures:
     for count in range(1, CLICKS + 1):
         elapsed, labels = timed(partial(contender.click, work.scan, points[:count]))
         times.append(elapsed)
-    mask = labels.numpy() > 0
+    mask = labels.cpu().numpy() > 0
     np.save(kept := work.folder / f"{uuid.uuid4().hex}.npy", mask)
     return {"click_ms": 1000 * statistics.median(times[2:]), "click_mask": str(kept), "click_voxels": int(mask.sum())}
 
 
 def command(work: Work, name: str) -> Figures:
     """The whole command, from the start of its process."""
-    output = work.folder / "results" / uuid.uuid4().hex
-
-    def words() -> list[Any]:
-        if name == STOCK:
-            return ["benchmarks.stock", work.checkpoint, _unseen(work), output]
-        settings = work.settings(output, trt=name == "trt: true")
-        flags = [
-            f"--{key}={value if isinstance(value, Path | str) else json.dumps(value)}"
-            for key, value in settings.items()
-        ]
-        return ["vista3d_trt.scripts.infer", *flags, "-", "infer_everything", "--image_file", _unseen(work)]
-
-    run = partial(subprocess.run, check=True, stdout=sys.stderr)
-    times = [seconds(partial(run, [sys.executable, "-m", *words()])) for _ in range(math.ceil(work.repeats / 2))]
-    return {"command_s": min(times), "command_runs": times}
+    output, scan = work.folder / "results" / uuid.uuid4().hex, _unseen(work)
+    if name == STOCK:
+        words = ["-m", "benchmarks.stock", work.checkpoint, scan, output]
+    else:
+        flags = [f"--{key}={value}" for key, value in work.settings(output, trt=name == "trt: true").items()]
+        entry = "from vista3d_trt.scripts.cli import main; main()"  # All that the `vista3d` script holds.
+        words = ["-c", entry, *flags, "-", "infer_everything", "--image_file", scan]
+    launch = [sys.executable, *map(str, words)]
+    return {"command_s": seconds(lambda: subprocess.run(launch, check=True, stdout=sys.stderr))}

@@ -90,6 +90,8 @@ class BoxRegressor(nn.Module):
             nn.Sequential(nn.Linear(8 * width * 49, 4 * width), nn.LeakyReLU(0.1), nn.Linear(4 * width, outputs))
             for outputs in (3, 4, 2)
         )
+        # As after training, each bin's (cos, sin) is near unit length. Normalising a random one magnifies any rounding.
+        self.get_parameter("orientation.2.bias").data = torch.tensor([1.0, 0.0, 1.0, 0.0])
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         features = self.backbone(images).flatten(1)

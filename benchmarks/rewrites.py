@@ -10,7 +10,7 @@ from monai.networks.nets.vista3d import vista3d132
 from vista3d_trt.scripts.network.runner import FeatureRunner, Means
 from vista3d_trt.scripts.settings import REWRITES, Settings
 
-from .timer import in_fresh_process, milliseconds
+from .timer import Worker, milliseconds
 
 PYTORCH = ["", "graph", "stem", "subpixel", "hopper", "hopper paired", "kernels"]
 TENSORRT = ["", "pooled_norm", "split", "split stem", "split subpixel", "split paired", "split pooled_norm"]
@@ -28,20 +28,23 @@ def runner_for(network: Any, trt: bool, off: str, cache: Path | None) -> tuple[F
     return FeatureRunner(network, "classes", settings, means), means
 
 
-def build(off: str, cache: Path | None) -> None:
+def build(trt: bool, variants: list[str], cache: Path | None) -> None:
     network, window = seeded()
-    runner_for(network, True, off, cache)[0].prime(window)
+    for off in variants:
+        runner_for(network, trt, off, cache)[0].prime(window)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.rewrites", description=__doc__)
     parser.add_argument("--cache-dir", type=Path, help="for the engines; by default, the user's cache")
-    parser.add_argument("--build-at-once", action="store_true", help="build the engines side by side, in about 40 GiB")
+    parser.add_argument("--build-at-once", action="store_true", help="build side by side; for a large GPU")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA GPU, and PyTorch sees none.")
-    for job in [in_fresh_process(build, off, args.cache_dir) for off in TENSORRT if args.build_at_once]:
-        job.result()
+    if args.build_at_once:
+        builds = [(False, PYTORCH), *((True, [off]) for off in TENSORRT)]
+        for job in [Worker().run(build, *which, args.cache_dir) for which in builds]:
+            job.result()
 
     network, window = seeded()
     truth = runner_for(network, False, "", None)[0].exact(window)

@@ -5,7 +5,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
@@ -13,17 +13,21 @@ import torch
 T = TypeVar("T")
 
 
-def in_fresh_process(job: Callable[..., T], *args: Any) -> Future[T]:
-    """Start `job`. Its result is ready once the process has ended, and so has left the GPU."""
-    outcome: Future[T] = Future()
+class Worker:
+    """A process for one job. It starts importing at once, and touches the GPU only with its job."""
 
-    def wait() -> None:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            running = pool.submit(job, *args)
-        outcome.set_exception(error) if (error := running.exception()) else outcome.set_result(running.result())
+    def __init__(self) -> None:
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._pool.submit(exec, "import benchmarks.jobs")
 
-    threading.Thread(target=wait).start()
-    return outcome
+    def run(self, job: Callable[..., T], *args: Any) -> Future[T]:
+        """The result is ready once the process has ended, and so has left the GPU."""
+
+        def wait() -> T:
+            with self._pool:
+                return self._pool.submit(job, *args).result()
+
+        return ThreadPoolExecutor(1).submit(wait)
 
 
 def seconds(work: Callable[[], object]) -> float:

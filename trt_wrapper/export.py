@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 from . import results
-from .accumulate import accumulate_in_fp32
 from .calls import Call
 from .contents import replicate
 from .errors import EngineError, LastingError, summarise
@@ -139,7 +138,6 @@ def _simplify(program: Any) -> None:
     program.optimize()
     for node in hidden:
         node.domain = ""
-    accumulate_in_fp32(model.graph)
     for node in model.graph:
         _narrow_abs(node)
     optimizer.remove_unused_nodes(model)

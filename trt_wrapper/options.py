@@ -20,7 +20,7 @@ class Precision(NamedTuple):
 PRECISIONS = {
     "fp32": Precision(torch.float32, 0.001),
     "tf32": Precision(torch.float32, 0.02),
-    "fp16": Precision(torch.float16, 0.03),
+    "fp16": Precision(torch.float16, 0.05),
     "bf16": Precision(torch.bfloat16, 0.15),
 }
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from . import classes, logs, values
+from . import classes, lean, logs, values
 from .arguments import Command, parse_command
 from .config.files import read_config
 from .config.load import load_settings
@@ -60,13 +60,13 @@ examples:
 
 
 def main() -> None:
-    status = run(sys.argv[1:])
+    status = run(sys.argv[1:], own_process=True)
     gc.freeze()  # Spares the interpreter a last walk over everything that torch and MONAI imported.
     sys.exit(status)
 
 
-def run(argv: Sequence[str]) -> int:
-    """Carry out a command and return its exit status."""
+def run(argv: Sequence[str], own_process: bool = False) -> int:
+    """Carry out a command and return its exit status. `own_process` says that nothing else will use the interpreter."""
     program = "python -m scripts.infer" if __package__ == "scripts" else "vista3d"
     if "--help" in argv or "-h" in argv:
         print(_HELP.format(program=program, config=CONFIGS / "infer.yaml"), end="")
@@ -76,7 +76,7 @@ def run(argv: Sequence[str]) -> int:
         return 0
     with logs.to_console():
         try:
-            _carry_out(parse_command(argv))
+            _carry_out(parse_command(argv), own_process)
         except (Vista3dError, OSError) as error:
             log.error("%s", error)
             return 1
@@ -86,13 +86,15 @@ def run(argv: Sequence[str]) -> int:
     return 0
 
 
-def _carry_out(command: Command) -> None:
+def _carry_out(command: Command, own_process: bool) -> None:
     overrides = dict(command.settings)
     config_file = overrides.pop("config_file", None)
     if command.verb is None:
         _demo(config_file, overrides)
         return
     model = InferClass(config_file, **overrides)
+    if own_process:
+        lean.hide_optional_packages()
     outcome = getattr(model, command.verb)(**command.arguments)
     if command.verb == "classes":
         ctmr = max(model.classes()) > classes.LAST_CT_CLASS

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from . import identity
+from . import identity, lean
 from .background import in_background
 from .errors import Vista3dError
 from .network.download import download
@@ -68,6 +68,7 @@ class Model:
         from .network.weights import load_network
         from .segment.segmenter import Segmenter
 
+        lean.reveal_optional_packages()
         if settings.transforms is not None:
             log.info("transforms_infer is edited, so it runs through MONAI, on the volume that our reader gives.")
         self._device = settings.device

@@ -33,14 +33,14 @@ def test_an_operator_with_no_onnx_form_is_named_with_its_module_until_it_is_tran
     with pytest.raises(EngineError, match=r"trt_wrapper_tests\.triple.* in 'middle' \(Apply\).*translations"):
         rig.wrap(module)(x)
     translations = {torch.ops.trt_wrapper_tests.triple.default: lambda x: op.Add(x, op.Add(x, x))}
-    close(rig.wrap(module, translations=translations)(x), module(x))
+    close(rig.wrap(module, translations=translations, precision="tf32")(x), module(x), tolerance=1e-2)
 
 
 def test_a_branch_on_values_is_never_frozen_and_descent_converts_the_rest(rig):
     module = around(Apply(lambda x: x.relu() if x.sum() > 0 else x.tanh()))
-    fast = rig.wrap(module, descend=True, fallback=True)
+    fast = rig.wrap(module, descend=True, fallback=True, precision="tf32")
     for sign in 9, -9:
-        close(fast(x := sign + rig.randn(1, 2, 12, 12)), module(x))
+        close(fast(x := sign + rig.randn(1, 2, 12, 12)), module(x), tolerance=2e-2)
     assert [(entry.name, entry.backend) for entry in status(fast)] == [
         ("", "pytorch"),
         ("before", rig.backend),

@@ -46,9 +46,7 @@ class _Conv:
         pad, extra = (1, 1, 1 - self.paired), (int(self.transposed),) * 3
         # cuDNN's first guess is up to 2.5 times slower. Only this form asks it to measure without a global switch.
         flags = {"benchmark": True, "deterministic": False, "cudnn_enabled": True, "allow_tf32": False}
-        y = torch._convolution(
-            x, self.weight, None, self.stride, pad, (1, 1, 1), self.transposed, extra, 1, **flags
-        )
+        y = torch._convolution(x, self.weight, None, self.stride, pad, (1, 1, 1), self.transposed, extra, 1, **flags)
         y = y[0].permute(1, 2, 3, 0).contiguous()
         return y.view(a, b, -1, channels) if self.paired else y
 

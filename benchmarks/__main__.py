@@ -81,7 +81,8 @@ def compare(work: Work, figures: dict[str, Any], stock_mask: Any) -> None:
         differ = workload.load(Path(labels))[0] != workload.load(work.folder / "truth.nii.gz")[0]
         figures |= {"differing": int(differ.sum()), "agreement": 1 - float(differ.mean())}
     if (path := figures.pop("click_mask", None)) and stock_mask and path != stock_mask:
-        ours, theirs = np.load(path), np.load(stock_mask)
+        stock = np.load(stock_mask)
+        ours, theirs = np.load(path)[stock >= 0] > 0, stock[stock >= 0] > 0
         figures["click_dice"] = 2 * int((ours & theirs).sum()) / max(int(ours.sum() + theirs.sum()), 1)
 
 

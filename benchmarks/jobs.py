@@ -1,6 +1,5 @@
 """What is measured of each pipeline. A job takes the work and a pipeline's name, and returns figures."""
 
-import os
 import platform
 import shutil
 import statistics
@@ -47,7 +46,7 @@ def _window(work: Work) -> torch.Tensor:
 
 def describe(device: str) -> dict[str, str]:
     setup = {"device": torch.cuda.get_device_name() if device == "cuda" else f"the CPU ({platform.machine()})"}
-    setup |= {"CPU cores": str(os.cpu_count()), "PyTorch": torch.__version__, "MONAI": monai.__version__}
+    setup |= {"CPU threads": str(torch.get_num_threads()), "PyTorch": torch.__version__, "MONAI": monai.__version__}
     if device == "cuda":
         setup["cuDNN"] = str(torch.backends.cudnn.version())  # type: ignore[no-untyped-call]
         try:
@@ -140,9 +139,13 @@ def _clicks(work: Work, contender: Baseline | Product) -> Figures:
     for count in range(1, CLICKS + 1):
         elapsed, labels = timed(partial(contender.click, work.scan, points[:count]))
         times.append(elapsed)
-    mask = labels.cpu().numpy() > 0
+    mask = labels.cpu().float().nan_to_num(-1).char().numpy()  # Stock has NaN outside its first click's window.
     np.save(kept := work.folder / f"{uuid.uuid4().hex}.npy", mask)
-    return {"click_ms": 1000 * statistics.median(times[2:]), "click_mask": str(kept), "click_voxels": int(mask.sum())}
+    return {
+        "click_ms": 1000 * statistics.median(times[2:]),
+        "click_mask": str(kept),
+        "click_voxels": int((mask > 0).sum()),
+    }
 
 
 def command(work: Work, name: str) -> Figures:

@@ -13,7 +13,7 @@ from vista3d_trt.scripts.settings import REWRITES, Settings
 from .timer import Worker, milliseconds
 
 PYTORCH = ["", "graph", "stem", "subpixel", "hopper", "hopper paired", "kernels"]
-TENSORRT = ["", "pooled_norm", "split", "split stem", "split subpixel", "split paired", "split pooled_norm"]
+TENSORRT = ["", "split", "split stem", "split subpixel", "split paired", "split pooled_norm"]
 
 
 def seeded() -> tuple[Any, torch.Tensor]:

@@ -53,7 +53,7 @@ def build(
     try:
         with tempfile.TemporaryDirectory(prefix="trt_wrapper-") as name:
             folder = Path(name)
-            proven = export(module, call, reference, ranges, options, folder / "model.onnx")
+            export(module, call, reference, ranges, options, folder / "model.onnx")
             job = {
                 "backend": options.backend,
                 "device": str(call.device),
@@ -79,7 +79,7 @@ def build(
         "template": base64.b64encode(reference.template).decode(),
         "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in reference.outputs],
         "writes": reference.writes,
-        "proven": proven,
+        "checked_shapes": [list(tensor.shape) for tensor in call.tensors],
         "error": error,
         "build_seconds": time.perf_counter() - start,
     }

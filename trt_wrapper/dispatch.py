@@ -148,7 +148,7 @@ class Dispatcher:
             if isinstance(engine, _Refusal):
                 return engine
             try:
-                engine.admit(self.module, call, ranges, self.options)
+                engine.admit(self.module, call, self.options)
             except InputOverflowError:
                 raise
             except EngineError as error:

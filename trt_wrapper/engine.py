@@ -55,13 +55,12 @@ class Engine:
             outputs[output] = call.tensors[source].copy_(outputs[output])
         return results.join(self._template, outputs)
 
-    def admit(self, module: nn.Module, call: Call, ranges: Mapping[int, ShapeRange], options: Options) -> None:
-        """Compare a new shape with PyTorch, unless the tracer proved that the graph fits it.
+    def admit(self, module: nn.Module, call: Call, options: Options) -> None:
+        """Compare with PyTorch any shape but the one that the build checked.
 
-        Its proofs never cover a size of 1.
+        The module may branch on a size, and a library may pick for it a kernel that is wrong.
         """
-        sizes = [call.tensors[index].shape[axis] for index, shapes in ranges.items() for axis in shapes.free_axes()]
-        if self.header["proven"] and 1 not in sizes:
+        if [list(tensor.shape) for tensor in call.tensors] == self.header["checked_shapes"]:
             return
         expected = reference.compute(module, call, options)
         outputs = self._outputs(call)
@@ -70,8 +69,8 @@ class Engine:
             self._template
         ):
             raise EngineError(
-                f"The module's code takes another path for {call.describe({})} than for the largest shape in its "
-                f"range, or rounding is too coarse there. Narrow `shapes`. {mismatch(error, expected.tolerance)}"
+                f"The engine for the range is wrong for {call.describe({})}: the module's code takes another path "
+                f"there, or the library errs. Narrow `shapes`. {mismatch(error, expected.tolerance)}"
             )
 
 

@@ -80,8 +80,8 @@ def require_fp16_range(module: nn.Module, call: Call, reference: Reference) -> N
 
 def export(
     module: nn.Module, call: Call, reference: Reference, ranges: Mapping[int, ShapeRange], options: Options, path: Path
-) -> bool:
-    """Write the graph to `path`, and its weights beside it. True if the graph provably fits every shape in range."""
+) -> None:
+    """Write the graph to `path`, and its weights beside it."""
     with _tracing, probing(), _quiet(), torch.autocast(call.device.type, enabled=False):
         flat = Flat(module, call, reference, options.precision, torch.device("cpu"))
         # The tracer takes a size of 1 for a constant, so free axes are traced at their largest.
@@ -91,7 +91,7 @@ def export(
         )
         program = None
         try:
-            program, proven = _trace(flat, examples, ranges)
+            program = _trace(flat, examples, ranges)
             converted = torch.onnx.export(
                 program,
                 opset_version=20,
@@ -106,23 +106,14 @@ def export(
         except Exception as error:
             raise LastingError(_explain(error, flat, program)) from error
         converted.save(path, external_data=True)
-    return proven
 
 
-def _trace(flat: Flat, examples: tuple[torch.Tensor, ...], ranges: Mapping[int, ShapeRange]) -> tuple[Any, bool]:
-    def trace(dim: Any) -> Any:
-        axes = tuple(
-            {axis: dim(index, axis) for axis in ranges[index].free_axes()} if index in ranges else {}
-            for index in range(len(examples))
-        )
-        return torch.export.export(flat, examples, dynamic_shapes=(axes,) if ranges else None, strict=False)
-
-    try:
-        return trace(lambda i, a: torch.export.Dim(f"size_{i}_{a}", min=ranges[i].min[a], max=ranges[i].max[a])), True
-    except torch._dynamo.exc.UserError:  # the code branches on a size, or ties two sizes together
-        if not ranges:
-            raise
-    return trace(lambda index, axis: torch.export.Dim.DYNAMIC), False
+def _trace(flat: Flat, examples: tuple[torch.Tensor, ...], ranges: Mapping[int, ShapeRange]) -> Any:
+    axes = tuple(
+        dict.fromkeys(ranges[index].free_axes() if index in ranges else (), torch.export.Dim.DYNAMIC)
+        for index in range(len(examples))
+    )
+    return torch.export.export(flat, examples, dynamic_shapes=(axes,) if ranges else None, strict=False)
 
 
 def _simplify(program: Any) -> None:

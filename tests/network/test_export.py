@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from monai.networks.nets.segresnet_ds import SegResBlock
 from vista3d_trt.scripts.network.features import ChannelsLast, FeatureNet
 from vista3d_trt.scripts.network.rewrites import for_export
 from vista3d_trt.scripts.settings import REWRITES
@@ -29,3 +30,16 @@ def test_tensorrt_builds_an_fp16_engine_from_the_rewritten_network(tmp_path, mon
     with torch.no_grad():
         result = TRTWrapper(ChannelsLast(for_export(net, REWRITES)), **options)(window)
     assert relative_error(result, ChannelsLast(net)(window)) < 0.02
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rewrites", [set(), {"pooled_norm"}], ids=["plain norm", "pooled norm"])
+def test_an_overflow_inside_an_engine_reaches_its_output(tmp_path, rewrites):
+    torch.manual_seed(0)
+    block = SegResBlock(3, 32, ("instance", {"affine": True})).requires_grad_(False)
+    block.conv1.weight.mul_(8000)
+    fast = TRTWrapper(ChannelsLast(for_export(block, rewrites)), cache_dir=tmp_path, fallback=False)
+    x = torch.randn(32, 32, 32, 32, device="cuda").half()
+    assert fast(x).isfinite().all()
+    x[9, 9, 9] = 1000  # The norm makes this spike 180, which overflows the first convolution and nothing before it.
+    assert not fast(x).isfinite().all()

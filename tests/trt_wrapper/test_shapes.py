@@ -1,5 +1,6 @@
 import pytest
 import torch
+from onnxscript import opset20 as op
 from torch import nn
 
 from trt_wrapper import EngineError
@@ -38,6 +39,14 @@ def test_code_that_branches_on_a_size_is_not_frozen(rig, function, odd_one):
     for rows in 6, odd_one, 5:
         close(fast(x := rig.randn(rows, 4)), function(x))
         assert record(fast).backend == ("pytorch" if rows == odd_one else rig.backend)
+
+
+def test_an_engine_that_is_right_only_for_the_first_shape_serves_no_other(rig):
+    wrong = {torch.ops.aten.cos.default: lambda x: op.Cos(op.CumSum(x, op.Constant(value_int=0)))}
+    fast = rig.wrap(Apply(torch.cos), shapes={"x": [(1, 4), (4, 4), (8, 4)]}, translations=wrong, fallback=True)
+    for rows, backend in (1, rig.backend), (5, "pytorch"), (1, rig.backend):
+        close(fast(x := rig.randn(rows, 4)), x.cos())
+        assert record(fast).backend == backend
 
 
 class Sum(nn.Module):

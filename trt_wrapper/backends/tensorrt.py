@@ -109,6 +109,10 @@ class Runner:
             if kernels and not self._kernels.deserialize(kernels):
                 self._kernels.reset()
             self._config.set_runtime_cache(self._kernels)
+            # By default a new shape starts on one kernel and moves to another later, which no check would have seen.
+            self._config.dynamic_shapes_kernel_specialization_strategy = (
+                trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            )
         self._context = self._loaded(engine.create_execution_context(self._config), len(plan))
         self._scratch_bytes = max(engine.device_memory_size_v2, _ALIGNMENT)
 

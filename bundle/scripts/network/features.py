@@ -63,7 +63,9 @@ class ChannelsLast(nn.Module):
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.module(x[None].permute(0, 4, 1, 2, 3).to(next(self.parameters()).dtype))
+        # Left channels last, PyTorch's instance norm would change the layout around every convolution.
+        dtype, layout = next(self.parameters()).dtype, torch.contiguous_format
+        y: Tensor = self.module(x[None].permute(0, 4, 1, 2, 3).to(dtype, memory_format=layout))
         return y.permute(0, 2, 3, 4, 1).squeeze(0).to(x.dtype)
 
 

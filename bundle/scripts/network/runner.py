@@ -132,14 +132,14 @@ class FeatureRunner:
     def _build(self) -> Stage:
         means, rewrites = self._means, self._settings.rewrites
         if means.engines and not (means.kernels and "split" in rewrites):
-            return self._engine(self._net)
+            return self._engine(self._net, rewrites)
         if not means.kernels:
             return self._plain(means.dtype)
         from .fused import FusedNet
 
         if means.engines:
-            core = self._core()
-            return FusedNet(self._net, means.device, rewrites, {core: self._engine(core)})
+            core = self._core()  # At its few voxels, TensorRT's own norm is the faster.
+            return FusedNet(self._net, means.device, rewrites, {core: self._engine(core, rewrites - {"pooled_norm"})})
         fused = FusedNet(self._net, means.device, rewrites, {})
         return Replayed(fused) if "graph" in rewrites else fused
 
@@ -149,8 +149,8 @@ class FeatureRunner:
             level = level if level.bottom else level.inner
         return level
 
-    def _engine(self, module: nn.Module) -> Stage:
-        self.wrapped["engine"] = ChannelsLast(for_export(module, self._settings.rewrites))
+    def _engine(self, module: nn.Module, rewrites: frozenset[str]) -> Stage:
+        self.wrapped["engine"] = ChannelsLast(for_export(module, rewrites))
         precision = "fp16" if self._settings.amp else "tf32"
         trt_wrap(self.wrapped, ["engine"], cache_dir=self._settings.engine_cache, precision=precision, fallback=False)
         return self.wrapped["engine"]

@@ -100,7 +100,7 @@ def export(
                 verbose=False,
             )
             assert converted is not None
-            _simplify(converted)
+            _simplify(converted, bool(ranges))
         except (EngineError, MemoryError, ImportError):
             raise
         except Exception as error:
@@ -116,10 +116,12 @@ def _trace(flat: Flat, examples: tuple[torch.Tensor, ...], ranges: Mapping[int, 
     return torch.export.export(flat, examples, dynamic_shapes=(axes,) if ranges else None, strict=False)
 
 
-def _simplify(program: Any) -> None:
+def _simplify(program: Any, ranged: bool) -> None:
     """Optimise the graph, name its inputs and outputs for their positions, and each node for its module."""
     from onnx_ir.passes.common import NameFixPass
     from onnxscript import optimizer
+
+    from .products import linear_layers_as_convolutions
 
     optimizer.fold_constants(model := program.model)
     # The optimiser takes `x + 1e-12` for `x + 0`, so additions of an epsilon hide in another domain meanwhile.
@@ -129,6 +131,8 @@ def _simplify(program: Any) -> None:
     program.optimize()
     for node in hidden:
         node.domain = ""
+    if ranged:
+        linear_layers_as_convolutions(model.graph)
     for node in model.graph:
         _narrow_abs(node)
     optimizer.remove_unused_nodes(model)

@@ -33,6 +33,6 @@ def _is_linear_layer(node: Any) -> bool:
 
 def _constant(graph: Any, name: str, array: Any) -> Any:
     tensor = ir.tensor(array, name=name)
-    value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+    value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor)
     graph.register_initializer(value)
     return value

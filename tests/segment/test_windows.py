@@ -93,6 +93,13 @@ def test_out_of_memory_is_retried_once_and_then_named(volume, monkeypatch):
         label(shared_network(), volume)
 
 
+def test_a_host_without_the_memory_says_so(volume, monkeypatch):
+    slabs = Sweep._slabs
+    monkeypatch.setattr(Sweep, "_slabs", lambda self, channels: slabs(self, 10**14))
+    with pytest.raises(Vista3dError, match="host is out of memory"):
+        label(shared_network(), volume)
+
+
 def test_other_cuda_errors_are_not_called_out_of_memory(volume, monkeypatch):
     failing(monkeypatch, [torch.AcceleratorError("CUDA error: an illegal memory access was encountered\nmore")])
     with pytest.raises(Vista3dError, match="illegal memory access") as raised:

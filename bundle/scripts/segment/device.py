@@ -31,8 +31,14 @@ def attempt(work: Callable[[torch.device], T], device: torch.device, free: Calla
                 return work(place)
         except torch.OutOfMemoryError:
             pass  # The traceback holds the failed attempt's tensors until this clause ends.
-        except torch.AcceleratorError as error:
-            cause = str(error).splitlines()[0]
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            if "DefaultCPUAllocator" in cause:
+                raise Vista3dError(
+                    "The host is out of memory. Free some, crop the scan, or choose a smaller patch_size."
+                ) from error
+            if not any(library in cause for library in ("CUDA", "cuDNN")):
+                raise
             if "out of memory" not in cause:
                 raise Vista3dError(f"{cause}, on {device}. Start again; if it recurs, try `--trt false`.") from error
         free()

@@ -16,6 +16,7 @@ from vista3d_trt.scripts.settings import CONFIGS
 from trt_wrapper import status, trt_wrap
 
 from . import stock
+from .models import VISTA3D_PARTS
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,8 @@ class Baseline:
     def __init__(self, work: Work, output: Path, amp: bool, engines: bool = False) -> None:
         self.network = stock.load(work.checkpoint, work.device)
         if engines:
-            parts = ["image_encoder.encoder", "class_head.image_post_mapping"]
             # Upstream checks no engine, and the table has its agreement.
-            trt_wrap(self.network, parts, cache_dir=work.folder / "engines", fallback=False, tolerance=0.2)
+            trt_wrap(self.network, VISTA3D_PARTS, cache_dir=work.folder / "engines", fallback=False, tolerance=0.2)
         self.backend = f"{'TensorRT' if engines else 'PyTorch'} on {work.device}, {'FP16 autocast' if amp else 'FP32'}"
         self._stock, self._output = stock.Stock(self.network, work.device, amp, [work.patch] * 3), output
         self._image: Any = None

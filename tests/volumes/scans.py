@@ -5,13 +5,16 @@ from functools import cache
 
 import nibabel as nib
 import numpy as np
+import pytest
 import SimpleITK as sitk
 from pydicom import Dataset, uid
 from pydicom.dataset import FileMetaDataset
 from vista3d_trt.scripts.demo.phantom import ORGANS, make_phantom
+from vista3d_trt.scripts.errors import Vista3dError
 from vista3d_trt.scripts.network.weights import load_network
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.settings import DEMO_CHECKPOINT, Settings
+from vista3d_trt.scripts.volumes.read import read_volume
 from vista3d_trt.scripts.volumes.stored import header_for
 from vista3d_trt.scripts.volumes.volume import Volume
 
@@ -48,6 +51,13 @@ def clean_labels():
     assert len(np.unique(labels)) > 4
     assert not any(np.array_equal(labels, np.flip(labels, axis)) for axis in range(3))
     return labels
+
+
+def refusal(path, **options):
+    with pytest.raises(Vista3dError) as caught:
+        read_volume(path, **options)
+    assert str(path) in str(caught.value)
+    return str(caught.value).replace(str(path), "")
 
 
 def reoriented(array, orientation, affine=AFFINE):

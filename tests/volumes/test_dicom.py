@@ -7,24 +7,16 @@ import nibabel as nib
 import numpy as np
 import pytest
 from pydicom import Dataset, dcmread, uid
-from vista3d_trt.scripts.errors import Vista3dError
 from vista3d_trt.scripts.volumes.read import read_volume
 from vista3d_trt.scripts.volumes.write import write_labels
 
-from .scans import AFFINE, HU, TRUTH, decimals, dicom_slices, labels_of, save_dicom, turned
+from .scans import AFFINE, HU, TRUTH, decimals, dicom_slices, labels_of, refusal, save_dicom, turned
 
 
 def assert_clean(volume, notes=0):
     assert np.array_equal(volume.voxels, HU)
     assert np.allclose(volume.affine, AFFINE)
     assert len(volume.warnings) == notes
-
-
-def refusal(path, **options):
-    with pytest.raises(Vista3dError) as caught:
-        read_volume(path, **options)
-    assert str(path) in str(caught.value)
-    return str(caught.value).replace(str(path), "")
 
 
 def moved(images, index, offset):

@@ -7,10 +7,9 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
-from vista3d_trt.scripts.errors import Vista3dError
 from vista3d_trt.scripts.volumes.read import read_volume, stem_of
 
-from .scans import AFFINE, HU, clean_labels, labels_of, save_nifti
+from .scans import AFFINE, HU, clean_labels, labels_of, refusal, save_nifti
 
 MIRRORED = np.diag([-1, 1, 1, 1]) @ AFFINE
 
@@ -133,13 +132,6 @@ def test_a_folder_keeps_its_whole_name_as_its_stem(tmp_path, monkeypatch):
     (tmp_path / "case 1.2").mkdir()
     monkeypatch.chdir(tmp_path / "case 1.2")
     assert stem_of(Path()) == stem_of(Path("series/..")) == "case 1.2"
-
-
-def refusal(path):
-    with pytest.raises(Vista3dError) as caught:
-        read_volume(path)
-    assert str(path) in str(caught.value)
-    return str(caught.value).replace(str(path), "")
 
 
 @pytest.mark.parametrize(

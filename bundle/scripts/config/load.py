@@ -16,6 +16,7 @@ from ..classes import EVERYTHING
 from ..errors import Vista3dError
 from ..logs import log
 from ..settings import CONFIGS, DEMO_CHECKPOINT, REWRITES, HubFile, Settings
+from ..volumes.formats import NIFTI
 from .files import find_configs, flatten, read_config
 from .layers import Given, Layers, referenced_keys
 from .transforms import build_transforms, is_same_list
@@ -111,7 +112,7 @@ def _checked(layers: Layers, required_folders: tuple[Path, ...]) -> Settings:
         series=optional(values.text, "series"),
         output_path=read(values.path, "infer#output_path"),
         output_postfix=optional(_postfix, "output_postfix") or "",
-        output_ext=read(values.choice, "output_ext", (".nii.gz", ".nii")),
+        output_ext=read(values.choice, "output_ext", NIFTI),
         output_dtype=optional(_dtype, "output_dtype"),
         separate_folder=read(values.boolean, "separate_folder"),
         outputs=optional(_outputs, "outputs") or (),

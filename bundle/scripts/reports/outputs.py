@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..atomic import write_json
 from ..errors import Vista3dError
 from ..volumes.volume import Volume
 from ..volumes.write import write_labels
-from .statistics import measure, write_json, write_table
+from .statistics import measure, write_table
 from .structures import Structure, find_structures
 from .viewers import write_itksnap, write_slicer
 

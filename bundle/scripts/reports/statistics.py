@@ -42,11 +42,6 @@ def measure(structures: Sequence[Structure], volume: Volume, names: Mapping[int,
     return {"version": _VERSION, "scan": str(volume.path), "structures": rows}
 
 
-def write_json(document: Mapping[str, Any], path: Path) -> None:
-    with replacing(path) as temporary:
-        temporary.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
-
-
 def write_table(documents: Iterable[Mapping[str, Any]], path: Path) -> None:
     """One CSV row per scan and structure. The byte order mark makes Excel read the names as UTF-8."""
     with (

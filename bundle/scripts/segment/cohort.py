@@ -1,7 +1,6 @@
 """A cohort as a pipeline: threads read the next scans and write the last ones while the device segments."""
 
 import itertools
-import json
 import logging
 import time
 from collections import Counter, deque
@@ -12,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from ..atomic import replacing
+from ..atomic import write_json
 from ..errors import Vista3dError
 from ..model import Model
 from ..prompts import Prompt
@@ -161,8 +160,7 @@ def _write_summary(
         rounded = {stage: round(value, 3) for stage, value in outcome.seconds.items()}
         rows.append({"image": str(entry.scan), "label_map": label_map, **vars(outcome), "seconds": rounded})
     document = {"format_version": 1, "backends": backends, "seconds": round(seconds, 3), "scans": rows}
-    with replacing(path) as temporary:
-        temporary.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    write_json(document, path)
     for backend in backends:
         log.info("Backend: %s", backend)
     counts = Counter(row["outcome"] for row in rows)

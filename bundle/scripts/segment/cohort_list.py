@@ -14,12 +14,12 @@ from ..errors import Vista3dError
 from ..reports.record import is_record, record_path
 from ..results import label_map_path
 from ..settings import Settings
+from ..volumes.formats import NIFTI, NRRD, has_dicom_mark
 from ..volumes.read import stem_of
 
 log = logging.getLogger("vista3d")
 
 _SECTIONS = ("training", "validation", "testing", "test")
-_SUFFIXES = (".nii.gz", ".nii", ".nrrd", ".nhdr")
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
         yield folder  # Reading it will fail too, and the summary will say why.
         return
     files = set(children) - set(subfolders)
-    scans = {file for file in files if file.name.lower().endswith(_SUFFIXES)}
+    scans = {file for file in files if file.name.lower().endswith(NIFTI + NRRD)}
     yield from scans
     if any(map(_is_dicom, files - scans)):
         yield folder
@@ -127,10 +127,7 @@ def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
 def _is_dicom(file: Path) -> bool:
     if file.name.upper() == "DICOMDIR" or not file.is_file():
         return False
-    if file.suffix.lower() == ".dcm" or not os.access(file, os.R_OK):
-        return file.suffix.lower() == ".dcm"
-    with file.open("rb") as stream:
-        return stream.read(132)[128:] == b"DICM"
+    return file.suffix.lower() == ".dcm" or (os.access(file, os.R_OK) and has_dicom_mark(file))
 
 
 def _is_result(path: Path) -> bool:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from pydicom import Dataset, dcmread
-from pydicom.misc import is_dicom
+
+from .formats import has_dicom_mark
 
 _SCAN_CLASSES = ("1.2.840.10008.5.1.4.1.1.2", "1.2.840.10008.5.1.4.1.1.4")  # CT and MR image storage
 
@@ -41,7 +42,7 @@ def find_frames(path: Path) -> tuple[list[Frame], int]:
     frames: dict[tuple[Any, ...], Frame] = {}
     damaged = 0
     for file in _files(path) if path.is_dir() else [path]:
-        if not is_dicom(file):
+        if not has_dicom_mark(file):
             continue
         try:
             found = _frames_of(file)

@@ -14,6 +14,7 @@ from ..errors import Vista3dError
 from ..settings import Settings
 from .geometry import Crop, Reorient, Respace, Step
 from .resample import Matrix, Shape, trilinear
+from .stored import size_text
 from .volume import Volume
 
 HU_RANGE = (-963.8247715525971, 1053.678477684517)
@@ -81,7 +82,7 @@ def _respace(volume: Volume, settings: Settings, affine: Matrix, shape: Shape) -
     # A short axis is padded to one window.
     if math.prod(map(max, respace.shape, settings.patch_size)) > MAX_WORKING_VOXELS:
         raise Vista3dError(
-            f"{volume.path} would need a working grid of {' x '.join(map(str, respace.shape))} voxels; the limit is "
+            f"{volume.path} would need a working grid of {size_text(respace.shape)} voxels; the limit is "
             f"{MAX_WORKING_VOXELS:,}. Check the file's voxel size and units, and resample_to_spacing."
         )
     return respace

@@ -7,13 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import Vista3dError
+from .formats import NIFTI, NRRD, has_dicom_mark
 from .nifti import read_nifti
 from .stored import Stored
 from .values import to_voxels
 from .volume import Volume
 
-_NIFTI = (".nii.gz", ".nii")
-_NRRD = (".nrrd", ".nhdr")
 _THINNEST_SCAN_MM = 1.0
 
 
@@ -40,7 +39,7 @@ def read_volume(path: Path, *, series: str | None = None, expect_hu: bool = True
 def stem_of(path: Path) -> str:
     """The name that a scan's results are called after: a file's without its format suffix, or a folder's."""
     name = Path(os.path.normpath(path.absolute())).name
-    for suffix in (*_NIFTI, *_NRRD, ".dcm"):
+    for suffix in (*NIFTI, *NRRD, ".dcm"):
         # What is left names a folder of results, which dots alone cannot do.
         if name.lower().endswith(suffix) and name[: -len(suffix)].strip("."):
             return name[: -len(suffix)]
@@ -52,18 +51,17 @@ def _read_stored(path: Path, series: str | None, expect_hu: bool) -> Stored:
         name = path.name.lower()
         if path.stat().st_size == 0:
             raise Vista3dError(f"{path} is empty (0 bytes). Copy or export it again.")
-        if name.endswith(_NIFTI):
+        if name.endswith(NIFTI):
             return read_nifti(path)
-        if name.endswith(_NRRD):
+        if name.endswith(NRRD):
             from .nrrd import read_nrrd
 
             return read_nrrd(path)
-        with path.open("rb") as file:
-            if file.read(132)[128:] != b"DICM":
-                raise Vista3dError(
-                    f"{path} is not in a supported format. Give a NIfTI file (.nii, .nii.gz), "
-                    "a NRRD file (.nrrd, .nhdr) or a DICOM folder."
-                )
+        if not has_dicom_mark(path):
+            raise Vista3dError(
+                f"{path} is not in a supported format. Give a NIfTI file (.nii, .nii.gz), "
+                "a NRRD file (.nrrd, .nhdr) or a DICOM folder."
+            )
     if importlib.util.find_spec("pydicom") is None:
         raise Vista3dError(f"Reading {path} as DICOM needs an extra. Run: pip install 'vista3d-trt[dicom]'")
     from .dicom import read_dicom

@@ -10,9 +10,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..atomic import replacing
 from ..errors import Vista3dError
+from .formats import NIFTI
 from .volume import Volume
 
-LABEL_SUFFIXES = (".nii.gz", ".nii")
 _CHUNK_VOXELS = 1 << 20
 
 
@@ -22,7 +22,7 @@ def write_labels(labels: NDArray[Any], volume: Volume, path: Path, dtype: DTypeL
     Labels in Fortran order are not copied.
     """
     name = path.name.lower()
-    if not name.endswith(LABEL_SUFFIXES):
+    if not name.endswith(NIFTI):
         raise Vista3dError(f"Cannot write {path}: label maps are NIfTI. End the name in .nii.gz or .nii.")
     if labels.shape != volume.voxels.shape:
         raise ValueError(f"Labels of shape {labels.shape} do not lie on the scan's grid, {volume.voxels.shape}.")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from monai.networks.nets.vista3d import vista3d132
 from vista3d_trt.scripts.network.runner import FeatureRunner, Means
-from vista3d_trt.scripts.settings import REWRITES, Settings
+from vista3d_trt.scripts.settings import REWRITES, ModelSettings
 
 from .timer import Worker, milliseconds
 
@@ -19,11 +19,11 @@ TENSORRT = ["", "split", "split stem", "split subpixel", "split paired", "split 
 def seeded() -> tuple[Any, torch.Tensor]:
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    return vista3d132().eval(), torch.rand(Settings().patch_size).cuda()
+    return vista3d132().eval(), torch.rand(ModelSettings().patch_size).cuda()
 
 
 def runner_for(network: Any, trt: bool, off: str, cache: Path | None) -> tuple[FeatureRunner, Means]:
-    settings = Settings(trt=trt, rewrites=REWRITES - set(off.split()), engine_cache=cache)
+    settings = ModelSettings(trt=trt, rewrites=REWRITES - set(off.split()), engine_cache=cache)
     means = Means.available(settings, torch.device("cuda", 0), network.image_encoder.init_filters)
     return FeatureRunner(network, "classes", settings, means), means
 

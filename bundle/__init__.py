@@ -1,7 +1,7 @@
 """VISTA3D CT segmentation. Importing it is quick: PyTorch and MONAI load with the first scan."""
 
-from .scripts.errors import Vista3dError
+from .scripts.errors import DeviceError, InputError, ResourceError, Vista3dError
 from .scripts.infer import InferClass
 from .scripts.version import __version__
 
-__all__ = ["InferClass", "Vista3dError", "__version__"]
+__all__ = ["DeviceError", "InferClass", "InputError", "ResourceError", "Vista3dError", "__version__"]

@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-from vista3d_trt.scripts.settings import DEMO_CHECKPOINT
+from vista3d_trt.scripts.paths import DEMO_CHECKPOINT
 
 from tests.networks import save_scan
 

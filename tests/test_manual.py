@@ -6,7 +6,7 @@ import pytest
 from vista3d_trt.scripts.arguments import parse_command
 from vista3d_trt.scripts.config.files import read_config
 from vista3d_trt.scripts.config.load import load_settings
-from vista3d_trt.scripts.settings import CONFIGS
+from vista3d_trt.scripts.paths import CONFIGS
 
 DOCS = Path(__file__).parents[1] / "docs"
 

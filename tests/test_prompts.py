@@ -4,17 +4,14 @@ import torch
 from vista3d_trt import InferClass, Vista3dError
 from vista3d_trt.scripts.classes import class_names, find_class
 from vista3d_trt.scripts.prompts import Clicks, class_prompt, click_prompt
-from vista3d_trt.scripts.settings import Settings
-
-CT = Settings()
 
 
 def clicked(point="[[1,2,3],[4,5,6]]", point_label="[1,0]", label_prompt=None, prompt_class=None, point_start=0):
-    return click_prompt(point, point_label, label_prompt, prompt_class, point_start, CT)
+    return click_prompt(point, point_label, label_prompt, prompt_class, point_start)
 
 
 def test_everything_is_117_classes_without_upstreams_stray_133():
-    prompt = class_prompt(None, CT)
+    prompt = class_prompt(None)
     assert (len(prompt.class_ids), max(prompt.class_ids), prompt.warnings) == (117, 127, ())
     assert not {2, 16, 18, 20, 21, 23, 27} & set(prompt.class_ids)
 
@@ -33,11 +30,11 @@ def test_everything_is_117_classes_without_upstreams_stray_133():
     ],
 )
 def test_ids_names_and_groups_give_class_ids(value, ids):
-    assert class_prompt(value, CT).class_ids == ids
+    assert class_prompt(value).class_ids == ids
 
 
 def test_bone_includes_the_first_sacral_vertebra():
-    assert set(class_prompt("bone", CT).class_ids) == {*range(33, 57), *range(63, 98), 114, 120, 122, 127}
+    assert set(class_prompt("bone").class_ids) == {*range(33, 57), *range(63, 98), 114, 120, 122, 127}
 
 
 def test_every_name_finds_its_own_class():
@@ -61,26 +58,26 @@ def test_every_name_finds_its_own_class():
 )
 def test_an_unknown_or_untrained_class_never_gets_an_id(value, message):
     with pytest.raises(Vista3dError, match=message):
-        class_prompt(value, CT)
+        class_prompt(value)
 
 
 def test_classes_that_hide_each_other_bring_a_warning():
-    (warning,) = class_prompt("[liver, hepatic tumor]", CT).warnings
+    (warning,) = class_prompt("[liver, hepatic tumor]").warnings
     assert "hepatic tumor (26) and liver (1)" in warning
-    assert class_prompt("[spleen, hepatic tumor]", CT).warnings == ()
+    assert class_prompt("[spleen, hepatic tumor]").warnings == ()
 
 
 @pytest.mark.parametrize(("modality", "count"), [("CT_BODY", 117), ("MRI_BODY", 50), ("MRI_BRAIN", 132)])
 def test_everything_depends_on_the_modality(modality, count):
-    prompt = class_prompt(None, Settings(pipeline="ctmr", modality=modality))
+    prompt = class_prompt(None, True, modality)
     assert len(prompt.class_ids) == len(prompt.names) == count
 
 
 def test_the_ctmr_model_needs_a_modality_and_refuses_clicks():
     with pytest.raises(Vista3dError, match="needs --modality"):
-        class_prompt([1], Settings(pipeline="ctmr"))
+        class_prompt([1], ctmr=True)
     with pytest.raises(Vista3dError, match="takes no clicks"):
-        click_prompt([[1, 2, 3]], [1], None, None, 0, Settings(pipeline="ctmr", modality="CT_BODY"))
+        click_prompt([[1, 2, 3]], [1], None, None, 0, True, "CT_BODY")
 
 
 def test_classes_lists_and_searches_the_models_own_table():

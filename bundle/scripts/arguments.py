@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from . import values
 from .config.layers import nearest_key
 from .config.load import setting_names
-from .errors import Vista3dError
+from .errors import InputError
 from .infer import InferClass
 
 VERBS = ("infer_everything", "infer", "batch_infer_everything", "classes", "build_engines", "clear_cache")
@@ -27,7 +27,7 @@ def parse_command(argv: Sequence[str]) -> Command:
     flags, loose = _split(argv)
     verb = loose.pop(0).replace("-", "_") if loose else None
     if verb is not None and verb not in VERBS:
-        raise Vista3dError(
+        raise InputError(
             f"Unknown verb {verb!r}. Did you mean {values.nearest(verb, VERBS)}? Quote any value that holds spaces."
         )
     parameters = _parameters(verb) if verb else {}
@@ -37,13 +37,13 @@ def parse_command(argv: Sequence[str]) -> Command:
     if loose and unfilled and unfilled[0] == next(iter(parameters)):
         arguments[unfilled[0]] = loose.pop(0)
     if loose:
-        raise Vista3dError(f"Unexpected {loose[0]!r} after {verb}. Give it with a flag; quote values that hold spaces.")
+        raise InputError(f"Unexpected {loose[0]!r} after {verb}. Give it with a flag; quote values that hold spaces.")
 
     for name in flags:
         _refuse_misplaced(name, verb, list(parameters))
     for name, parameter in parameters.items():
         if parameter.default is parameter.empty and name not in arguments:
-            raise Vista3dError(f"{verb} needs --{name}.")
+            raise InputError(f"{verb} needs --{name}.")
     return Command(flags, verb, arguments)
 
 
@@ -67,7 +67,7 @@ def _split(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
         while value.count("[") > value.count("]") and value.startswith("[") and words:
             value += " " + words.popleft()  # The shell has split an unquoted list at its spaces.
         if flags.setdefault(name, value) != value:
-            raise Vista3dError(f"--{name} is given twice, as {flags[name]!r} and {value!r}. Give it once.")
+            raise InputError(f"--{name} is given twice, as {flags[name]!r} and {value!r}. Give it once.")
     return flags, loose
 
 
@@ -76,7 +76,7 @@ def _take_value(name: str, words: deque[str]) -> str:
     if name.startswith(_SWITCHES) and (absent or words[0] in VERBS):
         return "true"
     if absent and (name in setting_names() or name == "config_file" or any(name in _parameters(v) for v in VERBS)):
-        raise Vista3dError(f"--{name} needs a value.")
+        raise InputError(f"--{name} needs a value.")
     return "" if absent else words.popleft()
 
 
@@ -88,7 +88,7 @@ def _refuse_misplaced(name: str, verb: str | None, parameters: Sequence[str]) ->
     """Refuse a flag that is, or looks most like, a verb's argument. Loading the settings refuses the others."""
     if owners := [other for other in VERBS if name in _parameters(other)]:
         instead = f"not of {verb}" if verb else f"but no verb is given. Put `- {owners[0]}` before it"
-        raise Vista3dError(f"--{name} is an argument of {' and '.join(owners)}, {instead}.")
+        raise InputError(f"--{name} is an argument of {' and '.join(owners)}, {instead}.")
     own = [*parameters, "config_file"]
     if name != "config_file" and (guess := nearest_key(name, [*setting_names(), *own])) in own:
-        raise Vista3dError(f"Unknown flag --{name}. Did you mean --{guess}?")
+        raise InputError(f"Unknown flag --{name}. Did you mean --{guess}?")

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from .errors import Vista3dError
+from .errors import ResourceError
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield temporary
         temporary.replace(path)
     except OSError as error:
-        raise Vista3dError(
+        raise ResourceError(
             f"Cannot write {path}: {error.strerror or error}. Choose a folder that is writable and has free space."
         ) from error
     finally:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from functools import cache
 
-from .errors import Vista3dError
-from .settings import CONFIGS
+from .errors import InputError
+from .paths import CONFIGS
 
 LAST_CT_CLASS = 132
 LAST_EMBEDDING = 511
@@ -75,7 +75,7 @@ def search_classes(query: str, ctmr: bool) -> dict[int, str]:
     else:
         found = [class_id for class_id, name in table.items() if all(word in _spelling(name) for word in _words(query))]
     if not found:
-        raise Vista3dError(f"No class matches {query!r}. The nearest are: {', '.join(nearest_classes(query, ctmr))}.")
+        raise InputError(f"No class matches {query!r}. The nearest are: {', '.join(nearest_classes(query, ctmr))}.")
     return {class_id: table[class_id] for class_id in found}
 
 

@@ -12,8 +12,8 @@ from .config.files import read_config
 from .config.load import load_settings
 from .errors import Vista3dError
 from .infer import InferClass
+from .paths import CONFIGS, INSTALLED
 from .prompts import class_prompt
-from .settings import CONFIGS
 from .version import __version__
 
 log = logging.getLogger("vista3d")
@@ -67,7 +67,7 @@ def main() -> None:
 
 def run(argv: Sequence[str], own_process: bool = False) -> int:
     """Carry out a command and return its exit status. `own_process` says that nothing else will use the interpreter."""
-    program = "python -m scripts.infer" if __package__ == "scripts" else "vista3d"
+    program = "vista3d" if INSTALLED else "python -m scripts.infer"
     if "--help" in argv or "-h" in argv:
         print(_HELP.format(program=program, config=CONFIGS / "infer.yaml"), end="")
         return 0
@@ -116,10 +116,10 @@ def _demo(config_file: str | None, overrides: Mapping[str, str]) -> None:
     session = Session(settings)
 
     def segment(phantom: Path, class_ids: Sequence[int]) -> Path:
-        session.segment(phantom, class_prompt(class_ids, settings), save=True, keep=False)
+        session.segment(phantom, class_prompt(class_ids), save=True, keep=False)
         return session.label_map_of(phantom)
 
-    run_demo(segment, settings.output_path)
+    run_demo(segment, settings.output.path)
 
 
 def _class_line(class_id: int, name: str, ctmr: bool) -> str:

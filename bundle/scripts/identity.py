@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from .errors import Vista3dError
+from .errors import InputError
 
 # Far above `hashlib.file_digest`'s, because a thread waits for the GIL after each chunk.
 _CHUNK_BYTES = 1 << 25
@@ -16,9 +16,9 @@ def stamp(path: Path) -> str:
     try:
         states = [(str(file), file.stat()) for file in _files(path)]
     except FileNotFoundError as error:
-        raise Vista3dError(f"{error.filename} does not exist. Check the path of the scan.") from error
+        raise InputError(f"{error.filename} does not exist. Check the path of the scan.") from error
     except OSError as error:
-        raise Vista3dError(f"Cannot read {path}: {error.strerror}.") from error
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     facts = [(name, state.st_ino, state.st_size, state.st_mtime_ns, state.st_ctime_ns) for name, state in states]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
@@ -32,7 +32,7 @@ def sha256(path: Path) -> str:
                 while chunk := stream.read(_CHUNK_BYTES):
                     digest.update(chunk)
     except OSError as error:
-        raise Vista3dError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
     return digest.hexdigest()
 
 

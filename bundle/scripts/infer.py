@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +11,6 @@ from .prompts import class_prompt, click_prompt
 
 if TYPE_CHECKING:
     import torch
-
-    from .session import Session
 
 _Path = str | os.PathLike[str]
 _Classes = int | str | Sequence[int | str] | None
@@ -28,7 +25,11 @@ class InferClass:
     """
 
     def __init__(self, config_file: _Path | Sequence[_Path] | None = None, **overrides: Any) -> None:
+        from .session import Session
+
         self._settings = load_settings(config_file, overrides)
+        self._vocabulary = self._settings.model.recipe.ctmr, self._settings.scan.modality
+        self._session = Session(self._settings)
 
     def infer_everything(
         self, image_file: _Path | Mapping[str, _Path], label_prompt: _Classes = None, rank: int | None = None
@@ -37,8 +38,8 @@ class InferClass:
 
         The label map lies on the input's own grid. `rank` is the index of the GPU.
         """
-        scan = values.scan_path(image_file, self._settings.image_key)
-        prompt = class_prompt(label_prompt, self._settings)
+        scan = values.scan_path(image_file, self._settings.scan.image_key)
+        prompt = class_prompt(label_prompt, *self._vocabulary)
         gpu = None if values.is_unset(rank) else values.index("rank", rank)
         self._session.segment(scan, prompt, save=True, keep=False, rank=gpu)
         return self._session.label_map_of(scan)
@@ -59,8 +60,8 @@ class InferClass:
         1 inside, 0 outside, -1 ignored. A call whose points extend the previous call's refines its mask, and then runs
         the network only for the points from `point_start` on. Labels are uint8, or uint16 where the ids need it.
         """
-        scan = values.scan_path(image_file, self._settings.image_key)
-        prompt = click_prompt(point, point_label, label_prompt, prompt_class, point_start, self._settings)
+        scan = values.scan_path(image_file, self._settings.scan.image_key)
+        prompt = click_prompt(point, point_label, label_prompt, prompt_class, point_start, *self._vocabulary)
         result = self._session.segment(scan, prompt, save=values.boolean("save_mask", save_mask), keep=True)
         import torch
 
@@ -82,7 +83,7 @@ class InferClass:
         from .segment.cohort import run_cohort
         from .segment.cohort_list import list_cohort
 
-        prompt = class_prompt(label_prompt, self._settings)
+        prompt = class_prompt(label_prompt, *self._vocabulary)
         self._session.forget()
         with self._session.running():
             entries = list_cohort(datalist, basedir, input_dir, input_suffix, self._settings)
@@ -90,7 +91,7 @@ class InferClass:
 
     def classes(self, search: str | None = None) -> dict[int, str]:
         """The model's classes by id: all of them, or those whose name holds the words of `search`."""
-        return classes.search_classes("" if search is None else str(search), self._settings.pipeline == "ctmr")
+        return classes.search_classes("" if search is None else str(search), self._settings.model.recipe.ctmr)
 
     def build_engines(self) -> None:
         """Build the TensorRT engines now, so that no scan waits for them. Fails if they cannot run."""
@@ -111,12 +112,6 @@ class InferClass:
     def last_seconds(self) -> dict[str, float]:
         """Of the last single scan: read, prepare, windows, restore, write and total, and load if the model loaded."""
         return dict(self._session.last_seconds)
-
-    @cached_property
-    def _session(self) -> "Session":
-        from .session import Session
-
-        return Session(self._settings)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from . import identity, lean
 from .background import in_background
-from .errors import Vista3dError
+from .errors import InputError
 from .network.download import download
-from .settings import Settings
+from .settings import ModelSettings
 
 if TYPE_CHECKING:
     from .segment.segmenter import Segmenter
@@ -20,7 +20,7 @@ log = logging.getLogger("vista3d")
 
 
 class Model:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         self._settings = settings
         self._sha256: Future[str] | None = None
         self._segmenter: Segmenter | None = None
@@ -72,7 +72,7 @@ class Model:
         if settings.transforms is not None:
             log.info("transforms_infer is edited, so it runs through MONAI, on the volume that our reader gives.")
         self._device = settings.device
-        return Segmenter(settings, load_network(settings.model, settings.checkpoint))
+        return Segmenter(settings, load_network(settings.architecture, settings.checkpoint))
 
 
 def choose_device(device: str, rank: int | None) -> str:
@@ -80,7 +80,7 @@ def choose_device(device: str, rank: int | None) -> str:
     import torch
 
     if rank is not None and device not in ("auto", "cuda", f"cuda:{rank}") and (device, rank) != ("cpu", 0):
-        raise Vista3dError(f"rank {rank} asks for GPU {rank}, but device is {device}. Give only one of them.")
+        raise InputError(f"rank {rank} asks for GPU {rank}, but device is {device}. Give only one of them.")
     if device not in ("auto", "cuda") or not (torch.cuda.is_available() or rank):
         return device
     if rank is None:

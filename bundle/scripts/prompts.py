@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import classes, values
-from .errors import Vista3dError
-from .settings import Settings
+from .errors import InputError
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Clicks:
         """Refuse a point that lies in no voxel of a scan of this (X, Y, Z) shape."""
         for point in self.points:
             if not all(-0.5 < index < size - 0.5 for index, size in zip(point, shape, strict=True)):
-                raise Vista3dError(
+                raise InputError(
                     f"point [{', '.join(f'{index:g}' for index in point)}] lies outside the scan, whose last voxel is "
                     f"{[size - 1 for size in shape]}. Give voxel indices of the file's own array, counted from 0."
                 )
@@ -48,13 +47,12 @@ class Prompt:
     warnings: tuple[str, ...] = ()
 
 
-def class_prompt(label_prompt: object, settings: Settings) -> Prompt:
+def class_prompt(label_prompt: object, ctmr: bool = False, modality: str | None = None) -> Prompt:
     """Ids, names and groups, as the ids of trained classes in the order given. None means everything."""
-    ctmr = settings.pipeline == "ctmr"
-    if ctmr and settings.modality is None:
-        raise Vista3dError(f"The CT+MR model needs --modality: one of {', '.join(classes.EVERYTHING)}.")
+    if ctmr and modality is None:
+        raise InputError(f"The CT+MR model needs --modality: one of {', '.join(classes.EVERYTHING)}.")
     if values.is_unset(label_prompt):
-        everything = classes.EVERYTHING[settings.modality or "CT_BODY"]
+        everything = classes.EVERYTHING[modality or "CT_BODY"]
         return Prompt(everything, names=tuple(map(classes.class_name, everything)))
 
     asked = _class_ids("label_prompt", label_prompt, ctmr)
@@ -64,7 +62,7 @@ def class_prompt(label_prompt: object, settings: Settings) -> Prompt:
             remedy = "" if ctmr else " Give it with points, or choose another."
             if not ctmr and classes.is_trained(class_id, ctmr=True):
                 remedy = " Give it with points, or use the CT+MR model: configs/ctmr.yaml."
-            raise Vista3dError(
+            raise InputError(
                 f"label_prompt: the model is not trained on {_describe(class_id)}.{remedy} "
                 "The verb `classes` lists what it knows."
             )
@@ -77,22 +75,23 @@ def click_prompt(
     label_prompt: object,
     prompt_class: object,
     point_start: object,
-    settings: Settings,
+    ctmr: bool = False,
+    modality: str | None = None,
 ) -> Prompt:
     """The arguments of `infer`, checked. Without points, that is a class prompt."""
     if values.is_unset(point):
         for name, value in (("point_label", point_label), ("prompt_class", prompt_class)):
             if not values.is_unset(value):
-                raise Vista3dError(f"{name} needs point, such as [[128,128,16]]. To name classes, use label_prompt.")
-        return class_prompt(label_prompt, settings)
-    if settings.pipeline == "ctmr":
-        raise Vista3dError("The CT+MR model takes no clicks. Drop point, or use the CT model.")
+                raise InputError(f"{name} needs point, such as [[128,128,16]]. To name classes, use label_prompt.")
+        return class_prompt(label_prompt, ctmr, modality)
+    if ctmr:
+        raise InputError("The CT+MR model takes no clicks. Drop point, or use the CT model.")
 
     points = _points(point)
     labels = [] if values.is_unset(point_label) else values.items(point_label)
     labels = [values.integer("point_label", label) for label in labels]
     if len(labels) != len(points):
-        raise Vista3dError(
+        raise InputError(
             f"point has {len(points)} and point_label has {len(labels)} entries. "
             "Give one label for each point: 1 inside, 0 outside."
         )
@@ -132,7 +131,7 @@ def _one_class(name: str, value: object) -> int | None:
         return None
     first, *others = _class_ids(name, value, ctmr=False)
     if others or first in classes.GROUPS:
-        raise Vista3dError(f"Clicks mark one object, so {name} must be one class and not a group or a list: {value}.")
+        raise InputError(f"Clicks mark one object, so {name} must be one class and not a group or a list: {value}.")
     return first
 
 
@@ -141,7 +140,7 @@ def _class_ids(name: str, value: object, ctmr: bool) -> list[int]:
     for item in values.items(value):
         if isinstance(item, str) and any(letter.isalpha() for letter in item):
             if (class_id := classes.find_class(item)) is None:
-                raise Vista3dError(
+                raise InputError(
                     f"{name}: there is no class {item!r}. The nearest are: "
                     f"{', '.join(classes.nearest_classes(item, ctmr))}. The verb `classes` lists them all."
                 )
@@ -149,7 +148,7 @@ def _class_ids(name: str, value: object, ctmr: bool) -> list[int]:
             raise values.refusal(name, f"class names, or ids from 1 to {classes.LAST_EMBEDDING}", item)
         ids.append(class_id)
     if not ids:
-        raise Vista3dError(f"{name} is empty. Name a class, or leave it out.")
+        raise InputError(f"{name} is empty. Name a class, or leave it out.")
     return ids
 
 

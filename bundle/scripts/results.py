@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from . import identity
 from .background import in_background
-from .errors import Vista3dError
+from .errors import InputError, ResourceError
 from .prompts import Prompt
 from .reports import record
 from .reports.outputs import write_outputs
@@ -53,11 +53,11 @@ def read_input(path: Path, settings: Settings, stem: str | None = None) -> Input
     """Read a scan and log its warnings. `stem` replaces the name that its results are called after."""
     start = time.perf_counter()
     stamp = identity.stamp(path)
-    volume = read_volume(path, series=settings.series, expect_hu=settings.expects_hu)
+    volume = read_volume(path, series=settings.scan.series, expect_hu=settings.scan.expects_hu)
     description = in_background(lambda: record.describe_input(path, stamp))
     for warning in volume.warnings:
         log.warning("%s: %s", path, warning)
-    return Input(replace(volume, stem=stem or volume.stem), stamp, description, time.perf_counter() - start)
+    return Input(replace(volume, name=stem or volume.name), stamp, description, time.perf_counter() - start)
 
 
 def make_result(source: Input, prompt: Prompt, segmentation: "Segmentation", backend: str) -> Result:
@@ -66,23 +66,23 @@ def make_result(source: Input, prompt: Prompt, segmentation: "Segmentation", bac
     if not any(plane.max() for plane in labels.T):
         cause = "the clicks lie on the object" if prompt.clicks else "the scan shows the classes that were asked for"
         warnings += (f"The result is empty: no voxel got a label. Check that {cause}.",)
-        log.warning("%s: %s", source.volume.path, warnings[-1])
+        log.warning("%s: %s", source.volume, warnings[-1])
     return Result(source, prompt, labels, backend, warnings, {"read": source.seconds, **segmentation.seconds})
 
 
 def label_map_path(settings: Settings, stem: str, subfolder: Path = Path()) -> Path:
-    folder = settings.output_path / subfolder / (stem if settings.separate_folder else "")
-    postfix = f"_{settings.output_postfix}" if settings.output_postfix else ""
-    return folder / f"{stem}{postfix}{settings.output_ext}"
+    folder = settings.output.path / subfolder / (stem if settings.output.separate_folder else "")
+    postfix = f"_{settings.output.postfix}" if settings.output.postfix else ""
+    return folder / f"{stem}{postfix}{settings.output.ext}"
 
 
 def check_destination(label_map: Path, scan: Path) -> None:
     """Refuse, before the work, a place that could not take the result or that holds the scan itself."""
     existing = next(folder for folder in label_map.parents if os.path.exists(folder))  # noqa: PTH110 - Path's raises
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
-        raise Vista3dError(f"Cannot write {label_map}: {existing} is not a writable folder. Set infer#output_path.")
+        raise ResourceError(f"Cannot write {label_map}: {existing} is not a writable folder. Set infer#output_path.")
     if os.path.realpath(label_map) == os.path.realpath(scan):
-        raise Vista3dError(f"The label map would replace its own scan, {scan}. Set output_postfix.")
+        raise InputError(f"The label map would replace its own scan, {scan}. Set output_postfix.")
 
 
 def write_result(result: Result, label_map: Path, settings: Settings, weights_sha256: Future[str]) -> float:
@@ -90,17 +90,19 @@ def write_result(result: Result, label_map: Path, settings: Settings, weights_sh
     start = time.perf_counter()
     volume, prompt = result.source.volume, result.prompt
     earlier = record.withdraw_record(label_map)
-    if earlier not in (None, str(volume.path)):
+    if earlier not in (None, str(volume)):
         log.warning("%s held the result for another scan, %s, and is being replaced.", label_map, earlier)
-    write_labels(result.labels, volume, label_map, dtype=settings.output_dtype)
+    write_labels(result.labels, volume, label_map, dtype=settings.output.dtype)
     names = dict(zip(prompt.class_ids, prompt.names, strict=True))
-    others = write_outputs(settings.outputs, result.labels, volume, names, label_map.parent, hu=settings.expects_hu)
+    others = write_outputs(
+        settings.output.outputs, result.labels, volume, names, label_map.parent, hu=settings.scan.expects_hu
+    )
     scan, weights = result.source.description.result(), weights_sha256.result()
     seconds = time.perf_counter() - start
     record.write_record(
         [label_map, *others],
         scan=scan,
-        weights={"path": str(settings.checkpoint), "sha256": weights},
+        weights={"path": str(settings.model.checkpoint), "sha256": weights},
         settings=record.describe_settings(settings, prompt),
         backend=result.backend,
         warnings=result.warnings,

@@ -12,7 +12,9 @@ from . import identity, logs
 from .background import in_background
 from .model import Model
 from .network.download import check_weights
+from .progress import console_bar
 from .prompts import Prompt
+from .reports.outputs import check_settings
 from .results import Input, Result, check_destination, label_map_path, make_result, read_input, write_result
 from .settings import Settings
 from .volumes.read import stem_of
@@ -25,8 +27,9 @@ log = logging.getLogger("vista3d")
 
 class Session:
     def __init__(self, settings: Settings) -> None:
+        check_settings(settings.output)
         self.settings = settings
-        self.model = Model(settings)
+        self.model = Model(settings.model)
         self.last_seconds: dict[str, float] = {}
         self._kept: tuple[Input, Scan] | None = None
 
@@ -34,8 +37,8 @@ class Session:
     def running(self) -> Iterator[None]:
         """The frame of any verb that needs the model. The weights are checked before the log creates their folder."""
         if not self.model.is_loaded:
-            check_weights(self.settings)
-        with logs.to_file(self.settings.log_file):
+            check_weights(self.settings.model)
+        with logs.to_file(self.settings.output.log_file):
             yield
 
     def forget(self) -> None:
@@ -66,10 +69,11 @@ class Session:
             scan = self._kept[1] if self._kept else segmenter.prepare(source.volume)
             if keep:
                 self._kept = source, scan
-            if prompt.clicks is None:
-                segmentation = segmenter.label(scan, prompt.class_ids)
-            else:
-                segmentation = segmenter.click(scan, prompt.clicks)
+            with console_bar() as progress:
+                if prompt.clicks is None:
+                    segmentation = segmenter.label(scan, prompt.class_ids, progress)
+                else:
+                    segmentation = segmenter.click(scan, prompt.clicks, progress)
 
             result = make_result(source, prompt, segmentation, segmenter.backend)
             seconds |= result.seconds | {"write": 0.0}
@@ -87,7 +91,7 @@ class Session:
             return read_input(path, self.settings)
         start = time.perf_counter()
         reading = in_background(lambda: read_input(path, self.settings))
-        if not self.settings.checkpoint.exists():
+        if not self.settings.model.checkpoint.exists():
             reading.result()  # A bad scan is refused before a long download.
         self.model.segmenter(rank)
         seconds["load"] = time.perf_counter() - start

@@ -14,14 +14,14 @@ from typing import Any, TypeVar
 
 import yaml
 
-from .errors import Vista3dError
+from .errors import InputError
 
 _Choice = TypeVar("_Choice", bound=str)
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
-def refusal(name: str, wanted: str, value: object) -> Vista3dError:
-    return Vista3dError(f"{name} must be {wanted}, not {value!r}.")
+def refusal(name: str, wanted: str, value: object) -> InputError:
+    return InputError(f"{name} must be {wanted}, not {value!r}.")
 
 
 def nearest(word: str, valid: Iterable[str]) -> str:

@@ -8,9 +8,9 @@ from typing import Any
 from . import values
 from .config.files import flatten, read_config
 from .config.layers import nearest_key
-from .errors import Vista3dError
+from .errors import InputError, Vista3dError
 from .infer import InferClass
-from .settings import CONFIGS
+from .paths import CONFIGS
 
 _INPUT_KEYS = ("image", "label_prompt", "points", "point_labels")
 _RUNNER_FLAGS = ("config_file", "meta_file", "logging_file", "args_file", "run_id", "init_id", "final_id", "tracking")
@@ -45,12 +45,12 @@ def _segment(settings: dict[str, Any], input_dict: Any, input_dir: Any, input_su
         model.batch_infer_everything(input_dir=input_dir, input_suffix=input_suffix)
         return
     if input_dir is not None:
-        raise Vista3dError("Give input_dict for one scan or input_dir for a folder, not both.")
+        raise InputError("Give input_dict for one scan or input_dir for a folder, not both.")
     if not isinstance(input_dict, Mapping) or "image" not in input_dict:
         raise values.refusal("input_dict", "like \"{'image': 'scan.nii.gz', 'label_prompt': [1]}\"", input_dict)
     for key in input_dict:
         if key not in _INPUT_KEYS:
-            raise Vista3dError(f"Unknown key {key!r} in input_dict. Did you mean {nearest_key(key, _INPUT_KEYS)!r}?")
+            raise InputError(f"Unknown key {key!r} in input_dict. Did you mean {nearest_key(key, _INPUT_KEYS)!r}?")
     label_prompt, points, point_labels = map(input_dict.get, _INPUT_KEYS[1:])
     model.infer(input_dict["image"], points, point_labels, label_prompt, save_mask=True)
 
@@ -69,4 +69,4 @@ def _refuse_unknown_flags(argv: list[str]) -> None:
     for word in argv:
         name = word.partition("=")[0][2:].replace("-", "_").replace("::", "#")
         if word.startswith("--") and name and name not in known and not name.startswith("rewrites"):
-            raise Vista3dError(f"Unknown flag --{name}. Did you mean --{nearest_key(name, known)}?")
+            raise InputError(f"Unknown flag --{name}. Did you mean --{nearest_key(name, known)}?")

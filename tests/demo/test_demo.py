@@ -10,8 +10,8 @@ from vista3d_trt.scripts.demo import fit
 from vista3d_trt.scripts.demo.phantom import ORGANS, make_phantom
 from vista3d_trt.scripts.demo.run import dice_scores, run_demo
 from vista3d_trt.scripts.network.weights import load_network
+from vista3d_trt.scripts.paths import DEMO_CHECKPOINT
 from vista3d_trt.scripts.segment.segmenter import Segmenter
-from vista3d_trt.scripts.settings import DEMO_CHECKPOINT
 
 from ..volumes.scans import volume_of
 
@@ -28,8 +28,8 @@ def test_the_shipped_weights_segment_a_phantom_they_were_not_fitted_to_even_in_f
     assert DEMO_CHECKPOINT.stat().st_size <= 1_500_000
     seed = max(fit.FITTED_SEEDS) + 1
     image, truth, affine = make_phantom(seed)
-    settings = load_settings(None, {"trt": False}, demo=True)
-    segmenter = Segmenter(settings, round_to_fp16(load_network(settings.model, DEMO_CHECKPOINT)))
+    settings = load_settings(None, {"trt": False}, demo=True).model
+    segmenter = Segmenter(settings, round_to_fp16(load_network(settings.architecture, DEMO_CHECKPOINT)))
     labels = segmenter.label(segmenter.prepare(volume_of(None, image, affine)), list(ORGANS)).labels.numpy()
     scores = list(dice_scores(labels, truth).values())
     assert np.mean(scores) >= 0.94 and min(scores) >= 0.85

@@ -6,7 +6,7 @@ import pytest
 import torch
 from vista3d_trt.scripts.prompts import Clicks
 from vista3d_trt.scripts.segment.segmenter import Segmenter
-from vista3d_trt.scripts.settings import Settings
+from vista3d_trt.scripts.settings import ModelSettings
 from vista3d_trt.scripts.volumes.read import read_volume
 
 from benchmarks.stock import EVERYTHING, Stock
@@ -38,7 +38,7 @@ def crop(data, tmp_path):
 
 def both(path, pipeline="research"):
     overlap = 0.625 if pipeline == "research" else 0.25
-    settings = Settings(trt=False, device="cpu", patch_size=PATCH, pipeline=pipeline, overlap=overlap)
+    settings = ModelSettings(trt=False, device="cpu", patch_size=PATCH, pipeline=pipeline, overlap=overlap)
     ours, stock = Segmenter(settings, shared_network(FULL)), Stock(shared_network(FULL), "cpu", False, PATCH, pipeline)
     return ours, ours.prepare(read_volume(path)), stock, stock.prepare(path)
 

@@ -9,10 +9,10 @@ from vista3d_trt.scripts.network.runner import FeatureRunner
 from vista3d_trt.scripts.prompts import Clicks
 from vista3d_trt.scripts.segment.clicks import ClickBranch
 from vista3d_trt.scripts.segment.segmenter import Segmenter
-from vista3d_trt.scripts.settings import Settings
+from vista3d_trt.scripts.settings import ModelSettings
 from vista3d_trt.scripts.volumes.read import read_volume
 
-from tests.networks import shared_network
+from tests.networks import SMALL, shared_network
 
 SHAPE = (48, 16, 16)
 BLOBS = {"corner": np.s_[0:3, 0:3, 0:3], "near": np.s_[7:10, 7:10, 7:10], "far": np.s_[38:42, 6:9, 6:9]}
@@ -29,7 +29,8 @@ def mask_of(*names):
 def opened(path, pipeline="research"):
     nib.save(nib.Nifti1Image(mask_of(*BLOBS).astype(np.int16) * 1900 - 1000, np.diag([1.5, 1.5, 1.5, 1])), path)
     segmenter = Segmenter(
-        Settings(trt=False, device="cpu", patch_size=(16, 16, 16), pipeline=pipeline), shared_network()
+        ModelSettings(architecture=SMALL, trt=False, device="cpu", patch_size=(16, 16, 16), pipeline=pipeline),
+        shared_network(),
     )
     return segmenter, segmenter.prepare(read_volume(path))
 

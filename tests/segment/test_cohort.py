@@ -84,10 +84,10 @@ def test_other_weights_under_the_same_name_redo_the_cohort(tmp_path, scans):
 def test_ctrl_c_keeps_what_is_finished_and_a_rerun_does_the_rest(tmp_path, scans, monkeypatch):
     label = Segmenter.label
 
-    def interrupted(self, scan, class_ids):
-        if scan.volume.path.parent.name == "b":
+    def interrupted(self, scan, *more):
+        if scan.volume.source.path.parent.name == "b":
             raise KeyboardInterrupt
-        return label(self, scan, class_ids)
+        return label(self, scan, *more)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Segmenter, "label", interrupted)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from vista3d_trt import Vista3dError
 from vista3d_trt.scripts.segment.cohort_list import list_cohort
-from vista3d_trt.scripts.settings import Settings
+from vista3d_trt.scripts.settings import OutputSettings, Settings
 
 DICOM = bytes(128) + b"DICM"
 
@@ -22,7 +22,7 @@ def create(*names, content=b""):
 
 def listed(datalist=None, basedir=None, input_dir=None, glob=None, output="out"):
     """Each scan and its label map, relative to the current folder."""
-    entries = list_cohort(datalist, basedir, input_dir, glob, Settings(output_path=Path(output).absolute()))
+    entries = list_cohort(datalist, basedir, input_dir, glob, Settings(output=OutputSettings(Path(output).absolute())))
     return {str(entry.scan.relative_to(Path.cwd())): str(entry.label_map.relative_to(Path.cwd())) for entry in entries}
 
 

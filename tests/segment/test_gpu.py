@@ -9,10 +9,10 @@ import pytest
 from vista3d_trt.scripts.prompts import Clicks
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.segment.windows import Sweep
-from vista3d_trt.scripts.settings import REWRITES, Settings
+from vista3d_trt.scripts.settings import REWRITES, ModelSettings
 from vista3d_trt.scripts.volumes.read import read_volume
 
-from tests.networks import agreement, fresh_network, overflowing_network, save_scan, shared_network
+from tests.networks import SMALL, agreement, fresh_network, overflowing_network, save_scan, shared_network
 from trt_wrapper import EngineError, TRTWrapper, status
 
 pytestmark = pytest.mark.gpu
@@ -30,7 +30,7 @@ WAYS = {
 
 @pytest.fixture
 def settings(tmp_path):
-    return Settings(patch_size=(32, 24, 16), engine_cache=tmp_path / "engines")
+    return ModelSettings(architecture=SMALL, patch_size=(32, 24, 16), engine_cache=tmp_path / "engines")
 
 
 @pytest.fixture

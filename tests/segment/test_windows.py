@@ -9,13 +9,13 @@ from vista3d_trt.scripts.errors import Vista3dError
 from vista3d_trt.scripts.network.runner import FeatureRunner, Means
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.segment.windows import Sweep, pad_to_window
-from vista3d_trt.scripts.settings import Settings
+from vista3d_trt.scripts.settings import ModelSettings
 from vista3d_trt.scripts.volumes.read import read_volume
 
-from tests.networks import agreement, fresh_network, overflowing_network, save_scan, shared_network, smooth_noise
+from tests.networks import SMALL, agreement, fresh_network, overflowing_network, save_scan, shared_network, smooth_noise
 
 CPU = torch.device("cpu")
-SETTINGS = Settings(trt=False, device="cpu", patch_size=(16, 16, 16))
+SETTINGS = ModelSettings(architecture=SMALL, trt=False, device="cpu", patch_size=(16, 16, 16))
 IDS = [1, 3, 4, 6]
 
 
@@ -36,11 +36,27 @@ def test_any_grid_is_blended_as_monai_blends_it(seed):
     )[0]
 
     padded, inner = pad_to_window(image, patch)
-    settings = Settings(patch_size=patch, overlap=overlap, pipeline=pipeline)
+    settings = ModelSettings(architecture=SMALL, patch_size=patch, overlap=overlap, pipeline=pipeline)
     sweep = Sweep(padded, toy_features, Means(CPU, torch.float32, False, False), settings)
     expected = torch.where(logits.amax(0) > 0, torch.tensor(IDS)[logits.argmax(0)], 0)
     assert agreement(sweep.labels(vectors, torch.tensor(IDS, dtype=torch.uint8))[inner], expected) >= 0.999
     torch.testing.assert_close(sweep.logits(vectors[0])[inner], logits[0], atol=1e-5, rtol=1e-4)
+
+
+def test_progress_counts_every_window_and_can_end_the_sweep():
+    def progress(done, total):
+        calls.append((done, total))
+        if done == stop:
+            raise KeyboardInterrupt
+
+    sweep = Sweep(smooth_noise((16, 22, 22)), toy_features, Means(CPU, torch.float32, False, False), SETTINGS, progress)
+    calls, stop = [], None
+    sweep.logits(torch.ones(3))
+    assert calls == [(1, 4), (2, 4), (3, 4), (4, 4)]
+    calls, stop = [], 2
+    with pytest.raises(KeyboardInterrupt):
+        sweep.logits(torch.ones(3))
+    assert len(calls) == 2
 
 
 def test_windows_that_overflow_fp16_are_redone_in_fp32():
@@ -108,7 +124,7 @@ def test_other_cuda_errors_are_not_called_out_of_memory(volume, monkeypatch):
 
 
 def test_trt_on_the_cpu_warns_once_and_gives_the_same_labels(volume, caplog):
-    segmenter = Segmenter(Settings(trt=True, device="cpu", patch_size=SETTINGS.patch_size), shared_network())
+    segmenter = Segmenter(replace(SETTINGS, trt=True), shared_network())
     for _ in range(2):
         assert torch.equal(
             segmenter.label(segmenter.prepare(volume), IDS).labels, label(shared_network(), volume).labels
@@ -133,4 +149,4 @@ def test_bf16_is_close_to_fp32_and_runs_only_where_it_is_fast(volume, monkeypatc
 
 def test_a_gpu_that_is_not_there_is_refused():
     with pytest.raises(Vista3dError, match="no device cuda:99"):
-        Segmenter(Settings(device="cuda:99"), shared_network())
+        Segmenter(ModelSettings(device="cuda:99"), shared_network())

@@ -12,11 +12,11 @@ from pydicom.dataset import FileMetaDataset
 from vista3d_trt.scripts.demo.phantom import ORGANS, make_phantom
 from vista3d_trt.scripts.errors import Vista3dError
 from vista3d_trt.scripts.network.weights import load_network
+from vista3d_trt.scripts.paths import DEMO_CHECKPOINT
 from vista3d_trt.scripts.segment.segmenter import Segmenter
-from vista3d_trt.scripts.settings import DEMO_CHECKPOINT, Settings
+from vista3d_trt.scripts.settings import ModelSettings
 from vista3d_trt.scripts.volumes.read import read_volume
-from vista3d_trt.scripts.volumes.stored import header_for
-from vista3d_trt.scripts.volumes.volume import Volume
+from vista3d_trt.scripts.volumes.volume import Source, Volume
 
 # No size or index on the working grid falls on a half, where a header's last bit would decide the rounding.
 HU, TRUTH, AFFINE = make_phantom(7, (28, 24, 18), (1.609375, 1.8125, 2.5))
@@ -31,12 +31,12 @@ PATIENT = {"PatientName": "Quixote^Alonso", "PatientID": "MRN4471902", "PatientB
 
 
 def volume_of(path, voxels=HU, affine=AFFINE):
-    return Volume(np.array(voxels, order="F"), affine, header_for(voxels.shape, affine), path, "scan")
+    return Volume(np.array(voxels, order="F"), affine, "scan", Source(path))
 
 
 @cache
 def _segmenter(spacing):
-    settings = Settings(trt=False, device="cpu", patch_size=(32, 32, 32), overlap=0.25, spacing=spacing)
+    settings = ModelSettings(trt=False, device="cpu", patch_size=(32, 32, 32), overlap=0.25, spacing=spacing)
     return Segmenter(settings, load_network("vista3d_demo", DEMO_CHECKPOINT))
 
 

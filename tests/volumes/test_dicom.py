@@ -32,7 +32,7 @@ def test_shuffled_slices_among_stray_files_are_ordered_and_spaced_by_position(tm
     shutil.copy(folder / "IM3", folder / "IM3 (copy)")
     volume = read_volume(folder.parent)
     assert_clean(volume)
-    assert (volume.stem, volume.voxels.dtype) == ("case 1.2", np.int16)
+    assert (volume.name, volume.voxels.dtype) == ("case 1.2", np.int16)
 
 
 @pytest.mark.parametrize("syntax", ["RLELossless", "JPEG2000Lossless", "JPEGLosslessProcess14_1", "JPEGLSLossless"])

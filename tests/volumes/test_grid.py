@@ -6,7 +6,7 @@ from monai import transforms as t
 from monai.data import MetaTensor
 from scipy.spatial.transform import Rotation
 from vista3d_trt.scripts.errors import Vista3dError
-from vista3d_trt.scripts.settings import Settings
+from vista3d_trt.scripts.settings import EditedTransforms, ModelSettings
 from vista3d_trt.scripts.volumes import resample
 from vista3d_trt.scripts.volumes.grid import prepare
 from vista3d_trt.scripts.volumes.read import read_volume
@@ -59,7 +59,7 @@ def assert_same_both_ways(path, stock, settings, device=CPU):
 def test_the_working_grid_and_the_way_back_are_monais(tmp_path, monkeypatch, seed, pipeline, device):
     monkeypatch.setattr(resample, "SLAB_VOXELS", 3000)
     path = random_scan(tmp_path / "scan.nii", seed)
-    assert_same_both_ways(path, Stock(None, pipeline=pipeline), Settings(pipeline=pipeline), torch.device(device))
+    assert_same_both_ways(path, Stock(None, pipeline=pipeline), ModelSettings(pipeline=pipeline), torch.device(device))
 
 
 @pytest.mark.parametrize("seed", range(0, 36, 3))
@@ -67,7 +67,7 @@ def test_a_rotation_of_the_header_changes_neither_the_grid_nor_the_way_back(tmp_
     upright = nib.load(random_scan(tmp_path / "upright.nii", seed))
     turn = Rotation.from_rotvec(np.random.default_rng(seed).uniform(-0.3, 0.3, 3)).as_matrix()
     nib.save(nib.Nifti1Image(upright.dataobj, nib.affines.from_matvec(turn) @ upright.affine), tmp_path / "turned.nii")
-    grids = [prepare(read_volume(tmp_path / name), Settings(), CPU) for name in ("upright.nii", "turned.nii")]
+    grids = [prepare(read_volume(tmp_path / name), ModelSettings(), CPU) for name in ("upright.nii", "turned.nii")]
     torch.testing.assert_close(grids[0].image, grids[1].image, atol=1e-5, rtol=0)
     labels = (grids[0].image * 255).byte()
     assert torch.equal(grids[0].restore(labels), grids[1].restore(labels))
@@ -76,7 +76,7 @@ def test_a_rotation_of_the_header_changes_neither_the_grid_nor_the_way_back(tmp_
 def test_spacing_may_differ_between_axes(tmp_path):
     spacing = (1.0, 2.0, 3.5)
     stock = Stock(None, steps=preparation("research", spacing))
-    assert_same_both_ways(random_scan(tmp_path / "scan.nii", 3), stock, Settings(spacing=spacing))
+    assert_same_both_ways(random_scan(tmp_path / "scan.nii", 3), stock, ModelSettings(spacing=spacing))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -85,12 +85,14 @@ def test_edited_transforms_run_and_are_undone_through_monai(tmp_path, seed):
         return [*preparation("research", (2.0, 2.0, 2.0)), t.CropForegroundd("image", "image"), t.Flipd("image", 1)]
 
     path = random_scan(tmp_path / "scan.nii", seed)
-    assert_same_both_ways(path, Stock(None, steps=steps()), Settings(transforms=t.Compose(steps())))
+    assert_same_both_ways(
+        path, Stock(None, steps=steps()), ModelSettings(transforms=EditedTransforms(t.Compose(steps())))
+    )
 
 
 def test_transforms_that_cannot_be_undone_are_refused(tmp_path):
     volume = read_volume(save_scan(tmp_path / "scan.nii"))
-    settings = Settings(transforms=t.Compose([t.Lambdad("image", lambda image: image[:, 2:])]))
+    settings = ModelSettings(transforms=EditedTransforms(t.Compose([t.Lambdad("image", lambda image: image[:, 2:])])))
     grid = prepare(volume, settings, CPU)
     with pytest.raises(Vista3dError, match="cannot undo transforms_infer"):
         grid.restore(torch.zeros(grid.image.shape, dtype=torch.uint8))
@@ -100,10 +102,10 @@ def test_transforms_that_cannot_be_undone_are_refused(tmp_path):
 def test_a_working_grid_past_the_limit_is_refused(tmp_path, pipeline):
     volume = read_volume(save_scan(tmp_path / "scan.nii"))
     with pytest.raises(Vista3dError, match=r"scan\.nii.*limit is 1,500,000,000"):
-        prepare(volume, Settings(pipeline=pipeline, spacing=(0.01, 0.01, 0.01)), CPU)
+        prepare(volume, ModelSettings(pipeline=pipeline, spacing=(0.01, 0.01, 0.01)), CPU)
 
 
 def test_a_scan_of_air_leaves_nothing_to_crop(tmp_path):
     nib.save(nib.Nifti1Image(np.full((8, 8, 8), -1000, np.int16), np.eye(4)), tmp_path / "air.nii")
     with pytest.raises(Vista3dError, match="no voxel above 0"):
-        prepare(read_volume(tmp_path / "air.nii"), Settings(pipeline="zoo"), CPU)
+        prepare(read_volume(tmp_path / "air.nii"), ModelSettings(pipeline="zoo"), CPU)

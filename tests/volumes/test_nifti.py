@@ -125,7 +125,7 @@ def test_any_name_works_and_gives_its_stem(tmp_path, name, stem):
     clean = save_nifti(tmp_path / ("clean.nii.gz" if name.lower().endswith(".gz") else "clean.nii"))
     volume = read_volume(clean.rename(tmp_path / name))
     assert_clean(volume)
-    assert volume.stem == stem
+    assert volume.name == stem
 
 
 def test_a_folder_keeps_its_whole_name_as_its_stem(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ def assert_clean(path):
     volume = read_volume(path)
     assert np.array_equal(volume.voxels, HU) and volume.voxels.flags.f_contiguous
     assert np.allclose(volume.affine, AFFINE)
-    assert (volume.stem, volume.warnings) == ("ct 1.5", ())
+    assert (volume.name, volume.warnings) == ("ct 1.5", ())
 
 
 @pytest.mark.parametrize("compress", [True, False])

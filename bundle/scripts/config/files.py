@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from .. import values
-from ..errors import Vista3dError
-from ..settings import CONFIGS
+from ..errors import InputError
+from ..paths import CONFIGS
 
 SECTIONS = ("infer", "huggingface", "rewrites")
 # YAML would read a folder called 007 as the number 7, and one called `no` as false.
@@ -40,14 +40,14 @@ def read_config(path: Path) -> dict[str, Any]:
         is_json = path.suffix.lower() == ".json"
         content = json.loads(source) if is_json else yaml.safe_load(source)
     except OSError as error:
-        raise Vista3dError(f"Cannot read the config {path}: {error.strerror}. Check config_file.") from error
+        raise InputError(f"Cannot read the config {path}: {error.strerror}. Check config_file.") from error
     except (ValueError, yaml.YAMLError) as error:
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
-        raise Vista3dError(f"The config {path} is not valid UTF-8 YAML or JSON: {cause}") from error
+        raise InputError(f"The config {path} is not valid UTF-8 YAML or JSON: {cause}") from error
     if content is None and source.strip():  # Every line is a comment.
         return {}
     if not isinstance(content, dict):
-        raise Vista3dError(f"The config {path} must hold settings, one `key: value` on each line.")
+        raise InputError(f"The config {path} must hold settings, one `key: value` on each line.")
     flat = flatten(content)
     if not is_json:
         as_typed = flatten(yaml.load(source, yaml.BaseLoader))

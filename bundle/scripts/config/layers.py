@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .. import values
-from ..errors import Vista3dError
+from ..errors import InputError
 
 _REFERENCE = re.compile(r"@(\w+(?:(?:#|::)\w+)*)")
 _MODULES = {"monai": "monai", "torch": "torch", "np": "numpy", "numpy": "numpy", "os": "os"}
@@ -38,7 +38,7 @@ class Layers:
             elif "#" in key and isinstance(self.raw.get(key.split("#")[0]), dict | list):
                 self._set_inside(key, value)
             else:
-                raise Vista3dError(f"Unknown setting {key!r} {source}. Did you mean {nearest_key(key, self.raw)!r}?")
+                raise InputError(f"Unknown setting {key!r} {source}. Did you mean {nearest_key(key, self.raw)!r}?")
 
     def get(self, key: str, *, evaluate: bool = True) -> Any:
         """A value with its references followed and, unless `evaluate` is false, its expressions computed."""
@@ -52,7 +52,7 @@ class Layers:
         try:
             container[int(last) if isinstance(container, list) else last] = value
         except (IndexError, TypeError, ValueError):
-            raise Vista3dError(f"Cannot set {key}: {parent} has no item {last}.") from None
+            raise InputError(f"Cannot set {key}: {parent} has no item {last}.") from None
 
     def _find(self, key: str) -> Any:
         if key in self.raw:
@@ -63,7 +63,7 @@ class Layers:
             for step in steps:
                 node = node[int(step) if isinstance(node, list) else step]
         except (LookupError, TypeError, ValueError):
-            raise Vista3dError(
+            raise InputError(
                 f"The config refers to @{key}, which it does not define. Did you mean @{nearest_key(key, self.raw)}? "
                 "Write a path that starts with @ as ./@..."
             ) from None
@@ -72,7 +72,7 @@ class Layers:
     def _follow(self, key: str, evaluate: bool, trail: tuple[str, ...]) -> Any:
         key = key.replace("::", "#")
         if key in trail:
-            raise Vista3dError(f"The config's references go in a circle: {' -> '.join((*trail, key))}.")
+            raise InputError(f"The config's references go in a circle: {' -> '.join((*trail, key))}.")
         return self._resolve(self._find(key), evaluate, (*trail, key))
 
     def _resolve(self, node: Any, evaluate: bool, trail: tuple[str, ...]) -> Any:
@@ -99,7 +99,7 @@ class Layers:
                 exec(statement.removeprefix("$"), scope)
             return eval(code, scope)
         except Exception as error:
-            raise Vista3dError(
+            raise InputError(
                 f"Cannot compute {trail[-1]}: {expression} fails with {type(error).__name__}: {error}. In a config "
                 "file, text that starts with $ is a Python expression; write a path that starts with $ as ./$..."
             ) from error

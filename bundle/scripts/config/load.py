@@ -3,7 +3,6 @@
 import copy
 import functools
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,17 +12,25 @@ from platformdirs import user_cache_path
 
 from .. import values
 from ..classes import EVERYTHING
-from ..errors import Vista3dError
+from ..errors import InputError
 from ..logs import log
-from ..settings import CONFIGS, DEMO_CHECKPOINT, REWRITES, HubFile, Settings
-from ..volumes.formats import NIFTI
+from ..paths import CONFIGS, DEMO_CHECKPOINT, INSTALLED
+from ..settings import (
+    PATCH_MULTIPLES,
+    RECIPES,
+    REWRITES,
+    EditedTransforms,
+    HubFile,
+    ModelSettings,
+    OutputSettings,
+    ScanSettings,
+    Settings,
+)
 from .files import find_configs, flatten, read_config
 from .layers import Given, Layers, referenced_keys
 from .transforms import build_transforms, is_same_list
 
-_PIPELINES: tuple[Literal["research", "zoo", "ctmr"], ...] = ("research", "zoo", "ctmr")
 _PRECISIONS: tuple[Literal["fp32", "bf16"], ...] = ("fp32", "bf16")
-_PATCH_MULTIPLES = {"vista3d_segresnet_d": 16, "vista3d_demo": 4}
 _DTYPES = ("uint8", "uint16", "int16", "int32", "float32", "float64")
 # Keys that users' files hold and that set nothing.
 _INERT = ("fold", "huggingface#download_counter_file", "sw_batch_size", "imports", "run", "_meta_")
@@ -43,7 +50,7 @@ def load_settings(config_file: object, overrides: Mapping[str, Any], *, demo: bo
     """
     layers = Layers(copy.deepcopy(_defaults()))
     cache = Given(str(user_cache_path("vista3d-trt", appauthor=False) / "models"))
-    if __package__ != "scripts.config":  # Installed, rather than run from the bundle's folder.
+    if INSTALLED:
         layers.add({"bundle_root": cache, "infer#output_path": "./prediction"}, "in the defaults")
 
     files = [(path, read_config(path)) for path in find_configs(config_file)]
@@ -58,7 +65,7 @@ def load_settings(config_file: object, overrides: Mapping[str, Any], *, demo: bo
     named = [key for key, usual in _SHIPPED_FOLDERS.items() if layers.raw[key] not in usual]
     folders = [values.path(key, layers.get(key)) for key in named if layers.raw[key] is not cache]
     settings = _checked(layers, () if demo else tuple(folders))
-    if not demo and os.path.realpath(settings.checkpoint) == os.path.realpath(DEMO_CHECKPOINT):
+    if not demo and os.path.realpath(settings.model.checkpoint) == os.path.realpath(DEMO_CHECKPOINT):
         log.warning("infer#ckpt_name is the demo model, which knows only phantoms and is of no use on a patient.")
     return _with_transforms(settings, layers)
 
@@ -84,40 +91,42 @@ def _checked(layers: Layers, required_folders: tuple[Path, ...]) -> Settings:
     def optional(convert: Any, key: str, *options: Any) -> Any:
         return None if values.is_unset(layers.get(key)) else read(convert, key, *options)
 
-    model = read(values.choice, "model", _PATCH_MULTIPLES)
-    pipeline = read(values.choice, "pipeline", _PIPELINES)
-    modality = optional(values.choice, "modality", EVERYTHING)
-    if pipeline != "ctmr" and modality not in (None, "CT_BODY"):
-        raise Vista3dError(f"The CT model cannot segment {modality}. Add configs/ctmr.yaml to config_file.")
+    architecture = read(values.choice, "model", PATCH_MULTIPLES)
+    pipeline = read(values.choice, "pipeline", RECIPES)
     if read(values.integer, "input_channels") != 1:
         raise values.refusal("input_channels", "1", layers.get("input_channels"))
 
-    return Settings(
+    model = ModelSettings(
         trt=read(values.boolean, "trt"),
         amp=read(values.boolean, "amp"),
         cpu_precision=read(values.choice, "cpu_precision", _PRECISIONS),
-        device=read(_device, "device"),
-        patch_size=read(_patch_size, "patch_size", _PATCH_MULTIPLES[model]),
-        spacing=read(_spacing, "resample_to_spacing"),
-        overlap=read(_overlap, "overlap"),
+        device=read(_word, "device"),
+        patch_size=read(_sizes, "patch_size"),
+        spacing=read(values.triple, "resample_to_spacing"),
+        overlap=read(values.number, "overlap"),
         pipeline=pipeline,
         rewrites=frozenset(name for name in REWRITES if read(values.boolean, f"rewrites#{name}")),
         engine_cache=optional(values.path, "engine_cache"),
-        model=model,
-        modality=modality,
+        architecture=architecture,
         checkpoint=read(values.path, "infer#ckpt_name"),
-        hub_file=_hub_file(layers, model, pipeline),
+        hub_file=_hub_file(layers, architecture, pipeline),
         required_folders=required_folders,
-        image_key=read(values.text, "image_key"),
+    )
+    scan = ScanSettings(
+        modality=optional(values.choice, "modality", EVERYTHING),
         series=optional(values.text, "series"),
-        output_path=read(values.path, "infer#output_path"),
-        output_postfix=optional(_postfix, "output_postfix") or "",
-        output_ext=read(values.choice, "output_ext", NIFTI),
-        output_dtype=optional(_dtype, "output_dtype"),
+        image_key=read(values.text, "image_key"),
+    )
+    output = OutputSettings(
+        path=read(values.path, "infer#output_path"),
+        postfix=optional(_postfix, "output_postfix") or "",
+        ext=read(_word, "output_ext"),
+        dtype=optional(_dtype, "output_dtype"),
         separate_folder=read(values.boolean, "separate_folder"),
-        outputs=optional(_outputs, "outputs") or (),
+        outputs=optional(_words, "outputs") or (),
         log_file=optional(values.path, "infer#log_output_file"),
     )
+    return Settings(model, scan, output)
 
 
 def _hub_file(layers: Layers, model: str, pipeline: str) -> HubFile | None:
@@ -127,65 +136,42 @@ def _hub_file(layers: Layers, model: str, pipeline: str) -> HubFile | None:
     if name not in (*_CT_CHECKPOINTS, _CTMR_CHECKPOINT):
         return None
     if model == "vista3d_demo":
-        raise Vista3dError("The demo model knows only its phantom. Give no verb to run it, or drop demo.yaml.")
-    if (name == _CTMR_CHECKPOINT) != (pipeline == "ctmr"):
-        raise Vista3dError("The pipeline ctmr and the CT+MR weights go together. Put configs/ctmr.yaml last.")
+        raise InputError("The demo model knows only its phantom. Give no verb to run it, or drop demo.yaml.")
+    if (name == _CTMR_CHECKPOINT) != RECIPES[pipeline].ctmr:
+        raise InputError("The pipeline ctmr and the CT+MR weights go together. Put configs/ctmr.yaml last.")
     keys = ("huggingface#repo_id", "huggingface#checkpoint_file", "huggingface#revision")
     return HubFile(*(values.text(key, layers.get(key)) for key in keys)) if enabled else None
 
 
 def _with_transforms(settings: Settings, layers: Layers) -> Settings:
+    model = settings.model
     # A flag's value is still text, and the list may refer to it.
-    typed = {"resample_to_spacing": Given(list(settings.spacing)), "patch_size": Given(list(settings.patch_size))}
+    typed = {"resample_to_spacing": Given(list(model.spacing)), "patch_size": Given(list(model.patch_size))}
     own = Layers(layers.raw | typed)
     stock = Layers(own.raw | {"transforms_infer": _defaults()["transforms_infer"]})
     described = own.get("transforms_infer", evaluate=False)
     if is_same_list(described, stock.get("transforms_infer", evaluate=False)):
         return settings
-    return replace(settings, transforms=build_transforms(own.get("transforms_infer")), transforms_text=repr(described))
+    edited = EditedTransforms(build_transforms(own.get("transforms_infer")), settings.scan.image_key, repr(described))
+    return replace(settings, model=replace(model, transforms=edited))
 
 
-def _device(name: str, value: object) -> str:
-    device = str(value).strip().lower()
-    if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]*))?", device):
-        raise values.refusal(name, "auto, cpu, cuda or cuda:N", value)
-    return device
+def _word(name: str, value: object) -> str:
+    return str(value).strip().lower()
 
 
-def _patch_size(name: str, value: object, multiple: int) -> tuple[int, int, int]:
-    x, y, z = sizes = values.triple(name, value)
-    # Instance norm needs more than one voxel at the network's deepest level.
-    if any(size <= 0 or size % multiple for size in sizes) or max(sizes) == multiple:
-        raise values.refusal(name, f"multiples of {multiple}, at least one of them above {multiple}", value)
-    return int(x), int(y), int(z)
+def _words(name: str, value: object) -> tuple[str, ...]:
+    return tuple(sorted({_word(name, item) for item in values.items(value)}))
 
 
-def _spacing(name: str, value: object) -> tuple[float, float, float]:
-    if min(spacing := values.triple(name, value)) <= 0:
-        raise values.refusal(name, "millimetres above 0", value)
-    return spacing
-
-
-def _overlap(name: str, value: object) -> float:
-    if not 0 <= (overlap := values.number(name, value)) < 1:
-        raise values.refusal(name, "a fraction from 0 to below 1", value)
-    return overlap
+def _sizes(name: str, value: object) -> tuple[int, ...]:
+    return tuple(values.integer(name, size) for size in values.triple(name, value))
 
 
 def _postfix(name: str, value: object) -> str:
-    if not re.fullmatch(r"[^/\\]*", postfix := "" if value == "" else values.text(name, value)):
-        raise values.refusal(name, "part of a file name, without slashes", value)
-    return postfix
+    return "" if value == "" else values.text(name, value)
 
 
 def _dtype(name: str, value: object) -> str:
     spelling = getattr(value, "__name__", str(value))  # np.float32, "np.float32" or torch.float32
     return values.choice(name, spelling.rpartition(".")[2], _DTYPES)
-
-
-def _outputs(name: str, value: object) -> tuple[str, ...]:
-    if not (kinds := values.items(value)):
-        return ()
-    from ..reports.outputs import OUTPUTS
-
-    return tuple(sorted({values.choice(name, kind, OUTPUTS) for kind in kinds}))

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from .. import values
-from ..errors import Vista3dError
+from ..errors import InputError
 
 _DONE_BY_READER = ("LoadImaged", "EnsureChannelFirstd")
 
@@ -19,7 +19,7 @@ def build_transforms(config: Any) -> Any:
         whole: Any = Compose(built if isinstance(built, list) else [built])
         steps = whole.flatten().transforms
     except Exception as error:
-        raise Vista3dError(f"Cannot build transforms_infer: {_root_cause(error)}. Correct the list.") from error
+        raise InputError(f"Cannot build transforms_infer: {_root_cause(error)}. Correct the list.") from error
     if not all(map(callable, steps)):
         raise values.refusal("transforms_infer", "a MONAI Compose, in which each step has a _target_", config)
     return Compose([step for step in steps if type(step).__name__ not in _DONE_BY_READER])

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from ..reports.preview import write_preview
 from ..reports.structures import find_structures
 from ..volumes.read import read_volume
-from ..volumes.stored import header_for
 from ..volumes.volume import Volume
 from ..volumes.write import write_labels
 from .phantom import ORGANS, make_phantom
@@ -28,10 +27,10 @@ def run_demo(segment: Callable[[Path, Sequence[int]], Path], output_path: Path) 
         "Demo: a small demo model segments a generated phantom. It knows only phantoms and is of no use on a patient."
     )
     image, truth, affine = make_phantom(_SEED)
-    phantom = Volume(image, affine, header_for(image.shape, affine), output_path / f"{_STEM}.nii.gz", _STEM)
-    write_labels(image, phantom, phantom.path)
+    phantom, path = Volume(image, affine, _STEM), output_path / f"{_STEM}.nii.gz"
+    write_labels(image, phantom, path)
 
-    result = segment(phantom.path, list(ORGANS))
+    result = segment(path, list(ORGANS))
     labels = read_volume(result, expect_hu=False).voxels.astype(np.uint8)
     overlay = result.with_name(f"{_STEM}_overlay.png")
     write_preview(labels, phantom, find_structures(labels, image, ORGANS), overlay)

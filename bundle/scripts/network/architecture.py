@@ -3,7 +3,7 @@
 from monai.networks.nets.segresnet_ds import SegResNetDS2
 from monai.networks.nets.vista3d import VISTA3D, ClassMappingClassify, PointMappingSAM, vista3d132
 
-from ..errors import Vista3dError
+from ..errors import InputError
 
 
 def build_network(name: str) -> VISTA3D:
@@ -19,4 +19,4 @@ def build_network(name: str) -> VISTA3D:
             class_head=ClassMappingClassify(n_classes=512, feature_size=8, use_mlp=True),
             point_head=PointMappingSAM(feature_size=8, n_classes=512, last_supported=132),
         )
-    raise Vista3dError(f"There is no model {name!r}. Use vista3d_segresnet_d.")
+    raise InputError(f"There is no model {name!r}. Use vista3d_segresnet_d.")

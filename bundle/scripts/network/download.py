@@ -4,22 +4,24 @@ import logging
 import shutil
 from pathlib import Path
 
-from ..errors import Vista3dError
-from ..settings import HubFile, Settings
+from ..errors import ResourceError
+from ..settings import HubFile, ModelSettings
 
 log = logging.getLogger("vista3d")
 
 
-def check_weights(settings: Settings) -> None:
+def check_weights(settings: ModelSettings) -> None:
     """Refuse weights that are neither on disk nor to be downloaded. Uses no network and creates nothing."""
     for folder in settings.required_folders:
         if not folder.is_dir():
-            raise Vista3dError(f"The folder {folder} does not exist. Correct bundle_root or weights_dir, or create it.")
+            raise ResourceError(
+                f"The folder {folder} does not exist. Correct bundle_root or weights_dir, or create it."
+            )
     if settings.checkpoint.is_dir():
-        raise Vista3dError(f"The checkpoint {settings.checkpoint} is a folder. Point infer#ckpt_name at the file.")
+        raise ResourceError(f"The checkpoint {settings.checkpoint} is a folder. Point infer#ckpt_name at the file.")
     if not settings.checkpoint.exists() and settings.hub_file is None:
-        repository = "nvidia/NV-Segment-CTMR" if settings.pipeline == "ctmr" else "nvidia/NV-Segment-CT"
-        raise Vista3dError(
+        repository = settings.recipe.repository
+        raise ResourceError(
             f"The checkpoint {settings.checkpoint} does not exist. Correct infer#ckpt_name, or save "
             f"vista3d_pretrained_model/model.pt from https://huggingface.co/{repository} there. It is downloaded "
             "for you only with huggingface#enabled true and infer#ckpt_name left as shipped."
@@ -44,7 +46,7 @@ def download(source: HubFile, checkpoint: Path) -> None:
             shutil.rmtree(staging, ignore_errors=True)
     except Exception as error:  # The client's errors come from whichever HTTP library its version uses.
         cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise Vista3dError(
+        raise ResourceError(
             f"The checkpoint {checkpoint} is missing, and downloading it failed ({type(error).__name__}: {cause}). "
             f"Save {source.filename} from https://huggingface.co/{source.repo_id} under that name, or point "
             "infer#ckpt_name at a copy."

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ..errors import Vista3dError
+from ..errors import ResourceError
 
 Branch = Literal["classes", "clicks"]
 
@@ -75,5 +75,5 @@ def class_vectors(network: Any, class_ids: Sequence[int]) -> Tensor:
     ids = torch.tensor(class_ids, device=head.class_embeddings.weight.device)
     vectors: Tensor = head.mlp(head.class_embeddings(ids[:, None]))[:, 0]
     if not vectors.isfinite().all():
-        raise Vista3dError("The checkpoint's class head holds NaN or infinity. Use another checkpoint.")
+        raise ResourceError("The checkpoint's class head holds NaN or infinity. Use another checkpoint.")
     return vectors

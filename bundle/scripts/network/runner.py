@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from trt_wrapper import EngineError, trt_wrap
 
-from ..settings import Settings
+from ..settings import ModelSettings
 from .features import Branch, ChannelsLast, FeatureNet, Level
 from .graph import Replayed
 from .rewrites import for_export
@@ -28,7 +28,7 @@ ENGINE_DEPTH = 3
 PRECISIONS = {torch.float32: "FP32", torch.float16: "FP16", torch.bfloat16: "BF16"}
 
 
-def _cpu_dtype(settings: Settings) -> torch.dtype:
+def _cpu_dtype(settings: ModelSettings) -> torch.dtype:
     if settings.cpu_precision == "fp32":
         return torch.float32
     if torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported():  # type: ignore[no-untyped-call]
@@ -48,7 +48,7 @@ class Means:
     engine_failure: str | None = None
 
     @classmethod
-    def available(cls, settings: Settings, device: torch.device, channels: int) -> "Means":
+    def available(cls, settings: ModelSettings, device: torch.device, channels: int) -> "Means":
         if device.type != "cuda":
             means = cls(device, _cpu_dtype(settings), False, False)
             if settings.trt:
@@ -84,7 +84,7 @@ class FeatureRunner:
     The network stays on the CPU. Nothing reaches the device before the first call.
     """
 
-    def __init__(self, network: Any, branch: Branch, settings: Settings, means: Means) -> None:
+    def __init__(self, network: Any, branch: Branch, settings: ModelSettings, means: Means) -> None:
         self._net = FeatureNet(network, branch)
         self._settings, self._means = settings, means
         self._stage: Stage | None = None

@@ -11,7 +11,7 @@ import torch
 from monai.networks.nets.vista3d import VISTA3D
 from torch.overrides import TorchFunctionMode
 
-from ..errors import Vista3dError
+from ..errors import ResourceError
 from .architecture import build_network
 
 _WRAPPER_PREFIXES = re.compile(r"^(module\.|network\.)+")
@@ -50,9 +50,9 @@ def _read(checkpoint: Path) -> dict[str, torch.Tensor]:
         # Only torch.save's zip format can be mapped.
         content = torch.load(checkpoint, map_location="cpu", mmap=zipfile.is_zipfile(checkpoint), weights_only=True)
     except OSError as error:
-        raise Vista3dError(f"Cannot read the checkpoint {checkpoint}: {error.strerror or error}.") from error
+        raise ResourceError(f"Cannot read the checkpoint {checkpoint}: {error.strerror or error}.") from error
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError) as error:
-        raise Vista3dError(
+        raise ResourceError(
             f"Cannot load the checkpoint {checkpoint}: it is damaged, is not a PyTorch file, or holds objects other "
             "than tensors, which are never loaded. Fetch it again, or save only the network's state_dict()."
         ) from error
@@ -61,7 +61,7 @@ def _read(checkpoint: Path) -> dict[str, torch.Tensor]:
         if isinstance(content, Mapping) and isinstance(content.get(wrapper), Mapping):
             content = content[wrapper]
     if not isinstance(content, Mapping):
-        raise Vista3dError(f"The checkpoint {checkpoint} holds no named tensors. Save the network's state_dict().")
+        raise ResourceError(f"The checkpoint {checkpoint} holds no named tensors. Save the network's state_dict().")
     renamed = {
         _RESEARCH_MLP.sub(r"\1.linear\2.", _WRAPPER_PREFIXES.sub("", str(key))): value
         for key, value in content.items()
@@ -80,7 +80,7 @@ def _check(found: Mapping[str, torch.Tensor], wanted: Mapping[str, torch.Tensor]
     faults += [f"{key} is not part of the network" for key in found if key not in wanted]
     if faults:
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
-        raise Vista3dError(
+        raise ResourceError(
             f"The checkpoint {checkpoint} does not fit the model {name}: {'; '.join(faults[:3])}{more}. "
             "Point infer#ckpt_name at a checkpoint of this network."
         )

@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import values
 from ..atomic import write_json
-from ..errors import Vista3dError
+from ..errors import InputError, ResourceError
+from ..settings import OutputSettings
+from ..volumes.formats import NIFTI
 from ..volumes.volume import Volume
 from ..volumes.write import write_labels
 from .statistics import measure, write_table
@@ -18,6 +21,12 @@ from .structures import Structure, find_structures
 from .viewers import write_itksnap, write_slicer
 
 OUTPUTS = ("masks", "slicer", "itksnap", "statistics", "preview")
+
+
+def check_settings(output: OutputSettings) -> None:
+    values.choice("output_ext", output.ext, NIFTI)
+    for kind in output.outputs:
+        values.choice("outputs", kind, OUTPUTS)
 
 
 def write_outputs(
@@ -35,13 +44,13 @@ def write_outputs(
     this scan and this one does not replace gets the suffix `.outdated`, so call this even with no `kinds`.
     """
     if unknown := sorted(set(kinds) - set(OUTPUTS)):
-        raise Vista3dError(f"There is no output {unknown[0]!r}. Choose from {', '.join(OUTPUTS)}.")
-    masks = folder / f"{volume.stem}_masks"
-    slicer = folder / f"{volume.stem}.seg.nrrd"
-    itksnap = folder / f"{volume.stem}_itksnap.txt"
-    statistics = statistics_path(folder, volume.stem)
+        raise InputError(f"There is no output {unknown[0]!r}. Choose from {', '.join(OUTPUTS)}.")
+    masks = folder / f"{volume.name}_masks"
+    slicer = folder / f"{volume.name}.seg.nrrd"
+    itksnap = folder / f"{volume.name}_itksnap.txt"
+    statistics = statistics_path(folder, volume.name)
     table = statistics.with_suffix(".csv")
-    preview = folder / f"{volume.stem}_preview.png"
+    preview = folder / f"{volume.name}_preview.png"
 
     structures = find_structures(labels, volume.voxels, names) if kinds else []
     files = {
@@ -85,7 +94,7 @@ def _retire(earlier: Sequence[Path], replaced: Collection[Path]) -> None:
             else:
                 path.replace(path.with_name(f"{path.name}.outdated"))
         except OSError as error:
-            raise Vista3dError(
+            raise ResourceError(
                 f"Cannot set aside {path}, an earlier result: {error.strerror}. Remove it, or choose another folder."
             ) from error
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from .. import identity
 from ..atomic import replacing
-from ..errors import Vista3dError
+from ..errors import ResourceError, Vista3dError
 from ..prompts import Prompt
 from ..settings import Settings
 from ..version import __version__
@@ -36,10 +36,13 @@ def describe_input(path: Path, stamp: str) -> dict[str, Any]:
 
 def describe_settings(settings: Settings, prompt: Prompt) -> dict[str, Any]:
     """Everything that shapes a result's files, beside the scan and the weights, as JSON would give it back."""
-    names = ("model", "pipeline", "modality", "patch_size", "spacing", "overlap", "trt", "amp", "cpu_precision")
-    described = {name: getattr(settings, name) for name in (*names, "series", "outputs", "output_dtype")}
-    described["rewrites"] = sorted(settings.rewrites)
-    described["transforms"] = settings.transforms_text
+    model = settings.model
+    names = ("pipeline", "patch_size", "spacing", "overlap", "trt", "amp", "cpu_precision")
+    described: dict[str, Any] = {"model": model.architecture} | {name: getattr(model, name) for name in names}
+    described |= {"modality": settings.scan.modality, "series": settings.scan.series}
+    described |= {"outputs": settings.output.outputs, "output_dtype": settings.output.dtype}
+    described["rewrites"] = sorted(model.rewrites)
+    described["transforms"] = model.transforms and model.transforms.text
     described["classes"] = prompt.class_ids
     described["clicks"] = None if prompt.clicks is None else asdict(prompt.clicks)
     return dict(json.loads(json.dumps(described)))
@@ -81,12 +84,12 @@ def withdraw_record(label_map: Path) -> str | None:
     record = _read(path)
     try:
         if record is None and path.exists():
-            raise Vista3dError(
+            raise ResourceError(
                 f"{path} is in the way of this result's record. Move it, or choose another infer#output_path."
             )
         path.unlink(missing_ok=True)
     except OSError as error:
-        raise Vista3dError(f"Cannot write {path}: {error.strerror}. Choose another infer#output_path.") from error
+        raise ResourceError(f"Cannot write {path}: {error.strerror}. Choose another infer#output_path.") from error
     return None if record is None else str(record.get("input", {}).get("path"))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..atomic import replacing
-from ..errors import Vista3dError
+from ..errors import InputError
 from ..volumes.volume import Volume
 from .structures import Structure
 
@@ -39,7 +39,7 @@ def measure(structures: Sequence[Structure], volume: Volume, names: Mapping[int,
                 "touches_edge": structure is not None and _touches_edge(structure, volume),
             }
         )
-    return {"version": _VERSION, "scan": str(volume.path), "structures": rows}
+    return {"version": _VERSION, "scan": str(volume), "structures": rows}
 
 
 def write_table(documents: Iterable[Mapping[str, Any]], path: Path) -> None:
@@ -65,11 +65,11 @@ def _load(path: Path) -> dict[str, Any]:
     try:
         document: dict[str, Any] = json.loads(path.read_bytes())
         if document["version"] != _VERSION:
-            raise Vista3dError(f"{path} has version {document['version']} of the statistics, not {_VERSION}. {remedy}")
+            raise InputError(f"{path} has version {document['version']} of the statistics, not {_VERSION}. {remedy}")
         rows = [{column: row[column] for column in _COLUMNS[1:]} for row in document["structures"]]
         return {"scan": document["scan"], "structures": rows}
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise Vista3dError(f"Cannot read the statistics in {path}: {error!r}. {remedy}") from error
+        raise InputError(f"Cannot read the statistics in {path}: {error!r}. {remedy}") from error
 
 
 def _touches_edge(structure: Structure, volume: Volume) -> bool:

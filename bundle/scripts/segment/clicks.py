@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import Vista3dError
+from ..errors import InputError
 from ..network.runner import FeatureRunner, Means, placed
 from ..prompts import Clicks
-from ..settings import Settings
+from ..settings import ModelSettings
 from ..volumes.grid import WorkingGrid
 from .pieces import Pieces
 from .windows import Box, not_finite
@@ -51,7 +51,7 @@ def locate(clicks: Clicks, grid: WorkingGrid, inner: Box) -> list[Point]:
     for point, place, label in zip(clicks.points, places, clicks.labels, strict=True):
         # The working grid's edge can lie up to a voxel inside the file's.
         if label >= 0 and ((place < -1) | (place > sizes + 1)).any():
-            raise Vista3dError(f"The point {list(point)} lies in the part of the scan that is cropped. Click the body.")
+            raise InputError(f"The point {list(point)} lies in the part of the scan that is cropped. Click the body.")
     places = places.clip(0, sizes - 0.5) + [span.start for span in inner]
     return [Point(tuple(p.tolist()), label) for p, label in zip(places.astype(np.float32), clicks.labels, strict=True)]
 
@@ -83,7 +83,7 @@ def clicked_pieces(mask: Tensor, points: list[Point]) -> Tensor:
 class ClickBranch:
     """The click decoder and head. They reach the device with the first click."""
 
-    def __init__(self, network: Any, settings: Settings, means: Means) -> None:
+    def __init__(self, network: Any, settings: ModelSettings, means: Means) -> None:
         self.runner = FeatureRunner(network, "clicks", settings, means)
         self._network, self._patch, self._means = network, settings.patch_size, means
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Literal
 from ..atomic import write_json
 from ..errors import Vista3dError
 from ..model import Model
+from ..progress import console_bar
 from ..prompts import Prompt
 from ..reports import record
 from ..reports.outputs import statistics_path
@@ -44,7 +45,7 @@ class Outcome:
 def run_cohort(entries: Sequence[Entry], prompt: Prompt, settings: Settings, model: Model) -> Path:
     """Segment this rank's share of what is not complete. Returns the summary's path, or raises if a scan failed."""
     start = time.perf_counter()
-    summary = settings.output_path / "summary.json"
+    summary = settings.output.path / "summary.json"
     check_destination(summary, entries[0].scan)
     for warning in prompt.warnings:
         log.warning("%s", warning)
@@ -69,8 +70,8 @@ def run_cohort(entries: Sequence[Entry], prompt: Prompt, settings: Settings, mod
         if ranks.rank == 0:
             backends = [name for name, _ in gathered if name is not None]
             _write_summary(summary, entries, outcomes, backends, time.perf_counter() - start)
-            if "statistics" in settings.outputs:
-                _write_table(settings.output_path / "statistics.csv", entries, outcomes)
+            if "statistics" in settings.output.outputs:
+                _write_table(settings.output.path / "statistics.csv", entries, outcomes)
         ranks.gather(None)  # torchrun stops every rank as soon as one fails, so none leaves before the summary is out.
 
     if failed := sum(outcome.outcome == "failed" for outcome in outcomes.values()):
@@ -110,7 +111,8 @@ class _Pipeline:
                     continue
                 with self._reporting(entry):
                     source, scan = prepared
-                    segmentation = segmenter.label(scan, self.prompt.class_ids)
+                    with console_bar() as progress:
+                        segmentation = segmenter.label(scan, self.prompt.class_ids, progress)
                     if len(writing) == _WRITE_BEHIND:
                         writing.popleft().result()
                     result = make_result(source, self.prompt, segmentation, segmenter.backend)

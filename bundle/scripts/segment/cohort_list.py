@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import values
-from ..errors import Vista3dError
+from ..errors import InputError
 from ..reports.record import is_record, record_path
 from ..results import label_map_path
 from ..settings import Settings
@@ -32,17 +32,17 @@ class Entry:
 def list_cohort(datalist: object, basedir: object, input_dir: object, glob: object, settings: Settings) -> list[Entry]:
     """Each scan once, in an order that every rank agrees on. Results mirror the scans' folders."""
     if values.is_unset(datalist) == values.is_unset(input_dir):
-        raise Vista3dError("Give either datalist, a JSON list of scans, or input_dir, a folder of them.")
+        raise InputError("Give either datalist, a JSON list of scans, or input_dir, a folder of them.")
     if values.is_unset(datalist):
         if not values.is_unset(basedir):
-            raise Vista3dError("basedir goes with datalist, not with input_dir. Leave it out.")
+            raise InputError("basedir goes with datalist, not with input_dir. Leave it out.")
         root = _folder("input_dir", input_dir)
         scans = _in_folder(root, None if values.is_unset(glob) else values.text("input_suffix", glob), settings)
     else:
         if not values.is_unset(glob):
-            raise Vista3dError("input_suffix goes with input_dir, not with datalist. Leave it out.")
+            raise InputError("input_suffix goes with input_dir, not with datalist. Leave it out.")
         source = values.path("datalist", datalist)
-        images = _in_datalist(source, settings.image_key)
+        images = _in_datalist(source, settings.scan.image_key)
         root = _folder("basedir", source.parent if values.is_unset(basedir) else basedir)
         scans = [_locate(image, root) for image in images]
     return _entries(list(dict.fromkeys(scans)), root, settings)
@@ -50,7 +50,7 @@ def list_cohort(datalist: object, basedir: object, input_dir: object, glob: obje
 
 def _folder(name: str, value: object) -> Path:
     if not (folder := values.path(name, value)).is_dir():
-        raise Vista3dError(f"{name} {folder} is not a folder. Check the path.")
+        raise InputError(f"{name} {folder} is not a folder. Check the path.")
     return folder.resolve()
 
 
@@ -58,9 +58,9 @@ def _in_datalist(source: Path, image_key: str) -> list[str]:
     try:
         content = json.loads(source.read_bytes())
     except OSError as error:
-        raise Vista3dError(f"Cannot read the datalist {source}: {error.strerror}. Check the path.") from error
+        raise InputError(f"Cannot read the datalist {source}: {error.strerror}. Check the path.") from error
     except ValueError as error:
-        raise Vista3dError(f"The datalist {source} is not valid UTF-8 JSON: {error}.") from error
+        raise InputError(f"The datalist {source} is not valid UTF-8 JSON: {error}.") from error
 
     sections: dict[str, Any] = content if isinstance(content, dict) else {"the list": content}
     images = []
@@ -73,13 +73,13 @@ def _in_datalist(source: Path, image_key: str) -> list[str]:
             image = item.get(image_key, item.get("image")) if isinstance(item, dict) else item
             image = image[0] if isinstance(image, list) and len(image) == 1 else image
             if not isinstance(image, str) or not image.strip():
-                raise Vista3dError(
+                raise InputError(
                     f'{source}: entry {number} of {section} must be like {{"image": "scan.nii.gz"}}, '
                     f"not {json.dumps(item)[:80]}."
                 )
             images.append(image)
     if not images:
-        raise Vista3dError(f'{source} lists no scan. Write it as {{"testing": [{{"image": "scan.nii.gz"}}]}}.')
+        raise InputError(f'{source} lists no scan. Write it as {{"testing": [{{"image": "scan.nii.gz"}}]}}.')
     return images
 
 
@@ -91,9 +91,9 @@ def _locate(image: str, root: Path) -> Path:
 
 
 def _in_folder(root: Path, glob: str | None, settings: Settings) -> list[Path]:
-    output = settings.output_path.resolve()
+    output = settings.output.path.resolve()
     if output == root:
-        raise Vista3dError(f"Results in input_dir, {root}, would be taken for scans. Choose another infer#output_path.")
+        raise InputError(f"Results in input_dir, {root}, would be taken for scans. Choose another infer#output_path.")
     try:
         found = _walk(root, set()) if glob is None else (path for path in root.glob(glob) if path.name[0] != ".")
         scans = sorted(path for path in found if not (output.is_relative_to(root) and path.is_relative_to(output)))
@@ -101,7 +101,7 @@ def _in_folder(root: Path, glob: str | None, settings: Settings) -> list[Path]:
         raise values.refusal("input_suffix", "a glob relative to input_dir, such as *.nii.gz", glob) from None
     scans = [path for path in scans if not _is_result(path)]
     if not scans:
-        raise Vista3dError(f"{root} holds no {glob or 'NIfTI file, NRRD file or DICOM folder'}. Check input_dir.")
+        raise InputError(f"{root} holds no {glob or 'NIfTI file, NRRD file or DICOM folder'}. Check input_dir.")
     return scans
 
 
@@ -153,5 +153,5 @@ def _entries(scans: list[Path], root: Path, settings: Settings) -> list[Entry]:
     owners: dict[Path, Path] = {}
     for item in entries:
         if (other := owners.setdefault(item.label_map, item.scan)) != item.scan:
-            raise Vista3dError(f"{other} and {item.scan} would both be written to {item.label_map}. Rename one.")
+            raise InputError(f"{other} and {item.scan} would both be written to {item.label_map}. Rename one.")
     return entries

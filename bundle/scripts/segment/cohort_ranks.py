@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from ..errors import Vista3dError
+from ..errors import ResourceError
 
 _Item = TypeVar("_Item")
 # A rank whose share was already complete waits for the others for as long as the cohort takes.
@@ -30,7 +30,7 @@ class Ranks:
         try:
             distributed.all_gather_object(gathered, item, group=self.group)
         except RuntimeError as error:
-            raise Vista3dError("Another rank has stopped. Run again to finish the cohort.") from error
+            raise ResourceError("Another rank has stopped. Run again to finish the cohort.") from error
         return gathered
 
 
@@ -49,7 +49,7 @@ def joined_ranks() -> Iterator[Ranks]:
         else:
             distributed.init_process_group("gloo", timeout=_PATIENCE)
     except (ValueError, RuntimeError) as error:
-        raise Vista3dError(
+        raise ResourceError(
             f"RANK and WORLD_SIZE are set, but the ranks cannot meet: {error}. Start with torchrun, or unset them."
         ) from error
     try:

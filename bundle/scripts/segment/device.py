@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from ..errors import Vista3dError
+from ..errors import DeviceError, ResourceError
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ def choose_device(name: str) -> torch.device:
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     asked = name.partition(":")[2]
     if int(asked or 0) >= count:
-        raise Vista3dError(f"There is no device {name}: PyTorch sees {count} CUDA GPUs. Choose another, or `cpu`.")
+        raise DeviceError(f"There is no device {name}: PyTorch sees {count} CUDA GPUs. Choose another, or `cpu`.")
     return torch.device("cuda", int(asked) if asked else torch.cuda.current_device())
 
 
@@ -34,16 +34,16 @@ def attempt(work: Callable[[torch.device], T], device: torch.device, free: Calla
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
             if "DefaultCPUAllocator" in cause:
-                raise Vista3dError(
+                raise ResourceError(
                     "The host is out of memory. Free some, crop the scan, or choose a smaller patch_size."
                 ) from error
             if not any(library in cause for library in ("CUDA", "cuDNN")):
                 raise
             if "out of memory" not in cause:
-                raise Vista3dError(f"{cause}, on {device}. Start again; if it recurs, try `--trt false`.") from error
+                raise DeviceError(f"{cause}, on {device}. Start again; if it recurs, try `--trt false`.") from error
         free()
         torch.cuda.empty_cache()
-    raise Vista3dError(
+    raise ResourceError(
         f"{device} is out of memory even with the scan kept on the host. "
         "Free the GPU, choose a smaller patch_size, or use `--device cpu`."
     )

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import Vista3dError
+from ..errors import DeviceError
 from ..network.features import class_vectors
 from ..network.runner import FeatureRunner, Means
 from ..prompts import Clicks
-from ..settings import Settings
+from ..settings import ModelSettings
 from ..volumes.grid import WorkingGrid, prepare
 from ..volumes.volume import Volume
 from .clicks import ClickBranch, clicked_pieces, locate, refines, window_at
 from .device import attempt, choose_device
-from .windows import Sweep, pad_to_window
+from .windows import Progress, Sweep, pad_to_window
 
 log = logging.getLogger("vista3d")
 
@@ -49,7 +49,7 @@ class Segmentation:
 
 
 class Segmenter:
-    def __init__(self, settings: Settings, network: Any) -> None:
+    def __init__(self, settings: ModelSettings, network: Any) -> None:
         """`network` is a MONAI `VISTA3D` on the CPU, where it stays."""
         self.device = choose_device(settings.device)
         self._settings, self._network = settings, network
@@ -67,18 +67,18 @@ class Segmenter:
         grid = attempt(lambda place: prepare(volume, self._settings, place), self.device)
         return Scan(volume, grid, time.perf_counter() - began)
 
-    def label(self, scan: Scan, class_ids: Sequence[int]) -> Segmentation:
+    def label(self, scan: Scan, class_ids: Sequence[int], progress: Progress | None = None) -> Segmentation:
         def work(place: torch.device) -> Segmentation:
             began = time.perf_counter()
             scan.move(place)
             image, inner = pad_to_window(scan.grid.image, self._settings.patch_size)
-            sweep = self._sweep(image)
+            sweep = self._sweep(image, progress)
             labels = sweep.labels(class_vectors(self._network, class_ids), self._ids(class_ids))
             return self._finish(scan, labels[inner], began, sweep.redone)
 
         return attempt(work, self.device, self._release)
 
-    def click(self, scan: Scan, clicks: Clicks) -> Segmentation:
+    def click(self, scan: Scan, clicks: Clicks, progress: Progress | None = None) -> Segmentation:
         def work(place: torch.device) -> Segmentation:
             began = time.perf_counter()
             scan.move(place)
@@ -88,7 +88,7 @@ class Segmenter:
             if scan.clicked and refines(clicks, scan.clicked[0]):
                 start, before, swept = clicks.start, scan.clicked[1], 0
             else:
-                start, (before, swept) = 0, self._class_logits(scan, image, clicks.class_id)
+                start, (before, swept) = 0, self._class_logits(scan, image, clicks.class_id, progress)
             logits, redone = self._clicks.logits(image, points, start, clicks.prompt_class, before)
             mask = logits[inner] > 0
             if clicks.class_id is None:
@@ -103,7 +103,7 @@ class Segmenter:
     def build_engines(self) -> None:
         """Build, check and cache the engines of both branches."""
         window = torch.rand(self._settings.patch_size, generator=torch.Generator().manual_seed(0))
-        runners = [self.features] if self._settings.pipeline == "ctmr" else [self.features, self._clicks.runner]
+        runners = [self.features] if self._settings.recipe.ctmr else [self.features, self._clicks.runner]
 
         def work(_: torch.device) -> None:
             for runner in runners:
@@ -111,27 +111,29 @@ class Segmenter:
 
         attempt(work, self.device, self._release)
         if not self._means.engines:
-            raise Vista3dError(f"No engines were built. {self._means.engine_failure or 'Set `trt: true`.'}")
+            raise DeviceError(f"No engines were built. {self._means.engine_failure or 'Set `trt: true`.'}")
 
-    def _sweep(self, image: Tensor) -> Sweep:
+    def _sweep(self, image: Tensor, progress: Progress | None) -> Sweep:
         # The first window is often air, which would prove nothing about a new engine.
         centre = [size / 2 for size in image.shape]
         self.features.prime(image[window_at(centre, image.shape, self._settings.patch_size)])
-        return Sweep(image, self.features, self._means, self._settings)
+        return Sweep(image, self.features, self._means, self._settings, progress)
 
-    def _class_logits(self, scan: Scan, image: Tensor, class_id: int | None) -> tuple[Tensor | None, int]:
+    def _class_logits(
+        self, scan: Scan, image: Tensor, class_id: int | None, progress: Progress | None
+    ) -> tuple[Tensor | None, int]:
         """What clicks start from, and how many windows were redone for it."""
         if class_id is None:
             return None, 0
         if scan.class_logits and scan.class_logits[0] == class_id:
             return scan.class_logits[1], 0
-        sweep = self._sweep(image)
+        sweep = self._sweep(image, progress)
         scan.class_logits = (class_id, sweep.logits(class_vectors(self._network, [class_id])[0]))
         return scan.class_logits[1], sweep.redone
 
     def _ids(self, class_ids: Sequence[int]) -> Tensor:
         # PyTorch has few operators for uint16, so wide labels are int16 until they leave.
-        wide = self._settings.pipeline == "ctmr" or max(class_ids) > 255
+        wide = self._settings.recipe.ctmr or max(class_ids) > 255
         return torch.tensor(class_ids, dtype=torch.int16 if wide else torch.uint8)
 
     def _finish(self, scan: Scan, labels: Tensor, began: float, redone: int) -> Segmentation:
@@ -147,7 +149,7 @@ class Segmenter:
         if labels.device != self.device:
             warnings.append("The GPU ran out of memory, so the scan was blended in host memory, which is slower.")
         for warning in warnings:
-            log.warning("%s: %s", scan.volume.path, warning)
+            log.warning("%s: %s", scan.volume, warning)
         restored = restored.view(torch.uint16) if restored.dtype == torch.int16 else restored
         return Segmentation(restored, seconds, tuple(warnings))
 

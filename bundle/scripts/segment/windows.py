@@ -9,13 +9,13 @@ import torch
 from monai.data.utils import compute_importance_map, dense_patch_slices
 from torch import Tensor
 from torch.nn import functional
-from tqdm import tqdm
 
-from ..errors import Vista3dError
+from ..errors import ResourceError
 from ..network.runner import FeatureRunner, Means
-from ..settings import Settings
+from ..settings import ModelSettings
 
 Box = tuple[slice, ...]
+Progress = Callable[[int, int], None]
 
 LOGITS_AT_ONCE = 1 << 24
 
@@ -53,12 +53,14 @@ class Sweep:
     image: Tensor
     runner: FeatureRunner
     means: Means
-    settings: Settings
+    settings: ModelSettings
+    progress: Progress | None = None
+    """Called after each window with how many are done, and of how many. What it raises ends the sweep."""
     redone: int = field(default=0, init=False)
     """How many windows overflowed and ran again in FP32."""
 
     def __post_init__(self) -> None:
-        patch, mode = self.settings.patch_size, "gaussian" if self.settings.pipeline == "research" else "constant"
+        patch, mode = self.settings.patch_size, self.settings.recipe.blend
         self._boxes = window_boxes(self.image.shape, patch, self.settings.overlap)
         self._weights = compute_importance_map(patch, mode, device=self.image.device)
         # The ring is one window thick. It is smallest across the axis that holds the most windows.
@@ -89,19 +91,20 @@ class Sweep:
         end, shape[axis] = shape[axis], self.settings.patch_size[axis]
         ring = self.image.new_zeros(*shape, channels)
         starts = sorted({box[axis].start for box in self._boxes})
-        with tqdm(total=len(self._boxes), unit="window", leave=False, disable=None) as progress:
-            for start, stop in itertools.pairwise([*starts, end]):
-                self._add_row(ring, [box for box in self._boxes if box[axis].start == start], progress.update)
-                for first, place, size in _around_ring(start, stop, shape[axis]):
-                    slab = ring[_cut(axis, place, place + size)]
-                    yield _cut(axis, first, first + size), slab
-                    slab.zero_()
+        done = itertools.count(1)
+        for start, stop in itertools.pairwise([*starts, end]):
+            self._add_row(ring, [box for box in self._boxes if box[axis].start == start], done)
+            for first, place, size in _around_ring(start, stop, shape[axis]):
+                slab = ring[_cut(axis, place, place + size)]
+                yield _cut(axis, first, first + size), slab
+                slab.zero_()
 
-    def _add_row(self, ring: Tensor, boxes: list[Box], advance: Callable[[], object]) -> None:
+    def _add_row(self, ring: Tensor, boxes: list[Box], done: Iterator[int]) -> None:
         checks = []
         for box in boxes:
             checks.append(self._add(ring, box, self.runner(self.image[box])))
-            advance()
+            if self.progress:
+                self.progress(next(done), len(self._boxes))
         # Reading the checks waits for the device, so it happens once a row.
         for box, check in zip(boxes, torch.stack(checks).tolist(), strict=True):
             if not math.isfinite(check):
@@ -141,8 +144,8 @@ class Sweep:
         return self.means.kernels and self.image.device == self.means.device
 
 
-def not_finite() -> Vista3dError:
-    return Vista3dError(
+def not_finite() -> ResourceError:
+    return ResourceError(
         "The network gives NaN or infinity even in FP32, so there are no labels. "
         "Check the checkpoint, and transforms_infer if you edited it."
     )

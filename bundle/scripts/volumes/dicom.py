@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydicom import dcmread
 from pydicom.pixels.decoders.base import get_decoder
 
-from ..errors import Vista3dError
+from ..errors import InputError
 from .dicom_frames import Frame, find_frames
 from .dicom_series import SAME_PLACE_MM, choose_series, heights
 from .stored import LPS_TO_RAS, Stored, check_affine, checked_shape, header_for, is_sheared
@@ -23,7 +23,7 @@ _DENSEST_HU = 3071
 def read_dicom(path: Path, series: str | None, modality: str) -> Stored:
     frames, damaged = find_frames(path)
     if damaged and not frames:
-        raise Vista3dError(
+        raise InputError(
             f"{path} holds only DICOM images that are truncated or lack their position, direction or pixel spacing. "
             "Export the series again."
         )
@@ -42,7 +42,7 @@ def _affine(path: Path, stack: list[Frame], notes: list[str]) -> NDArray[np.floa
     lps[:3] = np.column_stack([*stack[0].steps, (positions[-1] - positions[0]) / (len(stack) - 1), positions[0]])
     gaps = np.diff(heights(stack))
     if gaps.min() < SAME_PLACE_MM and np.cross(*stack[0].steps).any():
-        raise Vista3dError(
+        raise InputError(
             f"{path} has several slices at one position: the series holds several time points or phases. "
             "Put the slices of one in a folder of their own."
         )
@@ -54,12 +54,12 @@ def _affine(path: Path, stack: list[Frame], notes: list[str]) -> NDArray[np.floa
     spread = f"{gaps.min():.3g} to {gaps.max():.3g} mm apart"
     if along > _MAX_OFFSET:
         widest = int(gaps.argmax())
-        raise Vista3dError(
+        raise InputError(
             f"{path} has missing slices or uneven spacing: its slices lie {spread}, with the widest gap after slice "
             f"{widest + 1} of {len(stack)}. Export the whole series again, or resample it to an even spacing."
         )
     if sideways > 0.5:
-        raise Vista3dError(
+        raise InputError(
             f"{path} has slices that are shifted sideways against each other, by up to {sideways:.3g} pixels. "
             "Export the series again, or resample it to one grid."
         )
@@ -108,11 +108,11 @@ def _decode(file: Path, size: tuple[int, int]) -> tuple[NDArray[Any], int | None
     except MemoryError:
         raise
     except Exception as error:  # each of pydicom's decoders has errors of its own
-        raise Vista3dError(
+        raise InputError(
             f"{file} is truncated, or its pixels cannot be decoded ({' '.join(str(error).split())}). "
             "Copy it again, or export the series uncompressed."
         ) from error
-    raise Vista3dError(
+    raise InputError(
         f"{file} is compressed as {syntax.name}, which no installed decoder reads. "
         "Run: pip install 'vista3d-trt[dicom]'. If that does not help, export the series uncompressed."
     )

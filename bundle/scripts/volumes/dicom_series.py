@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import Vista3dError
+from ..errors import InputError
 from .dicom_frames import Frame
 from .stored import size_text
 
@@ -16,7 +16,7 @@ def choose_series(path: Path, frames: list[Frame], wanted: str | None, modality:
     """The slices of the series `wanted`, or else of the only volume of `modality`, and notes on that choice."""
     volumes = _named([part for stack in _stacks(frames) for part in _acquisitions(stack) if len(part) > 1])
     if not volumes:
-        raise Vista3dError(
+        raise InputError(
             f"{path} holds no DICOM volume, only 2D images or other files. "
             "Give a NIfTI or NRRD file, or the folder with all the slices of a series."
         )
@@ -30,7 +30,7 @@ def choose_series(path: Path, frames: list[Frame], wanted: str | None, modality:
         listing = "".join(
             f"\n  --series {name}: {_summary(stack)} {stack[0].description}".rstrip() for name, stack in volumes.items()
         )
-        raise Vista3dError(f"{path} holds {problem}. Choose one of these:{listing}")
+        raise InputError(f"{path} holds {problem}. Choose one of these:{listing}")
 
     # Notes end up in the result's record, so they leave out the description, which is free text.
     chosen, notes = volumes[matches[0]], []

@@ -10,8 +10,8 @@ from monai.data.meta_tensor import MetaTensor
 from monai.transforms.post.dictionary import Invertd
 from torch import Tensor
 
-from ..errors import Vista3dError
-from ..settings import Settings
+from ..errors import InputError
+from ..settings import EditedTransforms, ModelSettings
 from .geometry import Crop, Reorient, Respace, Step
 from .resample import Matrix, Shape, trilinear
 from .stored import size_text
@@ -43,13 +43,14 @@ class WorkingGrid:
         return stored.permute(2, 1, 0)
 
 
-def prepare(volume: Volume, settings: Settings, device: torch.device) -> WorkingGrid:
+def prepare(volume: Volume, settings: ModelSettings, device: torch.device) -> WorkingGrid:
     if settings.transforms is not None:
-        return _through_monai(volume, settings, device)
-    return (_research if settings.pipeline == "research" else _zoo)(volume, settings, device)
+        _respace(volume, settings, volume.affine, volume.voxels.shape)
+        return _through_monai(volume, settings.transforms, device)
+    return (_zoo if settings.recipe.crops else _research)(volume, settings, device)
 
 
-def _research(volume: Volume, settings: Settings, device: torch.device) -> WorkingGrid:
+def _research(volume: Volume, settings: ModelSettings, device: torch.device) -> WorkingGrid:
     voxels = torch.from_numpy(volume.voxels)
     reorient = Reorient.to_ras(volume.affine, volume.voxels.shape)
     shape = tuple(voxels.shape[axis] for axis in reorient.order)
@@ -59,16 +60,16 @@ def _research(volume: Volume, settings: Settings, device: torch.device) -> Worki
     return WorkingGrid(image, (reorient, respace))
 
 
-def _zoo(volume: Volume, settings: Settings, device: torch.device) -> WorkingGrid:
+def _zoo(volume: Volume, settings: ModelSettings, device: torch.device) -> WorkingGrid:
     respace = _respace(volume, settings, volume.affine, volume.voxels.shape)
     image = trilinear(torch.from_numpy(volume.voxels).to(device), respace.backward, respace.shape, lambda raw: raw)
     if not (body := image > 0).any():
-        raise Vista3dError(f"{volume.path} has no voxel above 0, so cropping leaves nothing. Check its intensities.")
+        raise InputError(f"{volume} has no voxel above 0, so cropping leaves nothing. Check its intensities.")
     crop = Crop.around(body, margin=10)
     image = image[crop.box]
-    low, high = np.percentile(image.cpu().numpy(), (1, 99)).tolist() if settings.pipeline == "ctmr" else HU_RANGE
+    low, high = np.percentile(image.cpu().numpy(), (1, 99)).tolist() if settings.recipe.ctmr else HU_RANGE
     if low == high:
-        raise Vista3dError(f"{volume.path} holds the value {low:g} almost everywhere. Check that it is a scan.")
+        raise InputError(f"{volume} holds the value {low:g} almost everywhere. Check that it is a scan.")
     reorient = Reorient.to_ras(respace.affine, tuple(image.shape))
     return WorkingGrid(reorient.apply(_to_unit(image, low, high)).contiguous(), (respace, crop, reorient))
 
@@ -77,12 +78,12 @@ def _to_unit(values: Tensor, low: float, high: float) -> Tensor:
     return (values - low).div_(high - low).clamp_(0, 1)
 
 
-def _respace(volume: Volume, settings: Settings, affine: Matrix, shape: Shape) -> Respace:
+def _respace(volume: Volume, settings: ModelSettings, affine: Matrix, shape: Shape) -> Respace:
     respace = Respace.to(settings.spacing, affine, shape)
     # A short axis is padded to one window.
     if math.prod(map(max, respace.shape, settings.patch_size)) > MAX_WORKING_VOXELS:
-        raise Vista3dError(
-            f"{volume.path} would need a working grid of {size_text(respace.shape)} voxels; the limit is "
+        raise InputError(
+            f"{volume} would need a working grid of {size_text(respace.shape)} voxels; the limit is "
             f"{MAX_WORKING_VOXELS:,}. Check the file's voxel size and units, and resample_to_spacing."
         )
     return respace
@@ -106,25 +107,24 @@ class _Inverse:
         restored: MetaTensor = self.invert(pair)[self.invert.keys[0]]
         in_place = np.allclose(restored.affine.numpy(), self.volume.affine, atol=0.01)
         if restored.shape[1:] != self.volume.voxels.shape or not in_place:
-            raise Vista3dError(
-                f"MONAI cannot undo transforms_infer: the labels do not return to the grid of {self.volume.path}. "
+            raise InputError(
+                f"MONAI cannot undo transforms_infer: the labels do not return to the grid of {self.volume}. "
                 "Use only invertible spatial transforms there."
             )
         return restored.as_tensor()[0].to(labels.dtype)
 
 
-def _through_monai(volume: Volume, settings: Settings, device: torch.device) -> WorkingGrid:
-    transforms: Any = settings.transforms
-    key = settings.image_key
-    _respace(volume, settings, volume.affine, volume.voxels.shape)
+def _through_monai(volume: Volume, edited: EditedTransforms, device: torch.device) -> WorkingGrid:
+    transforms: Any = edited.compose
+    key = edited.key
     voxels = torch.tensor(volume.voxels, dtype=torch.float32)[None]
     try:
         prepared = transforms({key: MetaTensor(voxels, affine=torch.tensor(volume.affine))})[key]
     except RuntimeError as error:
         cause = error.__cause__ or error
-        raise Vista3dError(f"transforms_infer failed on {volume.path}: {cause}. Correct the list.") from error
+        raise InputError(f"transforms_infer failed on {volume}: {cause}. Correct the list.") from error
     if not isinstance(prepared, MetaTensor) or prepared.ndim != 4 or len(prepared) != 1:
-        raise Vista3dError("transforms_infer must give a (1, X, Y, Z) MetaTensor. Remove the step that changes that.")
+        raise InputError("transforms_infer must give a (1, X, Y, Z) MetaTensor. Remove the step that changes that.")
     invert = Invertd(f"{key}_labels", transforms, orig_keys=key, nearest_interp=True)
     image = prepared.as_tensor()[0].to(device, torch.float32).contiguous()
     return WorkingGrid(image, (_Inverse(volume, invert, prepared),))

@@ -15,7 +15,7 @@ from nibabel.nifti2 import Nifti2Header
 from nibabel.spatialimages import HeaderDataError
 from numpy.typing import NDArray
 
-from ..errors import Vista3dError
+from ..errors import InputError
 from .stored import Stored, blank_header, check_affine, checked_shape
 
 _MAX_DEFLATE_RATIO = 1032
@@ -41,13 +41,13 @@ def read_nifti(path: Path) -> Stored:
             slope, intercept = header.get_slope_inter()
             values = _read_values(path, stream, header, shape, capacity)
     except EOFError as error:
-        raise Vista3dError(f"{path} is truncated: it ends before its last voxel. Copy or export it again.") from error
+        raise InputError(f"{path} is truncated: it ends before its last voxel. Copy or export it again.") from error
     except (gzip.BadGzipFile, isal_zlib.IsalError) as error:  # type: ignore[misc]  # its stub calls it a value
-        raise Vista3dError(
+        raise InputError(
             f"{path} is damaged or not gzip-compressed ({error}). Copy it again, or name it .nii if it is uncompressed."
         ) from error
     except (HeaderDataError, ValueError, OverflowError) as error:
-        raise Vista3dError(f"{path} has an invalid NIfTI header ({error}). Export the scan again.") from error
+        raise InputError(f"{path} has an invalid NIfTI header ({error}). Export the scan again.") from error
     return Stored(values, affine, _geometry_only(header, shape), warnings, slope or 1.0, intercept or 0.0)
 
 
@@ -62,17 +62,17 @@ def _read_header(path: Path, stream: io.BufferedIOBase) -> Nifti1Header:
     kind: Any = Nifti1Header if Nifti1Header.may_contain_header(block) else Nifti2Header
     block += stream.read(kind.sizeof_hdr - len(block))
     if not kind.may_contain_header(block):
-        raise Vista3dError(
+        raise InputError(
             f"{path} is truncated or not a NIfTI file: it has no whole NIfTI header. "
             "Copy it again, or name it .nii.gz if it is compressed."
         )
     header: Nifti1Header = kind(block, check=False)
     if header["sform_code"] == 0 and not header["pixdim"][1:4].all() and header["dim"][0] >= 3:
         # nibabel would make up a spacing of 1.
-        raise Vista3dError(f"{path} has a singular affine: a voxel size is 0. Correct pixdim, or export it again.")
+        raise InputError(f"{path} has a singular affine: a voxel size is 0. Correct pixdim, or export it again.")
     header.check_fix(logger=_UNHEARD)
     if header.get_data_dtype().kind not in "iuf":
-        raise Vista3dError(
+        raise InputError(
             f"{path} holds {header.get_value_label('datatype')} values, not one real number per voxel. "
             "Export the scan itself, in Hounsfield units."
         )

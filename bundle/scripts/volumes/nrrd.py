@@ -8,7 +8,7 @@ import nrrd
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import Vista3dError
+from ..errors import InputError
 from .stored import Stored, check_affine, checked_shape, header_for
 
 _SIGNS_TO_RAS = {
@@ -27,16 +27,16 @@ def read_nrrd(path: Path) -> Stored:
             axes = _spatial_axes_first(header)
             shape = checked_shape(path, [header["sizes"][axis] for axis in axes])
             if not all(_is_spatial(header, axis) for axis in axes[:3]):
-                raise Vista3dError(f"{path} is a 2D image with colours or time points. Give the whole 3D scan.")
+                raise InputError(f"{path} is a 2D image with colours or time points. Give the whole 3D scan.")
             affine, warnings = _affine(header, axes[:3])
             check_affine(path, affine)
             values = nrrd.read_data(header, file, str(path))
     except (nrrd.NRRDError, zlib.error, ValueError, LookupError, OverflowError) as error:
-        raise Vista3dError(
+        raise InputError(
             f"{path} is truncated, damaged or not a NRRD file ({error}). Copy or export it again."
         ) from error
     if values.dtype.kind not in "iuf":
-        raise Vista3dError(f"{path} holds {header['type']} values, not one number per voxel. Export the scan itself.")
+        raise InputError(f"{path} holds {header['type']} values, not one number per voxel. Export the scan itself.")
     return Stored(values.transpose(axes).reshape(shape, order="F"), affine, header_for(shape, affine), warnings)
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import Vista3dError
+from ..errors import InputError, ResourceError
 from .formats import NIFTI, NRRD, has_dicom_mark
 from .nifti import read_nifti
 from .stored import Stored
 from .values import to_voxels
-from .volume import Volume
+from .volume import Source, Volume
 
 _THINNEST_SCAN_MM = 1.0
 
@@ -25,15 +25,15 @@ def read_volume(path: Path, *, series: str | None = None, expect_hu: bool = True
         stored = _read_stored(path, series, expect_hu)
         voxels, warnings = to_voxels(stored, expect_hu)
     except FileNotFoundError as error:
-        raise Vista3dError(f"{error.filename or path} does not exist. Check the path of the scan.") from error
+        raise InputError(f"{error.filename or path} does not exist. Check the path of the scan.") from error
     except OSError as error:
-        raise Vista3dError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
     except MemoryError as error:
-        raise Vista3dError(f"{path} does not fit in memory. Crop it, or use a machine with more.") from error
+        raise ResourceError(f"{path} does not fit in memory. Crop it, or use a machine with more.") from error
     extent = float((np.linalg.norm(stored.affine[:3, :3], axis=0) * voxels.shape).min())
     if extent < _THINNEST_SCAN_MM:
         warnings.append(f"One side of the scan is only {extent:.3g} mm. Its spacing or units are probably wrong.")
-    return Volume(voxels, stored.affine, stored.header, path, stem_of(path), (*stored.warnings, *warnings))
+    return Volume(voxels, stored.affine, stem_of(path), Source(path, stored.header), (*stored.warnings, *warnings))
 
 
 def stem_of(path: Path) -> str:
@@ -50,7 +50,7 @@ def _read_stored(path: Path, series: str | None, expect_hu: bool) -> Stored:
     if not path.is_dir():
         name = path.name.lower()
         if path.stat().st_size == 0:
-            raise Vista3dError(f"{path} is empty (0 bytes). Copy or export it again.")
+            raise InputError(f"{path} is empty (0 bytes). Copy or export it again.")
         if name.endswith(NIFTI):
             return read_nifti(path)
         if name.endswith(NRRD):
@@ -58,12 +58,12 @@ def _read_stored(path: Path, series: str | None, expect_hu: bool) -> Stored:
 
             return read_nrrd(path)
         if not has_dicom_mark(path):
-            raise Vista3dError(
+            raise InputError(
                 f"{path} is not in a supported format. Give a NIfTI file (.nii, .nii.gz), "
                 "a NRRD file (.nrrd, .nhdr) or a DICOM folder."
             )
     if importlib.util.find_spec("pydicom") is None:
-        raise Vista3dError(f"Reading {path} as DICOM needs an extra. Run: pip install 'vista3d-trt[dicom]'")
+        raise ResourceError(f"Reading {path} as DICOM needs an extra. Run: pip install 'vista3d-trt[dicom]'")
     from .dicom import read_dicom
 
     return read_dicom(path, series, "CT" if expect_hu else "MR")

@@ -11,7 +11,7 @@ from nibabel.nifti1 import Nifti1Header
 from nibabel.nifti2 import Nifti2Header
 from numpy.typing import NDArray
 
-from ..errors import Vista3dError
+from ..errors import InputError
 
 MAX_VOXELS = 4_000_000_000
 """A whole body in 0.5 mm slices, 512 x 512 x 4000, has about a quarter of this."""
@@ -42,15 +42,15 @@ def checked_shape(path: Path, shape: Sequence[int]) -> tuple[int, int, int]:
     sizes = [int(size) for size in shape]
     text = size_text(sizes)
     if min(sizes, default=0) < 1:
-        raise Vista3dError(f"{path} is empty: its header gives a size of {text or 0} voxels. Export the scan again.")
+        raise InputError(f"{path} is empty: its header gives a size of {text or 0} voxels. Export the scan again.")
     if len(sizes) < 3 or 1 in sizes[:3]:
-        raise Vista3dError(f"{path} is a 2D image ({text}). Give the whole 3D scan.")
+        raise InputError(f"{path} is a 2D image ({text}). Give the whole 3D scan.")
     if (count := math.prod(sizes[3:])) > 1:
-        raise Vista3dError(
+        raise InputError(
             f"{path} holds {count} time points or channels ({text}). Save the one to segment as a 3D file."
         )
     if math.prod(sizes) > MAX_VOXELS:
-        raise Vista3dError(
+        raise InputError(
             f"{path} declares {text} voxels, above the limit of {MAX_VOXELS // 10**6:,} million. "
             "If the header is right, crop or downsample the scan."
         )
@@ -61,7 +61,7 @@ def check_affine(path: Path, affine: NDArray[np.float64]) -> None:
     """Refuse an affine whose voxels have no volume, or next to none."""
     axes = affine[:3, :3]
     if not np.isfinite(affine).all() or abs(np.linalg.det(axes)) <= 1e-3 * np.linalg.norm(axes, axis=0).prod():
-        raise Vista3dError(
+        raise InputError(
             f"{path} has a singular or non-finite affine, {affine[:3].round(4).tolist()}, so its voxels have no place "
             "in the patient. Export the scan again, or correct its spacing and directions."
         )

@@ -9,7 +9,7 @@ from isal import igzip
 from numpy.typing import DTypeLike, NDArray
 
 from ..atomic import replacing
-from ..errors import Vista3dError
+from ..errors import InputError
 from .formats import NIFTI
 from .volume import Volume
 
@@ -23,12 +23,12 @@ def write_labels(labels: NDArray[Any], volume: Volume, path: Path, dtype: DTypeL
     """
     name = path.name.lower()
     if not name.endswith(NIFTI):
-        raise Vista3dError(f"Cannot write {path}: label maps are NIfTI. End the name in .nii.gz or .nii.")
+        raise InputError(f"Cannot write {path}: label maps are NIfTI. End the name in .nii.gz or .nii.")
     if labels.shape != volume.voxels.shape:
         raise ValueError(f"Labels of shape {labels.shape} do not lie on the scan's grid, {volume.voxels.shape}.")
     stored = np.dtype(labels.dtype if dtype is None else dtype)
     if not np.can_cast(labels.dtype, stored) and np.array(top := labels.max()).astype(stored) != top:
-        raise Vista3dError(f"Cannot write {path}: label {top} does not fit in {stored}. Choose a wider type.")
+        raise InputError(f"Cannot write {path}: label {top} does not fit in {stored}. Choose a wider type.")
 
     header = volume.header.as_byteswapped("=")
     header.set_data_shape(labels.shape)

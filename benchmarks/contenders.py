@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vista3d_trt import InferClass
+from vista3d_trt.scripts.common.paths import CONFIGS
 from vista3d_trt.scripts.network.features import FeatureNet
 from vista3d_trt.scripts.network.runner import FeatureRunner, placed
-from vista3d_trt.scripts.paths import CONFIGS
 
 from trt_wrapper import status, trt_wrap
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from monai.networks.nets.vista3d import vista3d132
+from vista3d_trt.scripts.config.settings import REWRITES, ModelSettings
 from vista3d_trt.scripts.network.runner import FeatureRunner, Means
-from vista3d_trt.scripts.settings import REWRITES, ModelSettings
 
 from .timer import Worker, milliseconds
 

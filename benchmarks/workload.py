@@ -9,7 +9,7 @@ import torch
 from isal import igzip
 from torch.nn import functional
 from vista3d_trt.scripts.demo.phantom import make_phantom
-from vista3d_trt.scripts.volumes.geometry import Respace
+from vista3d_trt.scripts.segment.geometry import Respace
 
 SHAPE, SPACING = (512, 512, 300), (0.8, 0.8, 1.5)
 

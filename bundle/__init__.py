@@ -1,6 +1,6 @@
 """VISTA3D CT segmentation. Importing it is quick: PyTorch and MONAI load with the first scan."""
 
-from .scripts.errors import DeviceError, InputError, ResourceError, Vista3dError
+from .scripts.common.errors import DeviceError, InputError, ResourceError, Vista3dError
 from .scripts.infer import InferClass
 from .scripts.version import __version__
 

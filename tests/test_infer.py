@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 from vista3d_trt import Vista3dError
-from vista3d_trt.scripts import model as model_module
-from vista3d_trt.scripts import results
+from vista3d_trt.scripts.runtime import model as model_module
+from vista3d_trt.scripts.runtime import results
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 
 from tests.networks import save_scan

@@ -3,10 +3,10 @@ import shlex
 from pathlib import Path
 
 import pytest
-from vista3d_trt.scripts.arguments import parse_command
+from vista3d_trt.scripts.cli.arguments import parse_command
+from vista3d_trt.scripts.common.paths import CONFIGS
 from vista3d_trt.scripts.config.files import read_config
 from vista3d_trt.scripts.config.load import load_settings
-from vista3d_trt.scripts.paths import CONFIGS
 
 DOCS = Path(__file__).parents[1] / "docs"
 

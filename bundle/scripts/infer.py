@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import classes, values
+from .anatomy import classes
+from .anatomy.prompts import class_prompt, click_prompt
+from .common import values
 from .config.load import load_settings
-from .prompts import class_prompt, click_prompt
 
 if TYPE_CHECKING:
     import torch
@@ -25,7 +26,7 @@ class InferClass:
     """
 
     def __init__(self, config_file: _Path | Sequence[_Path] | None = None, **overrides: Any) -> None:
-        from .session import Session
+        from .runtime.session import Session
 
         self._settings = load_settings(config_file, overrides)
         self._vocabulary = self._settings.model.recipe.ctmr, self._settings.scan.modality
@@ -80,8 +81,8 @@ class InferClass:
         `input_suffix` is a glob that picks scans in `input_dir`. Results that are complete are skipped. If any scan
         fails, the others still run, and the error comes at the end.
         """
-        from .segment.cohort import run_cohort
-        from .segment.cohort_list import list_cohort
+        from .cohort.listing import list_cohort
+        from .cohort.run import run_cohort
 
         prompt = class_prompt(label_prompt, *self._vocabulary)
         self._session.forget()

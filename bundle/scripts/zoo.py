@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from . import values
+from .common import values
+from .common.errors import InputError, Vista3dError
+from .common.paths import CONFIGS
 from .config.files import flatten, read_config
 from .config.layers import nearest_key
-from .errors import InputError, Vista3dError
 from .infer import InferClass
-from .paths import CONFIGS
 
 _INPUT_KEYS = ("image", "label_prompt", "points", "point_labels")
 _RUNNER_FLAGS = ("config_file", "meta_file", "logging_file", "args_file", "run_id", "init_id", "final_id", "tracking")

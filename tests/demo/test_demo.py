@@ -5,12 +5,12 @@ import nibabel as nib
 import numpy as np
 import torch
 from PIL import Image
+from vista3d_trt.scripts.common.paths import DEMO_CHECKPOINT
 from vista3d_trt.scripts.config.load import load_settings
 from vista3d_trt.scripts.demo import fit
 from vista3d_trt.scripts.demo.phantom import ORGANS, make_phantom
 from vista3d_trt.scripts.demo.run import dice_scores, run_demo
 from vista3d_trt.scripts.network.weights import load_network
-from vista3d_trt.scripts.paths import DEMO_CHECKPOINT
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 
 from ..volumes.scans import volume_of

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from vista3d_trt.scripts.classes import class_names
+from vista3d_trt.scripts.anatomy.classes import class_names
 from vista3d_trt.scripts.demo.phantom import ORGANS, make_phantom
 
 

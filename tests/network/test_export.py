@@ -5,9 +5,9 @@ import sys
 import pytest
 import torch
 from monai.networks.nets.segresnet_ds import SegResBlock
+from vista3d_trt.scripts.config.settings import REWRITES
 from vista3d_trt.scripts.network.features import ChannelsLast, FeatureNet
 from vista3d_trt.scripts.network.rewrites import for_export
-from vista3d_trt.scripts.settings import REWRITES
 
 from tests.networks import FULL, relative_error, shared_network
 from tests.trt_wrapper.test_models import ALSO_BUILD_WITH_RTX

@@ -3,8 +3,8 @@
 import pytest
 import torch
 from torch.nn import functional
+from vista3d_trt.scripts.config.settings import REWRITES
 from vista3d_trt.scripts.network.features import FeatureNet
-from vista3d_trt.scripts.settings import REWRITES
 
 from tests.networks import FULL, SMALL, overflowing_network, relative_error, shared_network
 

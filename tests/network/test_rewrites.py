@@ -1,9 +1,9 @@
 import pytest
 import torch
 from torch import nn
+from vista3d_trt.scripts.config.settings import REWRITES
 from vista3d_trt.scripts.network import rewrites
 from vista3d_trt.scripts.network.features import FeatureNet, class_vectors
-from vista3d_trt.scripts.settings import REWRITES
 
 from tests.networks import fresh_network, relative_error, shared_network
 

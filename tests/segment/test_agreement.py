@@ -4,9 +4,9 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from vista3d_trt.scripts.prompts import Clicks
+from vista3d_trt.scripts.anatomy.prompts import Clicks
+from vista3d_trt.scripts.config.settings import ModelSettings
 from vista3d_trt.scripts.segment.segmenter import Segmenter
-from vista3d_trt.scripts.settings import ModelSettings
 from vista3d_trt.scripts.volumes.read import read_volume
 
 from benchmarks.stock import EVERYTHING, Stock

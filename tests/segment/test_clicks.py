@@ -4,12 +4,12 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from vista3d_trt.scripts.errors import Vista3dError
+from vista3d_trt.scripts.anatomy.prompts import Clicks
+from vista3d_trt.scripts.common.errors import Vista3dError
+from vista3d_trt.scripts.config.settings import ModelSettings
 from vista3d_trt.scripts.network.runner import FeatureRunner
-from vista3d_trt.scripts.prompts import Clicks
 from vista3d_trt.scripts.segment.clicks import ClickBranch
 from vista3d_trt.scripts.segment.segmenter import Segmenter
-from vista3d_trt.scripts.settings import ModelSettings
 from vista3d_trt.scripts.volumes.read import read_volume
 
 from tests.networks import SMALL, shared_network

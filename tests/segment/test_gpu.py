@@ -6,10 +6,10 @@ from dataclasses import replace
 import nibabel as nib
 import numpy as np
 import pytest
-from vista3d_trt.scripts.prompts import Clicks
+from vista3d_trt.scripts.anatomy.prompts import Clicks
+from vista3d_trt.scripts.config.settings import REWRITES, ModelSettings
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.segment.windows import Sweep
-from vista3d_trt.scripts.settings import REWRITES, ModelSettings
 from vista3d_trt.scripts.volumes.read import read_volume
 
 from tests.networks import SMALL, agreement, fresh_network, overflowing_network, save_scan, shared_network

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 from monai.inferers import sliding_window_inference
-from vista3d_trt.scripts.errors import Vista3dError
+from vista3d_trt.scripts.common.errors import Vista3dError
+from vista3d_trt.scripts.config.settings import ModelSettings
 from vista3d_trt.scripts.network.runner import FeatureRunner, Means
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.segment.windows import Sweep, pad_to_window
-from vista3d_trt.scripts.settings import ModelSettings
 from vista3d_trt.scripts.volumes.read import read_volume
 
 from tests.networks import SMALL, agreement, fresh_network, overflowing_network, save_scan, shared_network, smooth_noise

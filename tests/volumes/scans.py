@@ -9,12 +9,12 @@ import pytest
 import SimpleITK as sitk
 from pydicom import Dataset, uid
 from pydicom.dataset import FileMetaDataset
+from vista3d_trt.scripts.common.errors import Vista3dError
+from vista3d_trt.scripts.common.paths import DEMO_CHECKPOINT
+from vista3d_trt.scripts.config.settings import ModelSettings
 from vista3d_trt.scripts.demo.phantom import ORGANS, make_phantom
-from vista3d_trt.scripts.errors import Vista3dError
 from vista3d_trt.scripts.network.weights import load_network
-from vista3d_trt.scripts.paths import DEMO_CHECKPOINT
 from vista3d_trt.scripts.segment.segmenter import Segmenter
-from vista3d_trt.scripts.settings import ModelSettings
 from vista3d_trt.scripts.volumes.read import read_volume
 from vista3d_trt.scripts.volumes.volume import Source, Volume
 

@@ -1,7 +1,7 @@
 import nrrd
 import numpy as np
 import pytest
-from vista3d_trt.scripts.errors import Vista3dError
+from vista3d_trt.scripts.common.errors import Vista3dError
 from vista3d_trt.scripts.volumes.read import read_volume
 
 from .scans import AFFINE, HU, LPS, save_nrrd

@@ -6,10 +6,10 @@ import nibabel as nib
 import numpy as np
 import pytest
 from vista3d_trt import InferClass
+from vista3d_trt.scripts.common.errors import Vista3dError
+from vista3d_trt.scripts.common.paths import DEMO_CHECKPOINT
 from vista3d_trt.scripts.demo.phantom import ORGANS
-from vista3d_trt.scripts.errors import Vista3dError
-from vista3d_trt.scripts.paths import DEMO_CHECKPOINT
-from vista3d_trt.scripts.reports.outputs import OUTPUTS, write_outputs
+from vista3d_trt.scripts.outputs.writers import OUTPUTS, write_outputs
 from vista3d_trt.scripts.volumes.read import read_volume
 from vista3d_trt.scripts.volumes.write import write_labels
 

@@ -1,8 +1,8 @@
 import nibabel as nib
 import numpy as np
 import pytest
-from vista3d_trt.scripts.atomic import replacing
-from vista3d_trt.scripts.errors import Vista3dError
+from vista3d_trt.scripts.common.atomic import replacing
+from vista3d_trt.scripts.common.errors import Vista3dError
 from vista3d_trt.scripts.volumes.read import read_volume
 from vista3d_trt.scripts.volumes.write import write_labels
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from .. import values
-from ..errors import InputError
-from ..paths import CONFIGS
+from ..common import values
+from ..common.errors import InputError
+from ..common.paths import CONFIGS
 
 SECTIONS = ("infer", "huggingface", "rewrites")
 # YAML would read a folder called 007 as the number 7, and one called `no` as false.

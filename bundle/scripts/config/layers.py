@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .. import values
-from ..errors import InputError
+from ..common import values
+from ..common.errors import InputError
 
 _REFERENCE = re.compile(r"@(\w+(?:(?:#|::)\w+)*)")
 _MODULES = {"monai": "monai", "torch": "torch", "np": "numpy", "numpy": "numpy", "os": "os"}

@@ -10,12 +10,14 @@ from typing import Any, Literal
 
 from platformdirs import user_cache_path
 
-from .. import values
-from ..classes import EVERYTHING
-from ..errors import InputError
-from ..logs import log
-from ..paths import CONFIGS, DEMO_CHECKPOINT, INSTALLED
-from ..settings import (
+from ..anatomy.classes import EVERYTHING
+from ..common import values
+from ..common.errors import InputError
+from ..common.logs import log
+from ..common.paths import CONFIGS, DEMO_CHECKPOINT, INSTALLED
+from .files import find_configs, flatten, read_config
+from .layers import Given, Layers, referenced_keys
+from .settings import (
     PATCH_MULTIPLES,
     RECIPES,
     REWRITES,
@@ -26,8 +28,6 @@ from ..settings import (
     ScanSettings,
     Settings,
 )
-from .files import find_configs, flatten, read_config
-from .layers import Given, Layers, referenced_keys
 from .transforms import build_transforms, is_same_list
 
 _PRECISIONS: tuple[Literal["fp32", "bf16"], ...] = ("fp32", "bf16")

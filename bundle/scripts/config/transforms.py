@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from .. import values
-from ..errors import InputError
+from ..common import values
+from ..common.errors import InputError
 
 _DONE_BY_READER = ("LoadImaged", "EnsureChannelFirstd")
 

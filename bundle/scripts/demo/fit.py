@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from ..atomic import replacing
+from ..common.atomic import replacing
 from ..network.architecture import build_network
-from ..volumes.grid import HU_RANGE
+from ..segment.grid import HU_RANGE
 from .phantom import ORGANS, make_phantom
 
 FITTED_SEEDS = range(1000, 1040)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..reports.preview import write_preview
-from ..reports.structures import find_structures
+from ..outputs.preview import write_preview
+from ..outputs.structures import find_structures
 from ..volumes.read import read_volume
 from ..volumes.volume import Volume
 from ..volumes.write import write_labels

@@ -3,7 +3,7 @@
 from monai.networks.nets.segresnet_ds import SegResNetDS2
 from monai.networks.nets.vista3d import VISTA3D, ClassMappingClassify, PointMappingSAM, vista3d132
 
-from ..errors import InputError
+from ..common.errors import InputError
 
 
 def build_network(name: str) -> VISTA3D:

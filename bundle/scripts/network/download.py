@@ -4,8 +4,8 @@ import logging
 import shutil
 from pathlib import Path
 
-from ..errors import ResourceError
-from ..settings import HubFile, ModelSettings
+from ..common.errors import ResourceError
+from ..config.settings import HubFile, ModelSettings
 
 log = logging.getLogger("vista3d")
 

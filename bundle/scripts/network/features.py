@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from ..errors import ResourceError
+from ..common.errors import ResourceError
 
 Branch = Literal["classes", "clicks"]
 

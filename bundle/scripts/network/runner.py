@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from trt_wrapper import EngineError, trt_wrap
 
-from ..settings import ModelSettings
+from ..config.settings import ModelSettings
 from .features import Branch, ChannelsLast, FeatureNet, Level
 from .graph import Replayed
 from .rewrites import for_export

@@ -11,7 +11,7 @@ import torch
 from monai.networks.nets.vista3d import VISTA3D
 from torch.overrides import TorchFunctionMode
 
-from ..errors import ResourceError
+from ..common.errors import ResourceError
 from .architecture import build_network
 
 _WRAPPER_PREFIXES = re.compile(r"^(module\.|network\.)+")

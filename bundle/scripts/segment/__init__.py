@@ -1,1 +1,1 @@
-"""From a scan to its labels: sliding windows, clicks and cohorts."""
+"""From a volume to labels on its own grid: resampling, sliding windows and clicks. Touches no file."""

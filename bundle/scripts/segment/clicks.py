@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import InputError
+from ..anatomy.prompts import Clicks
+from ..common.errors import InputError
+from ..config.settings import ModelSettings
 from ..network.runner import FeatureRunner, Means, placed
-from ..prompts import Clicks
-from ..settings import ModelSettings
-from ..volumes.grid import WorkingGrid
+from .grid import WorkingGrid
 from .pieces import Pieces
 from .windows import Box, not_finite
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from ..errors import DeviceError, ResourceError
+from ..common.errors import DeviceError, ResourceError
 
 T = TypeVar("T")
 

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import DeviceError
+from ..anatomy.prompts import Clicks
+from ..common.errors import DeviceError
+from ..config.settings import ModelSettings
 from ..network.features import class_vectors
 from ..network.runner import FeatureRunner, Means
-from ..prompts import Clicks
-from ..settings import ModelSettings
-from ..volumes.grid import WorkingGrid, prepare
 from ..volumes.volume import Volume
 from .clicks import ClickBranch, clicked_pieces, locate, refines, window_at
 from .device import attempt, choose_device
+from .grid import WorkingGrid, prepare
 from .windows import Progress, Sweep, pad_to_window
 
 log = logging.getLogger("vista3d")

@@ -10,9 +10,9 @@ from monai.data.utils import compute_importance_map, dense_patch_slices
 from torch import Tensor
 from torch.nn import functional
 
-from ..errors import ResourceError
+from ..common.errors import ResourceError
+from ..config.settings import ModelSettings
 from ..network.runner import FeatureRunner, Means
-from ..settings import ModelSettings
 
 Box = tuple[slice, ...]
 Progress = Callable[[int, int], None]

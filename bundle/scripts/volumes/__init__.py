@@ -1,1 +1,1 @@
-"""Reading scans, their geometry, and writing label maps."""
+"""Reading scans and writing label maps, with NumPy alone."""

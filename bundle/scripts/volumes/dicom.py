@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydicom import dcmread
 from pydicom.pixels.decoders.base import get_decoder
 
-from ..errors import InputError
+from ..common.errors import InputError
 from .dicom_frames import Frame, find_frames
 from .dicom_series import SAME_PLACE_MM, choose_series, heights
 from .stored import LPS_TO_RAS, Stored, check_affine, checked_shape, header_for, is_sheared

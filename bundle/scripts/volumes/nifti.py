@@ -15,7 +15,7 @@ from nibabel.nifti2 import Nifti2Header
 from nibabel.spatialimages import HeaderDataError
 from numpy.typing import NDArray
 
-from ..errors import InputError
+from ..common.errors import InputError
 from .stored import Stored, blank_header, check_affine, checked_shape
 
 _MAX_DEFLATE_RATIO = 1032

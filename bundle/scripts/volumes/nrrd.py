@@ -8,7 +8,7 @@ import nrrd
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import InputError
+from ..common.errors import InputError
 from .stored import Stored, check_affine, checked_shape, header_for
 
 _SIGNS_TO_RAS = {

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import InputError, ResourceError
+from ..common.errors import InputError, ResourceError
 from .formats import NIFTI, NRRD, has_dicom_mark
 from .nifti import read_nifti
 from .stored import Stored

@@ -11,7 +11,7 @@ from nibabel.nifti1 import Nifti1Header
 from nibabel.nifti2 import Nifti2Header
 from numpy.typing import NDArray
 
-from ..errors import InputError
+from ..common.errors import InputError
 
 MAX_VOXELS = 4_000_000_000
 """A whole body in 0.5 mm slices, 512 x 512 x 4000, has about a quarter of this."""

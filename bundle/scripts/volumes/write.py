@@ -8,8 +8,8 @@ import numpy as np
 from isal import igzip
 from numpy.typing import DTypeLike, NDArray
 
-from ..atomic import replacing
-from ..errors import InputError
+from ..common.atomic import replacing
+from ..common.errors import InputError
 from .formats import NIFTI
 from .volume import Volume
 

@@ -1,0 +1,1 @@
+"""The classes, and the prompts that name them or click on them."""

@@ -1,0 +1,99 @@
+"""The class table: ids, names, groups, and what each model was trained on."""
+
+import csv
+import difflib
+import re
+from collections.abc import Mapping
+from functools import cache
+
+from ..common.errors import InputError
+from ..common.paths import CONFIGS
+
+LAST_CT_CLASS = 132
+LAST_EMBEDDING = 511
+LUNG_LOBES = (*range(28, 33),)
+GROUPS: Mapping[int, tuple[int, ...]] = {
+    2: (5, 14),
+    20: LUNG_LOBES,
+    21: (*range(33, 57), *range(63, 98), 114, 120, 122, 127),
+}
+EVERYTHING: Mapping[str, tuple[int, ...]] = {
+    "CT_BODY": tuple(sorted(set(range(1, 128)) - {2, 16, 18, 20, 21, *range(23, 28)})),
+    "MRI_BODY": (1, *range(3, 16), 17, 19, 22, *range(58, 63), *range(87, 108), 115, 118, 121, 134, 135, 136, 146),
+    "MRI_BRAIN": (*range(214, 346),),
+}
+SPECIAL_CLICKS = frozenset({23, 24, 25, 26, 27, 57, 128})
+"""Classes whose clicks the network wants labelled 3 and 2, in place of 1 and 0."""
+LIES_INSIDE: Mapping[int, tuple[int, ...]] = {
+    23: (*LUNG_LOBES, 135, 136),
+    24: (4,),
+    25: (1,),
+    26: (1,),
+    27: (62,),
+    128: GROUPS[21],
+    132: (*LUNG_LOBES, 57, 135, 136),
+    **dict.fromkeys((28, 29), (135,)),
+    **dict.fromkeys((30, 31, 32), (136,)),
+    **dict.fromkeys(range(33, 57), (146,)),
+    **dict.fromkeys((147, 148), (118,)),
+    **dict.fromkeys((149, 151, 152, 153, 154), (115,)),
+    **dict.fromkeys((150, 176, *EVERYTHING["MRI_BRAIN"]), (22,)),
+}
+"""The classes that claim the same voxels as each key."""
+
+
+@cache
+def class_names() -> Mapping[int, str]:
+    with (CONFIGS / "classes.tsv").open(encoding="utf-8", newline="") as table:
+        return {int(row["id"]): row["name"] for row in csv.DictReader(table, delimiter="\t")}
+
+
+def class_name(class_id: int) -> str:
+    return class_names().get(class_id, f"class {class_id}")
+
+
+def model_classes(ctmr: bool) -> dict[int, str]:
+    """The part of the table that the CT+MR model, or else the CT model, has."""
+    return {class_id: name for class_id, name in class_names().items() if ctmr or class_id <= LAST_CT_CLASS}
+
+
+def is_trained(class_id: int, ctmr: bool) -> bool:
+    name = class_names().get(class_id)
+    return name is not None and "deprecated" not in name and class_id != 18 and (ctmr or class_id <= LAST_CT_CLASS)
+
+
+def find_class(name: str) -> int | None:
+    """The id of a name, whatever its letter case, spaces, underscores and hyphens."""
+    return _ids_by_spelling().get(_spelling(name))
+
+
+def search_classes(query: str, ctmr: bool) -> dict[int, str]:
+    """The class with this id, or else those whose name holds every word of the query. Finding none is an error."""
+    table = model_classes(ctmr)
+    if query.strip().isdecimal():
+        found = [int(query)] if int(query) in table else []
+    else:
+        found = [class_id for class_id, name in table.items() if all(word in _spelling(name) for word in _words(query))]
+    if not found:
+        raise InputError(f"No class matches {query!r}. The nearest are: {', '.join(nearest_classes(query, ctmr))}.")
+    return {class_id: table[class_id] for class_id in found}
+
+
+def nearest_classes(name: str, ctmr: bool) -> list[str]:
+    """Up to three names like this one. The order of words does not count, so `kidney_left` finds `left kidney`."""
+    table = {" ".join(sorted(_words(known))): known for known in model_classes(ctmr).values()}
+    close = difflib.get_close_matches(" ".join(sorted(_words(name))), table, n=3, cutoff=0)
+    return [table[words] for words in close]
+
+
+@cache
+def _ids_by_spelling() -> dict[str, int]:
+    return {_spelling(name): class_id for class_id, name in class_names().items()}
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.casefold().replace("(deprecated)", ""))
+
+
+def _spelling(name: str) -> str:
+    return "".join(_words(name))

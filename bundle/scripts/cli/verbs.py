@@ -1,0 +1,135 @@
+"""The command line."""
+
+import gc
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ..anatomy import classes
+from ..anatomy.prompts import class_prompt
+from ..common import logs, values
+from ..common.errors import Vista3dError
+from ..common.paths import CONFIGS, INSTALLED
+from ..config.files import read_config
+from ..config.load import load_settings
+from ..infer import InferClass
+from ..runtime import lean
+from ..version import __version__
+from .arguments import Command, parse_command
+
+log = logging.getLogger("vista3d")
+
+_HELP = """\
+Segment CT scans with VISTA3D.
+
+usage: {program} [SETTINGS] [- VERB [ARGUMENTS]]
+
+verbs:
+  (none)                  Run the demo: a generated phantom and a small model. Downloads nothing.
+  infer_everything        Write a label map.
+                            --image_file PATH [--label_prompt CLASSES] [--rank GPU]
+  infer                   Segment classes, or one object by clicks.
+                            --image_file PATH [--label_prompt CLASSES] [--point VOXELS --point_label LABELS]
+                            [--prompt_class CLASS] [--point_start N] [--save_mask true]
+  batch_infer_everything  Segment a cohort, skipping what is complete.
+                            --datalist JSON [--basedir DIR] | --input_dir DIR [--input_suffix GLOB]
+                            [--label_prompt CLASSES]
+  classes [WORDS]         List or search the classes.
+  build_engines           Build the TensorRT engines ahead of the first scan.
+  clear_cache             Forget the kept scan. Of use in Python only.
+
+settings: any key of {config}, such as
+  --config_file FILES       One file or a list; later ones override earlier ones
+  --trt false               Run through PyTorch, not TensorRT
+  --device DEVICE           auto, cpu, cuda or cuda:N
+  --bundle_root DIR         The folder that holds model.pt
+  --infer#ckpt_name FILE    Other weights
+  --infer#output_path DIR   Where results go
+  --patch_size SIZES        The window, in voxels
+  --overlap FRACTION        Of neighbouring windows
+  --outputs KINDS           Any of masks, slicer, itksnap, statistics, preview
+  --series NUMBER           Which series of a DICOM folder
+
+examples:
+  {program}
+  {program} - infer_everything --image_file scan.nii.gz
+  {program} --trt false - infer_everything --image_file dicom_folder --label_prompt "[spleen,kidney]"
+  {program} - infer --image_file scan.nii.gz --point "[[128,128,16]]" --point_label "[1]" --save_mask true
+  {program} --outputs statistics - batch_infer_everything --input_dir scans
+  {program} - classes rib
+"""
+
+
+def main() -> None:
+    status = run(sys.argv[1:], own_process=True)
+    gc.freeze()  # Spares the interpreter a last walk over everything that torch and MONAI imported.
+    sys.exit(status)
+
+
+def run(argv: Sequence[str], own_process: bool = False) -> int:
+    """Carry out a command and return its exit status. `own_process` says that nothing else will use the interpreter."""
+    program = "vista3d" if INSTALLED else "python -m scripts.infer"
+    if "--help" in argv or "-h" in argv:
+        print(_HELP.format(program=program, config=CONFIGS / "infer.yaml"), end="")
+        return 0
+    if "--version" in argv:
+        print(f"vista3d-trt {__version__}")
+        return 0
+    with logs.to_console():
+        try:
+            _carry_out(parse_command(argv), own_process)
+        except (Vista3dError, OSError) as error:
+            log.error("%s", error)
+            return 1
+        except KeyboardInterrupt:
+            log.error("Interrupted. Finished results are kept.")
+            return 130
+    return 0
+
+
+def _carry_out(command: Command, own_process: bool) -> None:
+    overrides = dict(command.settings)
+    config_file = overrides.pop("config_file", None)
+    if command.verb is None:
+        _demo(config_file, overrides)
+        return
+    model = InferClass(config_file, **overrides)
+    if own_process:
+        lean.hide_optional_packages()
+    outcome = getattr(model, command.verb)(**command.arguments)
+    if command.verb == "classes":
+        ctmr = max(model.classes()) > classes.LAST_CT_CLASS
+        log.info("%s", "\n".join(_class_line(class_id, name, ctmr) for class_id, name in outcome.items()))
+    elif command.verb == "build_engines":
+        log.info("The engines are built. Backend: %s", model.backend)
+    elif command.verb == "infer" and not values.boolean("save_mask", command.arguments.get("save_mask", False)):
+        log.info("Nothing was written. Add --save_mask true to keep the mask.")
+
+
+def _demo(config_file: str | None, overrides: Mapping[str, str]) -> None:
+    settings = load_settings(config_file, overrides, demo=True)
+    if unused := sorted(overrides.keys() & {*read_config(CONFIGS / "demo.yaml"), "infer#ckpt_name"}):
+        log.info("The demo has its own %s.", " and ".join(unused))
+
+    from ..demo.run import run_demo
+    from ..runtime.session import Session
+
+    session = Session(settings)
+
+    def segment(phantom: Path, class_ids: Sequence[int]) -> Path:
+        session.segment(phantom, class_prompt(class_ids), save=True, keep=False)
+        return session.label_map_of(phantom)
+
+    run_demo(segment, settings.output.path)
+
+
+def _class_line(class_id: int, name: str, ctmr: bool) -> str:
+    note = ""
+    if class_id in classes.GROUPS:
+        note = f"a group of {len(classes.GROUPS[class_id])} classes"
+    elif not classes.is_trained(class_id, ctmr):
+        note = "not trained"
+    elif not any(class_id in ids for modality, ids in classes.EVERYTHING.items() if ctmr or modality == "CT_BODY"):
+        note = "only on request"
+    return f"{class_id:3}  {name:34} {note}".rstrip()

@@ -1,0 +1,1 @@
+"""Many scans: listing them, sharing them among ranks, and their summary."""

@@ -1,0 +1,1 @@
+"""Errors, atomic writes, file identity and typed values: what every other folder may use."""

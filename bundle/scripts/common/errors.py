@@ -1,0 +1,17 @@
+"""The errors that users are meant to read."""
+
+
+class Vista3dError(Exception):
+    """A failure whose message names the cause and the remedy. The command prints it without a traceback."""
+
+
+class InputError(Vista3dError):
+    """A scan, prompt or setting is at fault. Other calls are not affected."""
+
+
+class ResourceError(Vista3dError):
+    """The weights, the memory, the disk or an optional package is lacking. The call may work once that is mended."""
+
+
+class DeviceError(Vista3dError):
+    """The GPU is absent or has failed. After a failure, only a new process can use it."""

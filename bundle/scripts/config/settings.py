@@ -1,0 +1,143 @@
+"""The settings of the model, the scan and the results, each checked when it is made. `load` reads them from configs."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from ..common.errors import InputError
+from ..common.values import refusal
+
+REWRITES = frozenset({"subpixel", "pooled_norm", "paired", "stem", "kernels", "hopper", "graph", "split"})
+PATCH_MULTIPLES = {"vista3d_segresnet_d": 16, "vista3d_demo": 4}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one of the published pipelines prepares a scan and blends its windows."""
+
+    blend: Literal["gaussian", "constant"]
+    crops: bool
+    """Resample, crop to the body, scale and reorient, in place of scale, reorient and resample."""
+    ctmr: bool = False
+    """The CT+MR model: intensities scaled by percentiles, more classes, 16-bit labels and no clicks."""
+    repository: str = "nvidia/NV-Segment-CT"
+
+
+RECIPES = {
+    "research": Recipe("gaussian", crops=False),
+    "zoo": Recipe("constant", crops=True),
+    "ctmr": Recipe("constant", crops=True, ctmr=True, repository="nvidia/NV-Segment-CTMR"),
+}
+
+
+@dataclass(frozen=True)
+class HubFile:
+    """A file on the Hugging Face hub."""
+
+    repo_id: str
+    filename: str
+    revision: str
+
+
+@dataclass(frozen=True)
+class EditedTransforms:
+    """A `transforms_infer` that is not the stock list."""
+
+    compose: Callable[[Any], Any]
+    """A MONAI `Compose` over dictionaries."""
+    key: str = "image"
+    text: str = ""
+    """The list as its config gives it, for the record."""
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """All that lies between a volume and its labels."""
+
+    trt: bool = True
+    amp: bool = True
+    """FP16 on CUDA."""
+    cpu_precision: Literal["fp32", "bf16"] = "fp32"
+    device: str = "auto"
+    patch_size: tuple[int, int, int] = (128, 128, 128)
+    spacing: tuple[float, float, float] = (1.5, 1.5, 1.5)
+    """Of the working grid, in millimetres."""
+    overlap: float = 0.625
+    pipeline: str = "research"
+    transforms: EditedTransforms | None = None
+    """None takes the fast path."""
+    rewrites: frozenset[str] = REWRITES
+    """The speed-ups that are switched on."""
+    engine_cache: Path | None = None
+    """None is the user's own cache."""
+
+    architecture: str = "vista3d_segresnet_d"
+    """The config's `model`."""
+    checkpoint: Path = Path("models/model.pt")
+    hub_file: HubFile | None = None
+    """Where a missing checkpoint comes from. None forbids a download."""
+    required_folders: tuple[Path, ...] = ()
+    """Folders that the user named for the weights."""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]*))?", self.device):
+            raise refusal("device", "auto, cpu, cuda or cuda:N", self.device)
+        sizes, multiple = list(self.patch_size), PATCH_MULTIPLES[self.architecture]
+        # Instance norm needs more than one voxel at the network's deepest level.
+        if any(size <= 0 or size % multiple for size in sizes) or max(sizes) == multiple:
+            raise refusal("patch_size", f"multiples of {multiple}, at least one of them above {multiple}", sizes)
+        if min(self.spacing) <= 0:
+            raise refusal("resample_to_spacing", "millimetres above 0", list(self.spacing))
+        if not 0 <= self.overlap < 1:
+            raise refusal("overlap", "a fraction from 0 to below 1", self.overlap)
+
+    @property
+    def recipe(self) -> Recipe:
+        return RECIPES[self.pipeline]
+
+
+@dataclass(frozen=True)
+class ScanSettings:
+    """How a scan is found and read."""
+
+    modality: str | None = None
+    """What the CT+MR model is looking at."""
+    series: str | None = None
+    """Which series of a DICOM folder to read."""
+    image_key: str = "image"
+
+    @property
+    def expects_hu(self) -> bool:
+        return self.modality in (None, "CT_BODY")
+
+
+@dataclass(frozen=True)
+class OutputSettings:
+    """What is written, and where. The table of writers says which `outputs` and `ext` there are."""
+
+    path: Path = Path("prediction")
+    postfix: str = "seg"
+    ext: str = ".nii.gz"
+    dtype: str | None = None
+    """None keeps the labels' own type."""
+    separate_folder: bool = True
+    outputs: tuple[str, ...] = ()
+    """What to write beside the label map."""
+    log_file: Path | None = None
+
+    def __post_init__(self) -> None:
+        if re.search(r"[/\\]", self.postfix):
+            raise refusal("output_postfix", "part of a file name, without slashes", self.postfix)
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: ModelSettings = field(default_factory=ModelSettings)
+    scan: ScanSettings = field(default_factory=ScanSettings)
+    output: OutputSettings = field(default_factory=OutputSettings)
+
+    def __post_init__(self) -> None:
+        if not self.model.recipe.ctmr and not self.scan.expects_hu:
+            raise InputError(f"The CT model cannot segment {self.scan.modality}. Add configs/ctmr.yaml to config_file.")

@@ -1,0 +1,126 @@
+"""A PNG of the labels over the scan: three planes at one scale, with side markers and a legend."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from nibabel.affines import apply_affine
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+from ..common.atomic import replacing
+from ..volumes.volume import Volume
+from .structures import Structure
+
+_LONGEST_SIDE, _MARGIN, _LINE, _FONT_SIZE = 360, 24, 20, 14  # pixels
+_WINDOW_HU = (-200.0, 400.0)
+_OPACITY = 0.55
+_SAMPLES = 300  # voxels of each structure that place the planes
+
+
+class _Plane(NamedTuple):
+    title: str
+    across: int
+    """The RAS axis that falls from the picture's left to its right."""
+    down: int
+
+
+# As radiologists look at scans: from the feet, from the front, and from the patient's left.
+_PLANES = (_Plane("axial", 0, 1), _Plane("coronal", 0, 2), _Plane("sagittal", 1, 2))
+_SIDES = ("RL", "AP", "SI")
+
+
+def write_preview(
+    labels: NDArray[Any], volume: Volume, structures: Sequence[Structure], path: Path, hu: bool = True
+) -> None:
+    """The planes are the patient's own, however the scan is stored. Each cuts as many structures as it can."""
+    corners = apply_affine(volume.affine, list(itertools.product(*((-0.5, size - 0.5) for size in labels.shape))))
+    low, high = corners.min(axis=0), corners.max(axis=0)
+    pixel_mm = (high - low).max() / _LONGEST_SIDE
+    sizes = np.maximum(np.rint((high - low) / pixel_mm).astype(int), 1)
+    window = _WINDOW_HU if hu else np.percentile(volume.voxels[::2, ::2, ::2], [1, 99]).tolist()
+    palette = np.zeros((max((structure.class_id for structure in structures), default=0) + 1, 3))
+    for structure in structures:
+        palette[structure.class_id] = structure.colour
+
+    centre = _busiest_point(labels, volume.affine, structures)
+    panels, shown = [], set()
+    for plane in _PLANES:
+        points = np.tile(centre, (sizes[plane.down], sizes[plane.across], 1))
+        points[..., plane.across] = high[plane.across] - (np.arange(sizes[plane.across]) + 0.5) * pixel_mm
+        points[..., plane.down] = high[plane.down] - (np.arange(sizes[plane.down])[:, None] + 0.5) * pixel_mm
+        values, ids = _sample(labels, volume, points)
+        panels.append(_overlay(np.interp(values, window, (0, 255)), ids, palette))
+        shown |= set(np.unique(ids).tolist())
+
+    visible = [structure for structure in structures if structure.class_id in shown]
+    caption = f"In these planes: {len(visible)} of {len(structures)} structures"
+    picture = _compose(panels, visible, caption if structures else "The result is empty: no structure was found")
+    with replacing(path) as temporary:
+        picture.save(temporary, "PNG")
+
+
+def _busiest_point(labels: NDArray[Any], affine: NDArray[np.float64], structures: Sequence[Structure]) -> NDArray[Any]:
+    """Per RAS axis, the position of a labelled voxel near the middle of many structures; large ones count for more."""
+    if not structures:
+        return np.asarray(apply_affine(affine, np.array(labels.shape) // 2))
+    clouds = []
+    for structure in structures:
+        indices = np.argwhere(structure.class_id == labels[structure.box].T)[:: structure.voxels // _SAMPLES + 1, ::-1]
+        clouds.append(apply_affine(affine, indices + np.array([span.start for span in structure.box])))
+    candidates = np.concatenate(clouds)
+    scores = np.zeros_like(candidates)
+    for structure, cloud in zip(structures, clouds, strict=True):
+        distances = (candidates - cloud.mean(axis=0)) / (2 * cloud.std(axis=0) + 1)
+        scores += math.log1p(structure.voxels) * np.maximum(1 - distances**2, 0)
+    return np.asarray(candidates[scores.argmax(axis=0), range(3)])
+
+
+def _sample(labels: NDArray[Any], volume: Volume, points: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The scan's value and the label nearest to each of (H, W, 3) RAS points. Outside the scan: -inf and 0."""
+    indices = np.floor(apply_affine(np.linalg.inv(volume.affine), points) + 0.5).astype(np.intp)
+    inside = ((indices >= 0) & (indices < labels.shape)).all(axis=-1)
+    where = tuple(np.moveaxis(indices * inside[..., None], -1, 0))
+    return np.where(inside, volume.voxels[where], -np.inf), np.where(inside, labels[where], 0)
+
+
+def _overlay(grey: NDArray[Any], ids: NDArray[Any], palette: NDArray[Any]) -> Image.Image:
+    """Tint each structure, and draw its outline in the legend's full colour."""
+    around = np.pad(ids, 1, mode="edge")
+    neighbours = (around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:])
+    outline = np.any([ids != neighbour for neighbour in neighbours], axis=0)
+    opacity = np.where(ids == 0, 0, np.where(outline, 1, _OPACITY))[..., None]
+    return Image.fromarray(np.rint(grey[..., None] * (1 - opacity) + palette[ids] * opacity).astype(np.uint8))
+
+
+def _compose(panels: Sequence[Image.Image], legend: Sequence[Structure], caption: str) -> Image.Image:
+    font = ImageFont.load_default(_FONT_SIZE)
+    column = math.ceil(max((font.getlength(structure.name) for structure in legend), default=0)) + 2 * _LINE
+    width = max(sum(panel.width + 2 * _MARGIN for panel in panels), _LONGEST_SIDE + _MARGIN, column + _MARGIN)
+    columns = (width - _MARGIN) // column
+    rows = math.ceil(len(legend) / columns)
+    tallest = max(panel.height for panel in panels)
+    legend_top = tallest + 3 * _MARGIN
+    picture = Image.new("RGB", (width, legend_top + (rows + 2) * _LINE), (24, 24, 24))
+    draw = ImageDraw.Draw(picture)
+
+    left, gap = _MARGIN, _MARGIN / 2
+    for plane, panel in zip(_PLANES, panels, strict=True):
+        top = 2 * _MARGIN + (tallest - panel.height) // 2
+        picture.paste(panel, (left, top))
+        x, y = left + panel.width / 2, top + panel.height / 2
+        draw.text((x, gap), plane.title, "silver", font, anchor="mm")
+        places = ((left - gap, y), (left + panel.width + gap, y), (x, top - gap), (x, top + panel.height + gap))
+        for place, side in zip(places, _SIDES[plane.across] + _SIDES[plane.down], strict=True):
+            draw.text(place, side, "yellow", font, anchor="mm")
+        left += panel.width + 2 * _MARGIN
+
+    draw.text((_MARGIN, legend_top + _LINE / 2), caption, "silver", font, anchor="lm")
+    for index, structure in enumerate(legend):
+        x, y = _MARGIN + index // rows * column, legend_top + (index % rows + 1.5) * _LINE
+        draw.rectangle((x, y - 6, x + 12, y + 6), structure.colour)
+        draw.text((x + _LINE, y), structure.name, "white", font, anchor="lm")
+    return picture

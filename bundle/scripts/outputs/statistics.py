@@ -1,0 +1,82 @@
+"""Volume and density per structure: JSON and CSV for one scan, and one table for a cohort."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..common.atomic import replacing
+from ..common.errors import InputError
+from ..volumes.volume import Volume
+from .structures import Structure
+
+_VERSION = 1
+_COLUMNS = ("scan", "class_id", "name", "voxels", "volume_ml", "mean_hu", "std_hu", "touches_edge")
+_PLAINLY_TEXT = re.compile(r"[^\W\d]|/|\.\./")
+_WORDS_WITH_A_VALUE = re.compile(r"(?i)true|false|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\d ,./-]+")
+
+
+def measure(structures: Sequence[Structure], volume: Volume, names: Mapping[int, str], hu: bool) -> dict[str, Any]:
+    """A scan's statistics document. A class in `names` that was not found has 0 voxels and no density."""
+    voxel_mm3 = abs(float(np.linalg.det(volume.affine[:3, :3])))
+    found = {structure.class_id: structure for structure in structures}
+    rows = []
+    for class_id in sorted({*names, *found} - {0}):
+        structure = found.get(class_id)
+        voxels = structure.voxels if structure else 0
+        rows.append(
+            {
+                "class_id": int(class_id),
+                "name": structure.name if structure else names[class_id],
+                "voxels": voxels,
+                "volume_ml": round(voxels * voxel_mm3 / 1000, 9),
+                "mean_hu": round(structure.mean, 6) if structure and hu else None,
+                "std_hu": round(structure.std, 6) if structure and hu else None,
+                "touches_edge": structure is not None and _touches_edge(structure, volume),
+            }
+        )
+    return {"version": _VERSION, "scan": str(volume), "structures": rows}
+
+
+def write_table(documents: Iterable[Mapping[str, Any]], path: Path) -> None:
+    """One CSV row per scan and structure. The byte order mark makes Excel read the names as UTF-8."""
+    with (
+        replacing(path) as temporary,
+        temporary.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
+    ):
+        table = csv.DictWriter(file, _COLUMNS, quoting=csv.QUOTE_NONNUMERIC)
+        table.writeheader()
+        for document in documents:
+            for row in document["structures"]:
+                table.writerow(row | {"scan": _as_text(document["scan"]), "name": _as_text(row["name"])})
+
+
+def write_cohort_table(sources: Iterable[Path], path: Path) -> None:
+    """Join the scans' statistics JSON files, in the order given, into one CSV table."""
+    write_table([_load(source) for source in sources], path)
+
+
+def _load(path: Path) -> dict[str, Any]:
+    remedy = "Segment that scan again with statistics among the outputs."
+    try:
+        document: dict[str, Any] = json.loads(path.read_bytes())
+        if document["version"] != _VERSION:
+            raise InputError(f"{path} has version {document['version']} of the statistics, not {_VERSION}. {remedy}")
+        rows = [{column: row[column] for column in _COLUMNS[1:]} for row in document["structures"]]
+        return {"scan": document["scan"], "structures": rows}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"Cannot read the statistics in {path}: {error!r}. {remedy}") from error
+
+
+def _touches_edge(structure: Structure, volume: Volume) -> bool:
+    sides = zip(structure.box, volume.voxels.shape, strict=True)
+    return any(span.start == 0 or span.stop == size for span, size in sides)
+
+
+def _as_text(cell: str) -> str:
+    """An apostrophe stops a spreadsheet from taking a name for a formula, a number or a date, quoted or not."""
+    return cell if _PLAINLY_TEXT.match(cell) and not _WORDS_WITH_A_VALUE.fullmatch(cell) else f"'{cell}"

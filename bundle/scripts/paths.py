@@ -1,9 +1,0 @@
-"""Where the bundle's own files lie."""
-
-from pathlib import Path
-
-_BUNDLE = Path(__file__).parents[1]
-CONFIGS = _BUNDLE / "configs"
-DEMO_CHECKPOINT = _BUNDLE / "models" / "demo.pt"
-INSTALLED = not __name__.startswith("scripts.")
-"""False when the code runs from the bundle's folder, as `python -m scripts.infer`."""

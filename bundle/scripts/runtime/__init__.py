@@ -1,0 +1,1 @@
+"""The loaded model, and a scan's way through it."""

@@ -1,0 +1,69 @@
+import hashlib
+
+import pytest
+import torch
+from vista3d_trt import Vista3dError, __version__
+from vista3d_trt.scripts.common import identity
+from vista3d_trt.scripts.outputs.record import describe_input
+from vista3d_trt.scripts.runtime import results
+
+from tests.networks import save_scan
+from tests.verbs import SHAPE, json_in, small_model
+
+
+@pytest.fixture
+def scan(tmp_path):
+    return save_scan(tmp_path / "ct.nii.gz", SHAPE)
+
+
+def test_the_record_says_how_the_result_was_made(tmp_path, scan):
+    label_map = small_model(tmp_path, outputs="itksnap").infer_everything(scan, "[liver,hepatic tumor]")
+    record = json_in(label_map.with_name("ct_seg.json"))
+    assert record["format_version"] == 1
+    assert record["input"]["path"] == str(scan)
+    assert record["input"]["sha256"] == hashlib.sha256(scan.read_bytes()).hexdigest()
+    assert record["weights"]["sha256"] == hashlib.sha256((tmp_path / "small.pt").read_bytes()).hexdigest()
+    assert (record["settings"]["classes"], record["settings"]["patch_size"]) == ([1, 26], [16, 16, 16])
+    assert record["backend"] == "PyTorch on cpu, FP32"
+    assert (record["versions"]["vista3d-trt"], record["versions"]["torch"]) == (__version__, torch.__version__)
+    assert "hide each other" in record["warnings"][0]
+    assert record["seconds"].keys() == {"read", "prepare", "windows", "restore", "write"}
+    assert record["files"].keys() == {"ct_seg.nii.gz", "ct_itksnap.txt"}
+
+
+def test_a_run_that_fails_while_writing_leaves_no_record(tmp_path, scan, monkeypatch):
+    def full_disk(*_, **__):
+        raise Vista3dError("No space left")
+
+    model = small_model(tmp_path)
+    record = model.infer_everything(scan).with_name("ct_seg.json")
+    monkeypatch.setattr(results, "write_outputs", full_disk)
+    with pytest.raises(Vista3dError, match="No space left"):
+        model.infer_everything(scan, "liver")
+    assert not record.exists()
+
+
+def test_somebody_elses_json_is_not_overwritten(tmp_path, scan):
+    sidecar = tmp_path / "out/ct/ct_seg.json"
+    sidecar.parent.mkdir(parents=True)
+    sidecar.write_text('{"Modality": "CT"}')
+    with pytest.raises(Vista3dError, match="in the way"):
+        small_model(tmp_path).infer_everything(scan)
+    assert json_in(sidecar) == {"Modality": "CT"}
+
+
+def test_a_scan_that_changed_after_it_was_read_gets_no_hash(scan):
+    stamp = identity.stamp(scan)
+    scan.write_bytes(b"another patient")
+    assert describe_input(scan, stamp)["sha256"] is None
+
+
+@pytest.mark.parametrize("name", ["folder", "folder/ct.nhdr"])
+def test_a_scan_in_several_files_changes_with_any_of_them(tmp_path, name):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/ct.nhdr").write_text("NRRD0004\r\ndata file: voxels.raw\r\n")
+    (tmp_path / "folder/voxels.raw").write_bytes(b"one")
+    stamp, digest = identity.stamp(tmp_path / name), identity.sha256(tmp_path / name)
+    (tmp_path / "folder/voxels.raw").write_bytes(b"other")
+    assert identity.stamp(tmp_path / name) != stamp
+    assert identity.sha256(tmp_path / name) != digest

@@ -45,9 +45,9 @@ def test_every_name_finds_its_own_class():
     ("value", "message"),
     [
         ("livr", "no class 'livr'. The nearest are: liver"),
-        ("kidney_left", "nearest are: left kidney"),
+        ("kidny_left", "nearest are: left kidney"),
         ("[1,18]", r"not trained on rectum \(18\). Give it with points"),
-        ("left lung", "ctmr.yaml"),
+        ("left atrium", "ctmr.yaml"),
         (400, "not trained on id 400"),
         (0, "from 1 to 511"),
         ("1 3", "must be a number"),

@@ -17,6 +17,34 @@ GROUPS: Mapping[int, tuple[int, ...]] = {
     20: LUNG_LOBES,
     21: (*range(33, 57), *range(63, 98), 114, 120, 122, 127),
 }
+NAMED_GROUPS: Mapping[str, tuple[int, ...]] = {
+    "kidneys": GROUPS[2],
+    "adrenal glands": (8, 9),
+    "lungs": LUNG_LOBES,
+    "left lung": LUNG_LOBES[:2],
+    "right lung": LUNG_LOBES[2:],
+    "bones": GROUPS[21],
+    "vertebrae": (*range(33, 57), 127),
+    "cervical vertebrae": (*range(50, 57),),
+    "thoracic vertebrae": (*range(38, 50),),
+    "lumbar vertebrae": (*range(33, 38),),
+    "ribs": (*range(63, 87),),
+    "left ribs": (*range(63, 75),),
+    "right ribs": (*range(75, 87),),
+    "muscles": (*range(98, 108),),
+    "liver tumor": (26,),  # TotalSegmentator's name, which the table gives to a deprecated id.
+}
+"""Groups that have no id. Where a model is trained on a class of the same name, that class is meant."""
+# TotalSegmentator's names differ from the table's in the order of their words, or else stand here.
+_SYNONYMS = {
+    "urinary bladder": 15,
+    "liver vessels": 25,
+    "heart atrium left": 149,
+    "heart ventricle left": 151,
+    "heart ventricle right": 152,
+    "heart atrium right": 153,
+    "heart myocardium": 154,
+}
 EVERYTHING: Mapping[str, tuple[int, ...]] = {
     "CT_BODY": tuple(sorted(set(range(1, 128)) - {2, 16, 18, 20, 21, *range(23, 28)})),
     "MRI_BODY": (1, *range(3, 16), 17, 19, 22, *range(58, 63), *range(87, 108), 115, 118, 121, 134, 135, 136, 146),
@@ -63,32 +91,43 @@ def is_trained(class_id: int, ctmr: bool) -> bool:
 
 
 def find_class(name: str) -> int | None:
-    """The id of a name, whatever its letter case, spaces, underscores and hyphens."""
-    return _ids_by_spelling().get(_spelling(name))
+    """The id of a name, whatever its letter case, spaces, underscores and hyphens, and the order of its words."""
+    return _ids_by_spelling().get(_spelling(name)) or _ids_by_spelling().get(_any_order(name))
+
+
+def find_group(name: str, ctmr: bool) -> tuple[int, ...]:
+    """The members of the group without an id that this name stands for, if any."""
+    if is_trained(find_class(name) or 0, ctmr):
+        return ()
+    return next((ids for group, ids in NAMED_GROUPS.items() if _any_order(group) == _any_order(name)), ())
 
 
 def search_classes(query: str, ctmr: bool) -> dict[int, str]:
-    """The class with this id, or else those whose name holds every word of the query. Finding none is an error."""
+    """The class with this id, or those whose name holds every word, or else what the name stands for in a prompt."""
     table = model_classes(ctmr)
     if query.strip().isdecimal():
-        found = [int(query)] if int(query) in table else []
+        found = [int(query)]
     else:
         found = [class_id for class_id, name in table.items() if all(word in _spelling(name) for word in _words(query))]
-    if not found:
-        raise InputError(f"No class matches {query!r}. The nearest are: {', '.join(nearest_classes(query, ctmr))}.")
+        found = found or [*(find_group(query, ctmr) or [find_class(query) or 0])]
+    if found[0] not in table:
+        raise InputError(f"No class matches {query!r}.{suggest_classes(query, ctmr)}")
     return {class_id: table[class_id] for class_id in found}
 
 
-def nearest_classes(name: str, ctmr: bool) -> list[str]:
-    """Up to three names like this one. The order of words does not count, so `kidney_left` finds `left kidney`."""
-    table = {" ".join(sorted(_words(known))): known for known in model_classes(ctmr).values()}
-    close = difflib.get_close_matches(" ".join(sorted(_words(name))), table, n=3, cutoff=0)
-    return [table[words] for words in close]
+def suggest_classes(name: str, ctmr: bool) -> str:
+    """A sentence, after a space, with up to three names that are spelt much like this one. Empty if there is none."""
+    table = model_classes(ctmr)
+    known = [*table.values(), *NAMED_GROUPS, *(synonym for synonym, class_id in _SYNONYMS.items() if class_id in table)]
+    spellings = {_any_order(candidate): candidate for candidate in known}
+    close = difflib.get_close_matches(_any_order(name), spellings, n=3, cutoff=0.7)
+    return f" The nearest are: {', '.join(spellings[words] for words in close)}." if close else ""
 
 
 @cache
 def _ids_by_spelling() -> dict[str, int]:
-    return {_spelling(name): class_id for class_id, name in class_names().items()}
+    ids = _SYNONYMS | {name: class_id for class_id, name in class_names().items()}
+    return {spell(name): class_id for spell in (_any_order, _spelling) for name, class_id in ids.items()}
 
 
 def _words(name: str) -> list[str]:
@@ -97,3 +136,7 @@ def _words(name: str) -> list[str]:
 
 def _spelling(name: str) -> str:
     return "".join(_words(name))
+
+
+def _any_order(name: str) -> str:
+    return " ".join(sorted(_words(name)))

@@ -56,7 +56,8 @@ def class_prompt(label_prompt: object, ctmr: bool = False, modality: str | None 
         everything = classes.EVERYTHING[modality or "CT_BODY"]
         return Prompt(everything, names=tuple(map(classes.class_name, everything)))
 
-    asked = _class_ids("label_prompt", label_prompt, ctmr)
+    groups = (classes.find_group(str(item), ctmr) or (item,) for item in values.items(label_prompt))
+    asked = _class_ids("label_prompt", [item for group in groups for item in group], ctmr)
     ids = tuple(dict.fromkeys(member for class_id in asked for member in classes.GROUPS.get(class_id, (class_id,))))
     for class_id in ids:
         if not classes.is_trained(class_id, ctmr):
@@ -65,7 +66,7 @@ def class_prompt(label_prompt: object, ctmr: bool = False, modality: str | None 
                 remedy = " Give it with points, or use the CT+MR model: configs/ctmr.yaml."
             raise InputError(
                 f"label_prompt: the model is not trained on {_describe(class_id)}.{remedy} "
-                "The verb `classes` lists what it knows."
+                "`vista3d classes` lists what it knows."
             )
     return Prompt(ids, names=tuple(map(classes.class_name, ids)), warnings=_hidden_classes(ids))
 
@@ -130,7 +131,8 @@ def _points(point: object) -> tuple[tuple[float, float, float], ...]:
 def _one_class(name: str, value: object) -> int | None:
     if values.is_unset(value):
         return None
-    first, *others = _class_ids(name, value, ctmr=False)
+    named = classes.find_class(str(value)) is None and classes.find_group(str(value), ctmr=False)
+    first, *others = named or _class_ids(name, value, ctmr=False)
     if others or first in classes.GROUPS:
         raise InputError(f"Clicks mark one object, so {name} must be one class and not a group or a list: {value}.")
     return first
@@ -141,10 +143,8 @@ def _class_ids(name: str, value: object, ctmr: bool) -> list[int]:
     for item in values.items(value):
         if isinstance(item, str) and any(letter.isalpha() for letter in item):
             if (class_id := classes.find_class(item)) is None:
-                raise InputError(
-                    f"{name}: there is no class {item!r}. The nearest are: "
-                    f"{', '.join(classes.nearest_classes(item, ctmr))}. The verb `classes` lists them all."
-                )
+                hint = classes.suggest_classes(item, ctmr)
+                raise InputError(f"There is no class {item!r}.{hint} `vista3d classes` lists them all.")
         elif not 1 <= (class_id := values.integer(name, item)) <= classes.LAST_EMBEDDING:
             raise values.refusal(name, f"class names, or ids from 1 to {classes.LAST_EMBEDDING}", item)
         ids.append(class_id)

@@ -1,0 +1,42 @@
+"""`cohort/` was written by the first release, 4bfc96c, with the words of COMMAND and the demo's weights."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import pytest
+from vista3d_trt.scripts.cli import run
+from vista3d_trt.scripts.common.paths import DEMO_CHECKPOINT
+
+from tests.verbs import json_in
+
+COMMAND = [
+    *("--model", "vista3d_demo", "--infer#ckpt_name", str(DEMO_CHECKPOINT), "--trt", "false", "--device", "cpu"),
+    *("--patch_size", "32", "--overlap", "0.25", "--resample_to_spacing", "3", "--infer#log_output_file", "null"),
+    *("--infer#output_path", "out", "--outputs", "statistics,masks"),
+    *("-", "batch_infer_everything", "--input_dir", "scans", "--label_prompt", "liver,spleen"),
+]
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    """Like a clone, the copy has new times."""
+    copy = shutil.copytree(Path(__file__).with_name("cohort"), tmp_path / "copy", copy_function=shutil.copy)
+    monkeypatch.chdir(copy)
+
+
+def results():
+    return {path: path.read_bytes() for path in Path("out").glob("site_*/**/*") if path.is_file()}
+
+
+def table():
+    with Path("out/statistics.csv").open(encoding="utf-8-sig") as file:
+        return [list(row.values())[1:8] for row in csv.DictReader(file)]
+
+
+def test_the_releases_cohort_is_skipped_and_left_as_it_is():
+    before, numbers = results(), table()
+    assert run(COMMAND) == 0
+    assert [row["outcome"] for row in json_in(Path("out/summary.json"))["scans"]] == ["skipped"] * 2
+    assert (results(), table()) == (before, numbers)
+    assert len(numbers) == 4

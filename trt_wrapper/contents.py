@@ -4,10 +4,8 @@ import copy
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from enum import Enum
-from itertools import chain
-from operator import attrgetter, is_
 from types import MethodType, SimpleNamespace
 from typing import Any
 
@@ -18,7 +16,6 @@ from .errors import LastingError, summarise
 
 #: The entries of a module's `__dict__` that cannot affect an inference call that has no forward hooks.
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
-_version = attrgetter("_version")
 
 
 class Contents:
@@ -64,42 +61,6 @@ def _has_plain_attributes(value: Any) -> bool:
         return False
     package = type(value).__module__.partition(".")[0]
     return isinstance(value, SimpleNamespace | Namespace) or package not in {*sys.stdlib_module_names, "torch"}
-
-
-class Watch:
-    """A snapshot of a module. `changed` runs on every call, so all its loops are inside C."""
-
-    def __init__(self, module: nn.Module) -> None:
-        contents = Contents(module)
-        hooks = [table for part in contents.modules for table in (part._forward_hooks, part._forward_pre_hooks)]
-        self.training = any(part.training for part in contents.modules)
-        self.hooked = any(hooks)
-        self.tensors = contents.tensors
-        own = {id(t) for part in contents.modules for t in (vars(part), part._parameters, part._buffers, part._modules)}
-        keyed = [table for table in contents.dicts if id(table) not in own]
-        containers: list[Collection[Any]] = [
-            *(table.values() for table in contents.dicts),
-            *keyed,
-            *contents.collections,
-        ]
-        self._views = [container for container in containers if container]
-        self._empty = [container for container in containers + hooks if not container]
-        self._hooks = [table for table in hooks if table]
-        self._values = list(chain.from_iterable(self._views))
-        self._dense = [
-            tensor for tensor in self.tensors if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
-        ]
-        self._counted = [tensor for tensor in self._dense if not tensor.is_inference()]
-        self._memory = [tensor.untyped_storage() for tensor in self._dense]  # held, so that no address is reused
-        self._marks = self._mark()
-
-    def _mark(self) -> tuple[list[int], list[int], list[int], bool]:
-        sizes = list(map(len, self._views + self._hooks))
-        addresses = list(map(torch.Tensor.data_ptr, self._dense))
-        return sizes, addresses, list(map(_version, self._counted)), any(self._empty)
-
-    def changed(self) -> bool:
-        return self._mark() != self._marks or not all(map(is_, chain.from_iterable(self._views), self._values))
 
 
 def replicate(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:

@@ -15,13 +15,13 @@ from torch import nn
 
 from .backends import BACKENDS
 from .calls import Call, tensors_in
-from .contents import Watch
 from .engine import Engine, obtain
 from .errors import EngineError, InputOverflowError, LastingError, StatefulError, summarise
 from .fallback import Fallback
 from .fingerprint import fingerprint
 from .options import Options
 from .records import Status
+from .watch import Watch
 
 log = logging.getLogger("trt_wrapper")
 RETRY_SECONDS = 60  # how long PyTorch serves after a failure that may pass, such as a lack of memory
@@ -81,6 +81,10 @@ class Dispatcher:
             self._watch = self._stateful = None
             self.fallback.reset()
 
+    def doubt(self) -> None:
+        if watch := self._watch:
+            watch.doubt()
+
     def status(self, name: str) -> Status:
         reason = self._reason
         engines = tuple(engine.status for engine in list(self._engines.values()) if isinstance(engine, Engine))
@@ -119,6 +123,7 @@ class Dispatcher:
         if self.module.training or watch is None or watch.training:
             raise EngineError("The module, or a part of it, is in training mode. Call .eval() on it.")
         if torch.is_grad_enabled() and any(t.requires_grad for t in watch.tensors + tensors_in(args, kwargs)):
+            watch.doubt()
             raise EngineError("The call needs gradients. Make it under torch.no_grad() or torch.inference_mode().")
         if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             raise EngineError("torch.jit.trace cannot record an engine. Trace the module itself.")
@@ -132,8 +137,9 @@ class Dispatcher:
             start = time.perf_counter()
             BACKENDS[self.options.backend].require(call.device)
             ranges = call.ranges(self._ranges)
-            self._drop_stale_engines()
             signature = call.describe(ranges), call.device
+            if not self._fresh or not isinstance(self._engines.get(signature), Engine):
+                self._drop_stale_engines()  # an engine is filed under the weights as they are, whatever was noticed
             engine = self._engines.get(signature)
             if engine is None and len(self._engines) >= self.options.max_engines:
                 raise EngineError(
@@ -157,8 +163,6 @@ class Dispatcher:
             return engine
 
     def _drop_stale_engines(self) -> None:
-        if self._fresh:
-            return
         try:
             digest = fingerprint(self.module)
         except (RuntimeError, ValueError, TypeError) as error:
@@ -166,7 +170,7 @@ class Dispatcher:
                 f"The module's weights cannot be read ({summarise(error)}). Give it ordinary, initialised tensors."
             ) from error
         if digest != self._digest:
-            self._engines = {}
+            self._engines, self._routes = {}, {}
         self._digest, self._fresh = digest, True
 
     def _attempt(self, get: Callable[[], Engine]) -> Engine | _Refusal:

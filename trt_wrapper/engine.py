@@ -107,7 +107,7 @@ def obtain(
         with store.lock(key):
             engine = _load(store, key, call, options)  # another process may have built it meanwhile
             if engine is None:
-                built = _build(store, key, module, call, ranges, options)
+                built = _build(store, key, digest, module, call, ranges, options)
         building = time.perf_counter() - began - (engine.load_seconds if engine else 0)
     if engine is None:
         assert built is not None
@@ -136,8 +136,19 @@ def _load(store: Cache, key: str, call: Call, options: Options) -> Engine | None
         return None
 
 
+def _require_unchanged(module: nn.Module, digest: str) -> None:
+    if fingerprint(module) != digest:
+        raise EngineError("The module changed while its engine was being built. Call it again.")
+
+
 def _build(
-    store: Cache, key: str, module: nn.Module, call: Call, ranges: Mapping[int, ShapeRange], options: Options
+    store: Cache,
+    key: str,
+    digest: str,
+    module: nn.Module,
+    call: Call,
+    ranges: Mapping[int, ShapeRange],
+    options: Options,
 ) -> tuple[Entry, memoryview]:
     failed = store.read(f"{key}.failed")
     if failed and options.timeout <= failed.header["timeout"]:
@@ -160,8 +171,10 @@ def _build(
         log.info("Building a %(precision)s engine for %(module)s with %(library)s. Later runs will reuse it.", label)
         built = build(module, call, expected, ranges, options, timings.payload if timings else None)
     except LastingError as error:
+        _require_unchanged(module, digest)
         store.write(f"{key}.failed", label | {"failure": str(error), "timeout": options.timeout})
         raise
+    _require_unchanged(module, digest)
     for name, payload in ((f"{key}.kernels", built.kernels), (timings_name, built.timings)):
         if payload:
             store.write(name, {"library": label["library"]}, payload)

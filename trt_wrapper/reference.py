@@ -11,9 +11,10 @@ from torch import nn
 
 from . import results
 from .calls import Call
-from .contents import Watch, replicate
+from .contents import replicate
 from .errors import InputOverflowError, LastingError, StatefulError
 from .options import PRECISIONS, Options
+from .watch import Watch
 
 _thread = threading.local()
 

@@ -60,6 +60,8 @@ class TRTWrapper(nn.Module):
         self._trt_dispatcher.refresh()
 
     def train(self, mode: bool = True) -> Self:
+        if mode:
+            self._trt_dispatcher.doubt()
         self._trt_module.train(mode)
         return self
 

@@ -1,5 +1,6 @@
 """An engine never answers for another module, call or library."""
 
+import copy
 import inspect
 import random
 from types import SimpleNamespace
@@ -9,17 +10,33 @@ import pytest
 import torch
 from torch import nn
 
-from trt_wrapper import EngineError, TRTWrapper, engine
+from trt_wrapper import EngineError, TRTWrapper, build, engine
 from trt_wrapper.backends import onnxruntime
 from trt_wrapper.calls import Call
-from trt_wrapper.contents import Watch
 from trt_wrapper.fingerprint import fingerprint
 from trt_wrapper.options import Options
+from trt_wrapper.watch import Watch
 
 from .conftest import close, record
 from .networks import SmallNet, small_net
 
+
+def step(kind, module, **options):
+    for weight in module.parameters():
+        weight.grad = torch.ones_like(weight)
+    kind(module.parameters(), lr=0.5, **options).step()
+
+
 EDITS = {
+    "fused Adam": lambda m: step(torch.optim.Adam, m, fused=True),
+    "fused AdamW": lambda m: step(torch.optim.AdamW, m, fused=True),
+    "fused SGD": lambda m: step(torch.optim.SGD, m, fused=True),
+    "fused Adagrad": lambda m: step(torch.optim.Adagrad, m, fused=True),
+    "through .data": lambda m: m.linear.weight.data.lerp_(torch.ones(3, 4), 0.001),
+    "through NumPy": lambda m: m.offset.numpy().fill(2),
+    "running statistics": lambda m: torch.batch_norm(
+        torch.randn(4, 3), None, None, m.offset, m.offset.clone(), True, 0.1, 1e-5, False
+    ),
     "in place": lambda m: m.linear.weight.mul_(2),
     "loaded": lambda m: m.load_state_dict(small_net(1).state_dict()),
     "assigned": lambda m: m.load_state_dict(small_net(1).to(m.offset.device).state_dict(), assign=True),
@@ -67,13 +84,54 @@ def test_changed_weights_are_served_from_the_next_call_on(warm):
     assert record(fast).from_cache
 
 
-def test_refresh_covers_an_edit_through_data(warm):
-    module, x = small_net(), warm.randn(2, 4)
-    fast = warm.wrap(module)
-    fast(x)
-    module.linear.weight.data.neg_()
+def large_net():
+    return nn.Embedding(100, 16).eval()
+
+
+def test_a_fused_step_is_noticed_however_little_it_changes_and_leaves_other_modules_alone():
+    module, frozen = large_net(), large_net().requires_grad_(False)
+    watches = Watch(module), Watch(frozen)
+    module.weight.grad = torch.zeros(100, 16)
+    module.weight.grad[20] = 1
+    torch.optim.SGD([module.weight, frozen.weight], fused=True).step()
+    assert [watch.changed() for watch in watches] == [True, False]
+
+
+def test_an_edit_in_inference_mode_is_noticed():
+    with torch.inference_mode():
+        watch = Watch(module := large_net())
+        module.weight.mul_(2)
+    assert watch.changed()
+
+
+def test_a_fused_step_and_an_average_kept_through_data_are_served_from_the_next_call_on(warm):
+    module, average, x = small_net(), small_net(), warm.randn(2, 4)
+    fast, fast_average = warm.wrap(module), warm.wrap(average)
+    close(fast(x), fast_average(x))
+    step(torch.optim.Adam, module, fused=True)
+    for kept, new in zip(average.parameters(), module.parameters(), strict=True):
+        kept.data.copy_(new)
+    close([fast(x), fast_average(x)], [module(x)] * 2)
+
+
+def test_an_edit_that_goes_unnoticed_never_enters_the_cache_under_the_old_key_and_refresh_covers_it(rig):
+    module, rows = large_net(), torch.tensor([20, 20], device=rig.device)
+    fast, old = rig.wrap(module), copy.deepcopy(module)
+    fast(rows[:1])
+    module.weight.data[20] = 7
+    close(fast(rows), module(rows))
+    close(rig.wrap(old)(rows), old(rows))
+    module.weight.data[20] = old.weight[20]
     fast.refresh()
-    close(fast(x), module(x))
+    close(fast(rows), old(rows))
+
+
+def test_weights_that_change_during_a_build_are_not_cached(rig, monkeypatch):
+    module, run = small_net(), build._run_child
+    monkeypatch.setattr(build, "_run_child", lambda *args: (module.offset.add_(1), run(*args))[1])
+    with pytest.raises(EngineError, match="changed while"):
+        rig.wrap(module)(rig.randn(2, 4))
+    assert not list(rig.cache.glob("*.engine"))
 
 
 def test_reloading_equal_weights_keeps_the_loaded_engine(warm):

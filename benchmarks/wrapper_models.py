@@ -10,8 +10,8 @@ import torch
 
 from trt_wrapper import EngineError, TRTWrapper, status
 from trt_wrapper.backends import BACKENDS
-from trt_wrapper.calls import tensors_in
-from trt_wrapper.reference import relative_error
+from trt_wrapper.calls.arguments import tensors_in
+from trt_wrapper.modules.reference import relative_error
 
 from .models import CASES, make_case
 from .timer import milliseconds

@@ -1,7 +1,7 @@
 """Run any PyTorch module through lazily built, cached and checked TensorRT engines."""
 
 from .errors import EngineError
-from .records import EngineStatus, Status
+from .status import EngineStatus, Status
 from .wrapper import TRTWrapper, status, trt_wrap
 
 __all__ = ["EngineError", "EngineStatus", "Status", "TRTWrapper", "status", "trt_wrap"]

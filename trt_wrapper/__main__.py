@@ -12,7 +12,7 @@ import torch
 
 from . import EngineError, TRTWrapper
 from .backends import BACKENDS
-from .cache import Cache
+from .engines.cache import Cache
 
 
 def check() -> int:

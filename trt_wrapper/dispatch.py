@@ -14,14 +14,14 @@ import torch
 from torch import nn
 
 from .backends import BACKENDS
-from .calls import Call, tensors_in
-from .engine import Engine, obtain
+from .calls.arguments import Call, tensors_in
+from .engines.engine import Engine, obtain
 from .errors import EngineError, InputOverflowError, LastingError, StatefulError, summarise
-from .fallback import Fallback
-from .fingerprint import fingerprint
+from .modules.fallback import Fallback
+from .modules.fingerprint import fingerprint
+from .modules.watch import Watch
 from .options import Options
-from .records import Status
-from .watch import Watch
+from .status import Status
 
 log = logging.getLogger("trt_wrapper")
 RETRY_SECONDS = 60  # how long PyTorch serves after a failure that may pass, such as a lack of memory

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from .dispatch import Dispatcher
+from .modules.reference import is_probing
 from .options import Options
-from .records import Status
-from .reference import is_probing
+from .status import Status
 
 #: Tables that the wrapper shares with its module, so that both list the same names and the same tensors.
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_load_state_dict_post_hooks")

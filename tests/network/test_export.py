@@ -11,7 +11,8 @@ from vista3d_trt.scripts.network.rewrites import for_export
 
 from tests.networks import FULL, relative_error, shared_network
 from tests.trt_wrapper.test_models import ALSO_BUILD_WITH_RTX
-from trt_wrapper import TRTWrapper, build
+from trt_wrapper import TRTWrapper
+from trt_wrapper.engines import build
 
 
 def test_the_rewritten_network_survives_export(tmp_path):

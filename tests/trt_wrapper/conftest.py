@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from trt_wrapper import TRTWrapper, build, status
+from trt_wrapper import TRTWrapper, status
+from trt_wrapper.engines import build
 
 from .networks import small_net
 

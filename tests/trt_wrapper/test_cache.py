@@ -12,7 +12,7 @@ from pathlib import Path
 import filelock
 import pytest
 
-from trt_wrapper.cache import Cache
+from trt_wrapper.engines.cache import Cache
 
 from .conftest import close, record
 from .networks import small_net
@@ -75,10 +75,10 @@ def test_a_build_killed_while_writing_leaves_nothing_trusted_and_no_lock(rig):
 
 
 KILL_DURING_BUILD = """
-from trt_wrapper import build
+from trt_wrapper.engines import build
 build.CHILD = [sys.executable, "-c", '''
 import os, time
-from trt_wrapper import child
+from trt_wrapper.engines import child
 child._build_and_check = lambda folder: (os.kill(os.getppid(), 9), time.sleep(600))
 child.main()
 ''']

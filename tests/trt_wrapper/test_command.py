@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from trt_wrapper.__main__ import main
-from trt_wrapper.cache import Cache
+from trt_wrapper.engines.cache import Cache
 
 from .conftest import record
 from .networks import small_net

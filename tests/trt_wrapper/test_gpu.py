@@ -43,7 +43,7 @@ def test_tensorrt_keeps_its_compiled_kernels_or_timings_beside_the_engine(tmp_pa
 
 def test_a_dead_cuda_context_in_the_tensorrt_child_leaves_ours_alive(tmp_path, sabotage):
     sabotage(
-        "import torch; from trt_wrapper import child; from trt_wrapper.backends.tensorrt import Runner\n"
+        "import torch; from trt_wrapper.engines import child; from trt_wrapper.backends.tensorrt import Runner\n"
         "Runner.__call__ = lambda self, inputs: inputs[0][torch.tensor([10**6], device='cuda')].cpu()\n"
         "child.main()"
     )

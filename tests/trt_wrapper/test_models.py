@@ -8,15 +8,15 @@ from monai.networks.nets import vista3d132
 
 from benchmarks.models import VISTA3D_PARTS, make_case
 from trt_wrapper import status, trt_wrap
-from trt_wrapper.calls import tensors_in
-from trt_wrapper.reference import relative_error
+from trt_wrapper.calls.arguments import tensors_in
+from trt_wrapper.modules.reference import relative_error
 
 from .conftest import record
 
 #: With no GPU, TensorRT-RTX can still build each graph that ONNX Runtime goes on to run.
 ALSO_BUILD_WITH_RTX = """
 import os, pathlib, sys, torch
-from trt_wrapper import child
+from trt_wrapper.engines import child
 from trt_wrapper.backends import tensorrt
 os.environ.update(tensorrt.environment())
 folder = pathlib.Path(sys.argv[1])

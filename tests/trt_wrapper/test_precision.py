@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from trt_wrapper import TRTWrapper, reference
-from trt_wrapper.calls import Call
-from trt_wrapper.export import Flat, export
+from trt_wrapper import TRTWrapper
+from trt_wrapper.calls.arguments import Call
+from trt_wrapper.export.trace import Flat, export
+from trt_wrapper.modules import reference
 from trt_wrapper.options import Options
 
 from .conftest import close

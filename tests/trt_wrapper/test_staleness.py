@@ -10,12 +10,13 @@ import pytest
 import torch
 from torch import nn
 
-from trt_wrapper import EngineError, TRTWrapper, build, engine
+from trt_wrapper import EngineError, TRTWrapper
 from trt_wrapper.backends import onnxruntime
-from trt_wrapper.calls import Call
-from trt_wrapper.fingerprint import fingerprint
+from trt_wrapper.calls.arguments import Call
+from trt_wrapper.engines import build, engine
+from trt_wrapper.modules.fingerprint import fingerprint
+from trt_wrapper.modules.watch import Watch
 from trt_wrapper.options import Options
-from trt_wrapper.watch import Watch
 
 from .conftest import close, record
 from .networks import SmallNet, small_net

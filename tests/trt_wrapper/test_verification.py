@@ -8,8 +8,9 @@ import torch
 from onnxscript import opset20 as op
 from torch import nn
 
-from trt_wrapper import EngineError, TRTWrapper, build, dispatch
-from trt_wrapper.reference import relative_error
+from trt_wrapper import EngineError, TRTWrapper, dispatch
+from trt_wrapper.engines import build
+from trt_wrapper.modules.reference import relative_error
 
 from .conftest import close, record
 from .networks import Apply, small_net

@@ -19,14 +19,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .backends import BACKENDS
-from .calls import Call
-from .errors import EngineError, LastingError, summarise
-from .export import blame, export
-from .options import Options, ShapeRange
-from .reference import Reference
+from ..backends import BACKENDS
+from ..calls.arguments import Call
+from ..errors import EngineError, LastingError, summarise
+from ..export.trace import blame, export
+from ..modules.reference import Reference
+from ..options import Options, ShapeRange
 
-CHILD = [sys.executable, "-P", "-m", "trt_wrapper.child"]
+CHILD = [sys.executable, "-P", "-m", "trt_wrapper.engines.child"]
 _OUT_OF_MEMORY = re.compile(
     r"out ?of ?memory|MemoryAllocation|bad_alloc|ALLOC_FAILED|failed to allocate", re.IGNORECASE
 )
@@ -95,7 +95,7 @@ def mismatch(error: float, tolerance: float) -> str:
 
 def _run_child(folder: Path, options: Options) -> dict[str, Any]:
     """The child's verdict, with its log."""
-    paths = os.pathsep.join([*map(str, sys.path), str(Path(__file__).parents[1])])
+    paths = os.pathsep.join([*map(str, sys.path), str(Path(__file__).parents[2])])
     environment = os.environ | BACKENDS[options.backend].environment() | {"PYTHONPATH": paths}
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         gc.collect()

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .errors import LastingError, summarise
+from ..errors import LastingError, summarise
 
 #: The entries of a module's `__dict__` that cannot affect an inference call that has no forward hooks.
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}

@@ -13,16 +13,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import reference, results
-from .backends import BACKENDS
+from ..backends import BACKENDS
+from ..calls import results
+from ..calls.arguments import Call
+from ..errors import EngineError, LastingError, summarise
+from ..export.trace import require_fp16_range
+from ..modules import reference
+from ..modules.fingerprint import fingerprint
+from ..options import Options, ShapeRange
+from ..status import EngineStatus
 from .build import build, mismatch
 from .cache import Cache, Entry
-from .calls import Call
-from .errors import EngineError, LastingError, summarise
-from .export import require_fp16_range
-from .fingerprint import fingerprint
-from .options import Options, ShapeRange
-from .records import EngineStatus
 
 log = logging.getLogger("trt_wrapper")
 
@@ -78,7 +79,7 @@ class Engine:
 def _toolchain() -> str:
     """Whatever shapes a graph besides the module: the exporter's versions and this package's own source."""
     versions = [importlib.metadata.version(name) for name in ("onnx", "onnxscript")]
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
     return fingerprint(str(torch.__version__), torch.version.cuda, versions, sources)
 
 

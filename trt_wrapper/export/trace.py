@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import results
-from .calls import Call
-from .contents import replicate
-from .errors import EngineError, LastingError, summarise
-from .options import PRECISIONS, Options, ShapeRange
+from ..calls import results
+from ..calls.arguments import Call
+from ..errors import EngineError, LastingError, summarise
+from ..modules.contents import replicate
+from ..modules.reference import Reference, overflow_error, probing
+from ..options import PRECISIONS, Options, ShapeRange
 from .precision import MixedPrecision, convert_weight
-from .reference import Reference, overflow_error, probing
 
 _NODE_NAME = re.compile(r"(\w+)@([\w.]*)#\d+")
 _REMEDY = "Give an ONNX translation for it in `translations`, or pass descend=True to convert the rest."

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import results
-from .calls import Call
+from ..calls import results
+from ..calls.arguments import Call
+from ..errors import InputOverflowError, LastingError, StatefulError
+from ..options import PRECISIONS, Options
 from .contents import replicate
-from .errors import InputOverflowError, LastingError, StatefulError
-from .options import PRECISIONS, Options
 from .watch import Watch
 
 _thread = threading.local()

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import is_namedtuple_instance, tree_leaves, tree_map_only
 
-from .errors import EngineError
-from .options import ShapeRange
+from ..errors import EngineError
+from ..options import ShapeRange
 
 _CONSTANTS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, enum.Enum, type(...))
 

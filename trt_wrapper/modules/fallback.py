@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .calls import tensors_in
-from .options import Options
+from ..calls.arguments import tensors_in
+from ..options import Options
 from .reference import place, run_matching
 
 

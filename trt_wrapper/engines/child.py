@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from .backends import BACKENDS
-from .reference import relative_error
+from ..backends import BACKENDS
+from ..modules.reference import relative_error
 
 
 def _build_and_check(folder: Path) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .errors import LastingError, summarise
+from ..errors import LastingError, summarise
 
 
 class _Splitter(pickle.Pickler):

@@ -1,0 +1,1 @@
+"""Calls and their results, taken apart into tensors and everything else."""

@@ -76,7 +76,7 @@ class Product:
     def __init__(self, work: Work, output: Path, overlay: str | None = None, **overrides: Any) -> None:
         configs = [CONFIGS / "infer.yaml", *([CONFIGS / overlay] if overlay else [])]
         self.model = InferClass(configs, **work.settings(output, **overrides))
-        self.segmenter = self.model._session.model.segmenter()
+        self.segmenter = self.model._model.segmenter()
 
     @property
     def backend(self) -> str:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from vista3d_trt import Vista3dError
 from vista3d_trt.scripts.runtime import model as model_module
-from vista3d_trt.scripts.runtime import results
+from vista3d_trt.scripts.runtime import reading
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 
 from tests.networks import save_scan
@@ -21,8 +21,8 @@ def scan(tmp_path):
 
 @pytest.fixture
 def reads(monkeypatch):
-    paths, read_volume = [], results.read_volume
-    monkeypatch.setattr(results, "read_volume", lambda path, **more: paths.append(path) or read_volume(path, **more))
+    paths, read_volume = [], reading.read_volume
+    monkeypatch.setattr(reading, "read_volume", lambda path, **more: paths.append(path) or read_volume(path, **more))
     return paths
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import torch
-from vista3d_trt import InferClass
+from vista3d_trt import InferClass, Vista3d
+from vista3d_trt.scripts.common.paths import DEMO_CHECKPOINT
 
 from tests.networks import SMALL, fresh_network
 
@@ -50,3 +51,18 @@ def labels_in(path):
 
 def json_in(path):
     return json.loads(path.read_text())
+
+
+DEMO = {
+    "model": SMALL,
+    "infer#ckpt_name": DEMO_CHECKPOINT,
+    "trt": False,
+    "device": "cpu",
+    "patch_size": 32,
+    "overlap": 0.25,
+}
+
+
+def demo_model(**overrides):
+    """The demo's weights, which find the phantom's organs."""
+    return Vista3d(**DEMO | overrides)

@@ -2,16 +2,22 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .anatomy import classes
-from .anatomy.prompts import class_prompt, click_prompt
-from .common import values
+from .anatomy.prompts import Prompt, class_prompt, click_prompt
+from .common import logs, values
 from .config.load import load_settings
 
 if TYPE_CHECKING:
     import torch
+
+    from .outputs.result import Result
+    from .runtime.job import Kept
+    from .runtime.model import Model
 
 _Path = str | os.PathLike[str]
 _Classes = int | str | Sequence[int | str] | None
@@ -26,11 +32,13 @@ class InferClass:
     """
 
     def __init__(self, config_file: _Path | Sequence[_Path] | None = None, **overrides: Any) -> None:
-        from .runtime.session import Session
+        from .outputs.writers import check_settings
 
         self._settings = load_settings(config_file, overrides)
         self._vocabulary = self._settings.model.recipe.ctmr, self._settings.scan.modality
-        self._session = Session(self._settings)
+        check_settings(self._settings.output)
+        self._kept: Kept | None = None
+        self._seconds: Mapping[str, float] = {}
 
     def infer_everything(
         self, image_file: _Path | Mapping[str, _Path], label_prompt: _Classes = None, rank: int | None = None
@@ -41,9 +49,10 @@ class InferClass:
         """
         scan = values.scan_path(image_file, self._settings.scan.image_key)
         prompt = class_prompt(label_prompt, *self._vocabulary)
-        gpu = None if values.is_unset(rank) else values.index("rank", rank)
-        self._session.segment(scan, prompt, save=True, keep=False, rank=gpu)
-        return self._session.label_map_of(scan)
+        if not values.is_unset(rank):
+            self._model.use_gpu(values.index("rank", rank))
+        self.clear_cache()
+        return self._run(scan, prompt, save=True)[1]
 
     def infer(
         self,
@@ -63,10 +72,10 @@ class InferClass:
         """
         scan = values.scan_path(image_file, self._settings.scan.image_key)
         prompt = click_prompt(point, point_label, label_prompt, prompt_class, point_start, *self._vocabulary)
-        result = self._session.segment(scan, prompt, save=values.boolean("save_mask", save_mask), keep=True)
+        result, _ = self._run(scan, prompt, save=values.boolean("save_mask", save_mask), keep=True)
         import torch
 
-        return torch.from_numpy(result.labels)[None]
+        return torch.from_numpy(result.label_map.array())[None]
 
     def batch_infer_everything(
         self,
@@ -85,10 +94,10 @@ class InferClass:
         from .cohort.run import run_cohort
 
         prompt = class_prompt(label_prompt, *self._vocabulary)
-        self._session.forget()
-        with self._session.running():
+        self.clear_cache()
+        with self._logged():
             entries = list_cohort(datalist, basedir, input_dir, input_suffix, self._settings)
-            return run_cohort(entries, prompt, self._settings, self._session.model)
+            return run_cohort(entries, prompt, self._model)
 
     def classes(self, search: str | None = None) -> dict[int, str]:
         """The model's classes by id: all of them, or those whose name holds the words of `search`."""
@@ -96,23 +105,48 @@ class InferClass:
 
     def build_engines(self) -> None:
         """Build the TensorRT engines now, so that no scan waits for them. Fails if they cannot run."""
-        with self._session.running():
-            self._session.model.segmenter().build_engines()
+        with self._logged():
+            self._model.build_engines()
 
     def clear_cache(self) -> None:
         """Forget the scan and the mask that `infer` keeps."""
-        self._session.forget()
+        if self._kept is not None:
+            self._kept = None
+            self._model.forget()
 
     @property
     def backend(self) -> str:
         """What runs the network, with its device and precision. After a scan, it is what really ran."""
-        with self._session.running():
-            return self._session.model.segmenter().backend
+        with self._logged():
+            return self._model.backend
 
     @property
     def last_seconds(self) -> dict[str, float]:
         """Of the last single scan: read, prepare, windows, restore, write and total, and load if the model loaded."""
-        return dict(self._session.last_seconds)
+        return dict(self._seconds)
+
+    @cached_property
+    def _model(self) -> "Model":
+        from .runtime.model import Model
+
+        return Model(self._settings)
+
+    def _logged(self) -> AbstractContextManager[None]:
+        self._model.check()  # Before the log creates the weights' folder.
+        return logs.to_file(self._settings.output.log_file)
+
+    def _run(self, scan: Path, prompt: Prompt, save: bool, keep: bool = False) -> tuple["Result", Path]:
+        from .outputs.save import label_map_path
+        from .runtime.job import Job, Kept, check_job, run_reported
+        from .volumes.read import stem_of
+
+        label_map = label_map_path(self._settings.output, stem_of(scan))
+        check_job(job := Job(scan, prompt, label_map if save else None))
+        self._kept = self._kept or (Kept() if keep else None)
+        with self._logged():
+            result = run_reported(self._model, job, self._kept)
+        self._seconds = result.seconds
+        return result, label_map
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ from .common import values
 from .common.errors import InputError, Vista3dError
 from .common.paths import CONFIGS
 from .config.files import flatten, read_config
-from .config.layers import nearest_key
 from .infer import InferClass
 
 _INPUT_KEYS = ("image", "label_prompt", "points", "point_labels")
@@ -50,7 +49,7 @@ def _segment(settings: dict[str, Any], input_dict: Any, input_dir: Any, input_su
         raise values.refusal("input_dict", "like \"{'image': 'scan.nii.gz', 'label_prompt': [1]}\"", input_dict)
     for key in input_dict:
         if key not in _INPUT_KEYS:
-            raise InputError(f"Unknown key {key!r} in input_dict. Did you mean {nearest_key(key, _INPUT_KEYS)!r}?")
+            raise InputError(f"Unknown key {key!r} in input_dict.{values.suggestion(key, _INPUT_KEYS)}")
     label_prompt, points, point_labels = map(input_dict.get, _INPUT_KEYS[1:])
     model.infer(input_dict["image"], points, point_labels, label_prompt, save_mask=True)
 
@@ -69,4 +68,4 @@ def _refuse_unknown_flags(argv: list[str]) -> None:
     for word in argv:
         name = word.partition("=")[0][2:].replace("-", "_").replace("::", "#")
         if word.startswith("--") and name and name not in known and not name.startswith("rewrites"):
-            raise InputError(f"Unknown flag --{name}. Did you mean --{nearest_key(name, known)}?")
+            raise InputError(f"Unknown flag --{name}.{values.suggestion(name, known, '--{}')}")

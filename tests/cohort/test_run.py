@@ -1,13 +1,16 @@
 import csv
 import shutil
+import signal
 import subprocess
 import sys
+import threading
+import time
 import weakref
 
 import numpy as np
 import pytest
 from vista3d_trt import Vista3dError
-from vista3d_trt.scripts.runtime import results
+from vista3d_trt.scripts.runtime import reading
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 
 from tests.networks import save_scan
@@ -82,26 +85,31 @@ def test_other_weights_under_the_same_name_redo_the_cohort(tmp_path, scans):
 
 
 def test_ctrl_c_keeps_what_is_finished_and_a_rerun_does_the_rest(tmp_path, scans, monkeypatch):
-    label = Segmenter.label
+    label, first = Segmenter.label, threading.Lock()
 
-    def interrupted(self, scan, *more):
-        if scan.volume.source.path.parent.name == "b":
-            raise KeyboardInterrupt
-        return label(self, scan, *more)
+    def interrupted(self, scan, class_ids, progress):
+        if not first.acquire(blocking=False):
+            progress(0, 1)  # A scan that comes after the interrupt ends here.
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            while True:
+                progress(0, 1)
+                time.sleep(0.01)
+        return label(self, scan, class_ids, progress)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Segmenter, "label", interrupted)
         run(scans)
-    assert outcomes(scans) == ["done", "not run", "not run"]
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"a", "summary.json"}
-    assert run(scans) == ["skipped", "done", "done"]
+    before = outcomes(scans)
+    assert sorted(before) == ["done", "not run", "not run"]
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"abc"[before.index("done")], "summary.json"}
+    assert run(scans) == ["skipped" if outcome == "done" else "done" for outcome in before]
 
 
 def test_only_a_few_scans_are_in_memory_at_once(scans, monkeypatch):
     for index in range(13):
         shutil.copy(scans / "a/ct.nii.gz", scans / f"{index}.nii.gz")
     seen, counts = [], []
-    read_volume = results.read_volume
+    read_volume = reading.read_volume
 
     def counting(*arguments, **options):
         volume = read_volume(*arguments, **options)
@@ -109,7 +117,7 @@ def test_only_a_few_scans_are_in_memory_at_once(scans, monkeypatch):
         counts.append(sum(voxels() is not None for voxels in seen))
         return volume
 
-    monkeypatch.setattr(results, "read_volume", counting)
+    monkeypatch.setattr(reading, "read_volume", counting)
     assert run(scans) == ["done"] * 16
     assert max(counts) <= 8
 

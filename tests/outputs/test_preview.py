@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 from scipy import ndimage
-from vista3d_trt.scripts.outputs.structures import find_structures
+from vista3d_trt.scripts.outputs.structures import Labelled, find_structures
 from vista3d_trt.scripts.outputs.writers import write_outputs
 
 from ..volumes.scans import ORIENTATIONS, reoriented, volume_of
@@ -19,7 +19,9 @@ def cube_labels():
 
 
 def preview(folder, labels, affine=SPACING):
-    (path,) = write_outputs(["preview"], labels, volume_of(None, labels * np.int16(0) + 400, affine), NAMES, folder)
+    (path,) = write_outputs(
+        ["preview"], Labelled(volume_of(None, labels * np.int16(0) + 400, affine), labels, NAMES), folder
+    )
     return np.asarray(Image.open(path))
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from vista3d_trt import Vista3dError, __version__
 from vista3d_trt.scripts.common import identity
+from vista3d_trt.scripts.outputs import save
 from vista3d_trt.scripts.outputs.record import describe_input
-from vista3d_trt.scripts.runtime import results
 
 from tests.networks import save_scan
 from tests.verbs import SHAPE, json_in, small_model
@@ -37,7 +37,7 @@ def test_a_run_that_fails_while_writing_leaves_no_record(tmp_path, scan, monkeyp
 
     model = small_model(tmp_path)
     record = model.infer_everything(scan).with_name("ct_seg.json")
-    monkeypatch.setattr(results, "write_outputs", full_disk)
+    monkeypatch.setattr(save, "write_outputs", full_disk)
     with pytest.raises(Vista3dError, match="No space left"):
         model.infer_everything(scan, "liver")
     assert not record.exists()

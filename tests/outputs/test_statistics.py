@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from vista3d_trt.scripts.common.errors import Vista3dError
 from vista3d_trt.scripts.outputs.statistics import write_cohort_table
+from vista3d_trt.scripts.outputs.structures import Labelled
 from vista3d_trt.scripts.outputs.writers import statistics_path, write_outputs
 
 from ..volumes.scans import ORIENTATIONS, reoriented, turned, volume_of
@@ -29,7 +30,7 @@ def write(folder, scan="ct.nii", orientation=ORIENTATIONS[0], angle=0.0, hu=True
     values[1:11, 1:11, 1:6], values[1:11, 1:11, 6:11], values[labels == 6] = 40, 80, 30000
     labels, affine = reoriented(labels, orientation, turned(np.diag([0.8, 1.5, 2.5, 1]), angle, angle, 0))
     volume = volume_of(Path(scan), reoriented(values, orientation)[0], affine)
-    return write_outputs(["statistics"], labels, volume, NAMES, folder, hu=hu)
+    return write_outputs(["statistics"], Labelled(volume, labels, NAMES, hu), folder)
 
 
 def rows_of(table):

@@ -7,14 +7,15 @@ import pytest
 import SimpleITK as sitk
 from vista3d_trt.scripts.common.errors import Vista3dError
 from vista3d_trt.scripts.demo.phantom import ORGANS
-from vista3d_trt.scripts.outputs.writers import OUTPUTS, write_outputs
+from vista3d_trt.scripts.outputs.structures import Labelled
+from vista3d_trt.scripts.outputs.writers import WRITERS, check_outputs, write_outputs
 from vista3d_trt.scripts.volumes.read import read_volume
 
 from ..volumes.scans import HU, PATIENT, TRUTH, dicom_slices, save_dicom, volume_of
 
 
 def write(folder, kinds, labels=TRUTH, names=ORGANS):
-    return write_outputs(kinds, labels, volume_of(folder / "scan.nii"), names, folder)
+    return write_outputs(kinds, Labelled(volume_of(folder / "scan.nii"), labels, names), folder)
 
 
 def files_in(folder):
@@ -23,10 +24,10 @@ def files_in(folder):
 
 def test_only_what_is_asked_for_is_written_and_returned(tmp_path):
     assert write(tmp_path, []) == [] and not list(tmp_path.iterdir())
-    for kind in OUTPUTS:
+    for kind in WRITERS:
         assert set(write(tmp_path / kind, [kind])) == files_in(tmp_path / kind) != set()
-    with pytest.raises(Vista3dError, match="no output 'mask'"):
-        write(tmp_path, ["mask"])
+    with pytest.raises(Vista3dError, match=r"one of masks, .* not 'mask'"):
+        check_outputs(["mask"], volume_of(None))
 
 
 def test_each_class_found_gets_a_binary_mask_named_after_it(tmp_path):
@@ -63,7 +64,7 @@ def test_slicer_and_itksnap_get_the_same_ids_names_and_colours(tmp_path):
 
 
 def test_a_rerun_leaves_nothing_earlier_looking_current_and_loses_nothing(tmp_path):
-    earlier = write(tmp_path, OUTPUTS)
+    earlier = write(tmp_path, WRITERS)
     (neighbour := tmp_path / "other_preview.png").touch()
     current = write(tmp_path, ["masks"], TRUTH * (TRUTH == 1))
     assert [path.name for path in current] == ["liver.nii.gz"]
@@ -74,7 +75,7 @@ def test_a_rerun_leaves_nothing_earlier_looking_current_and_loses_nothing(tmp_pa
 
 
 def test_an_empty_result_has_every_output_but_masks(tmp_path):
-    paths = write(tmp_path, OUTPUTS, np.zeros_like(TRUTH))
+    paths = write(tmp_path, WRITERS, np.zeros_like(TRUTH))
     assert len(paths) == 5 and set(paths) == files_in(tmp_path)
 
 
@@ -84,7 +85,7 @@ def test_no_output_or_warning_carries_a_patient_identifier(tmp_path):
     volume = read_volume(folder)
     assert volume.warnings
     contents = [" ".join(volume.warnings).encode()]
-    for path in write_outputs(OUTPUTS, TRUTH, volume, ORGANS, tmp_path / "out"):
+    for path in write_outputs(WRITERS, Labelled(volume, TRUTH, ORGANS), tmp_path / "out"):
         contents.append(gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes())
     for secret in ("Quixote", images[0].SeriesInstanceUID, *PATIENT.values()):
         assert not any(secret.encode() in content for content in contents)

@@ -6,13 +6,14 @@ import pytest
 import torch
 from vista3d_trt.scripts.anatomy.prompts import Clicks
 from vista3d_trt.scripts.config.settings import ModelSettings
+from vista3d_trt.scripts.demo.phantom import make_phantom
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.volumes.read import read_volume
 
 from benchmarks.stock import EVERYTHING, Stock
 from tests.networks import FULL, agreement, shared_network
 
-pytestmark = [pytest.mark.data, pytest.mark.filterwarnings("ignore:.*non-tuple sequence")]
+pytestmark = pytest.mark.filterwarnings("ignore:.*non-tuple sequence")
 
 PATCH = (32, 32, 32)
 CROPS = {
@@ -25,11 +26,18 @@ CROPS = {
 }
 
 
+def generated(scan):
+    """Where the example scans are absent: a phantom with that scan's voxel size and axes."""
+    spacing, signs = {"abdomen_ct": (3.0, (1, 1, 1)), "chest_ct": (1.5, (-1, -1, 1))}[scan]
+    hu, _, _ = make_phantom(0, (100, 101, 80))
+    return nib.Nifti1Image(hu, np.diag([*np.multiply(signs, spacing), 1]))
+
+
 @pytest.fixture
 def crop(data, tmp_path):
     def save(name):
         scan, box, stretch = CROPS[name]
-        cut = nib.load(data / f"{scan}.nii.gz").slicer[box]
+        cut = (nib.load(data / f"{scan}.nii.gz") if data.is_dir() else generated(scan)).slicer[box]
         nib.save(nib.Nifti1Image(np.asarray(cut.dataobj), cut.affine * [*stretch, 1]), tmp_path / "crop.nii.gz")
         return tmp_path / "crop.nii.gz"
 
@@ -92,8 +100,11 @@ def test_a_class_with_clicks_and_then_a_further_click(crop):
     logits = stock.class_logits(image, [1])
     alone = stock.labels(image, logits.clone(), label_prompt=torch.tensor([1]))
     points, labels = ((9, 14, 11), (30, 20, 17)), (1, 0)
+    previous = None
     for count in (1, 2):
         logits, _ = stock.click_logits(image, points[:count], labels[:count], prev_mask=logits, point_start=count - 1)
         expected = stock.labels(image, logits.clone(), label_prompt=torch.tensor([1]))
-        assert_agrees(ours.click(scan, Clicks(points[:count], labels[:count], count - 1, class_id=1)), expected)
+        made = ours.click(scan, Clicks(points[:count], labels[:count], count - 1, class_id=1), previous=previous)
+        assert_agrees(made, expected)
+        previous = made.clicked
     assert agreement(expected, alone) < 0.99, "the clicks changed too little to tell"

@@ -8,7 +8,7 @@ from vista3d_trt.scripts.anatomy.prompts import Clicks
 from vista3d_trt.scripts.common.errors import Vista3dError
 from vista3d_trt.scripts.config.settings import ModelSettings
 from vista3d_trt.scripts.network.runner import FeatureRunner
-from vista3d_trt.scripts.segment.clicks import ClickBranch
+from vista3d_trt.scripts.segment.click_branch import ClickBranch
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.volumes.read import read_volume
 
@@ -52,7 +52,16 @@ def seen(monkeypatch):
 @pytest.fixture
 def click(tmp_path, seen):
     segmenter, scan = opened(tmp_path / "scan.nii")
-    return lambda *args, **options: segmenter.click(scan, Clicks(*args, **options)).labels.numpy()
+    previous = None
+
+    def click(*args, **options):
+        nonlocal previous
+        made = segmenter.click(scan, Clicks(*args, **options), previous=previous)
+        previous = made.clicked
+        segmenter.forget()
+        return made.labels.numpy()
+
+    return click
 
 
 def test_only_the_clicked_piece_survives(click):
@@ -67,7 +76,7 @@ def test_a_click_on_a_windows_first_plane_counts(click, seen):
 
 def test_a_window_sees_every_point_inside_it_and_no_ignored_one(click, seen):
     assert np.array_equal(click((NEAR, CORNER, FAR, (9, 9, 9)), (1, 1, 1, -1)), mask_of(*BLOBS))
-    assert [len(points) for points in seen] == [2, 2, 1]
+    assert [len(points) for points in seen] == [2, 1], "the first two points share a window"
 
 
 def test_a_further_click_reaches_new_ground_and_keeps_the_rest(click, seen):

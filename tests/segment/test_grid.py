@@ -4,10 +4,13 @@ import pytest
 import torch
 from monai import transforms as t
 from monai.data import MetaTensor
+from monai.data.utils import compute_shape_offset, zoom_affine
+from monai.networks.utils import normalize_transform
 from scipy.spatial.transform import Rotation
 from vista3d_trt.scripts.common.errors import Vista3dError
 from vista3d_trt.scripts.config.settings import EditedTransforms, ModelSettings
 from vista3d_trt.scripts.segment import resample
+from vista3d_trt.scripts.segment.geometry import covering_grid
 from vista3d_trt.scripts.segment.grid import prepare
 from vista3d_trt.scripts.volumes.read import read_volume
 
@@ -71,6 +74,31 @@ def test_a_rotation_of_the_header_changes_neither_the_grid_nor_the_way_back(tmp_
     torch.testing.assert_close(grids[0].image, grids[1].image, atol=1e-5, rtol=0)
     labels = (grids[0].image * 255).byte()
     assert torch.equal(grids[0].restore(labels), grids[1].restore(labels))
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_our_geometry_is_monais_to_the_last_bit(tmp_path, seed):
+    image, spacing = nib.load(random_scan(tmp_path / "scan.nii", seed)), np.array([1.5, 1.5, 1 + seed / 7])
+    expected = zoom_affine(image.affine, spacing, False)
+    sizes, expected[:3, 3] = compute_shape_offset(image.shape, image.affine, expected)
+    ours = covering_grid(image.shape, image.affine, spacing)
+    assert (ours[0].tolist(), ours[1].tolist()) == (sizes.tolist(), expected.tolist())
+    assert torch.equal(resample._normalising(image.shape), normalize_transform(image.shape, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("pipeline", ["research", "zoo"])
+@pytest.mark.parametrize("seed", range(18))
+def test_a_box_is_restored_as_the_whole_grid_is(tmp_path, seed, pipeline):
+    grid = prepare(read_volume(random_scan(tmp_path / "scan.nii", seed)), ModelSettings(pipeline=pipeline), CPU)
+    rng = np.random.default_rng(seed)
+    for _ in range(4):
+        ends = [sorted(rng.integers(-size // 2, size * 3 // 2, 2).clip(0, size - 1)) for size in grid.image.shape]
+        labels = torch.zeros(grid.image.shape, dtype=torch.uint8)
+        labels[tuple(slice(low, high + 1) for low, high in ends)].random_(1, 250)
+        whole = resample.Patch.of(labels)
+        for step in reversed(grid.steps):
+            whole = resample.Patch.of(step.restore(whole).whole())
+        assert torch.equal(grid.restore_patch(resample.Patch.around(labels)).whole(), whole.values)
 
 
 def test_spacing_may_differ_between_axes(tmp_path):

@@ -9,7 +9,8 @@ from vista3d_trt import InferClass
 from vista3d_trt.scripts.common.errors import Vista3dError
 from vista3d_trt.scripts.common.paths import DEMO_CHECKPOINT
 from vista3d_trt.scripts.demo.phantom import ORGANS
-from vista3d_trt.scripts.outputs.writers import OUTPUTS, write_outputs
+from vista3d_trt.scripts.outputs.structures import Labelled
+from vista3d_trt.scripts.outputs.writers import WRITERS, write_outputs
 from vista3d_trt.scripts.volumes.read import read_volume
 from vista3d_trt.scripts.volumes.write import write_labels
 
@@ -75,7 +76,7 @@ def test_simpleitk_finds_every_mask_where_the_organ_lies_in_its_scan(tmp_path, s
     results = [tmp_path / "labels.nii", tmp_path / "labels.nii.gz"]
     for path in results:
         write_labels(labels, volume, path)
-    results += write_outputs(["masks", "slicer"], labels, volume, ORGANS, tmp_path / "out")
+    results += write_outputs(["masks", "slicer"], Labelled(volume, labels, ORGANS), tmp_path / "out")
     assert len(results) == 4
     for path in results:
         assert np.allclose(itk_points(itk_read(path), lambda values: values > 0), expected, atol=1e-2), path.name
@@ -89,7 +90,7 @@ def test_the_verbs_take_every_format_and_write_every_output(tmp_path, save):
         trt=False,
         device="cpu",
         patch_size=[32, 32, 32],
-        outputs=list(OUTPUTS),
+        outputs=list(WRITERS),
         bundle_root=tmp_path,
         infer={"ckpt_name": DEMO_CHECKPOINT, "output_path": folder},
     )

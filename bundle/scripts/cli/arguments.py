@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from ..common import values
 from ..common.errors import InputError
-from ..config.layers import nearest_key
 from ..config.load import setting_names
 from ..infer import InferClass
 
@@ -28,7 +27,7 @@ def parse_command(argv: Sequence[str]) -> Command:
     verb = loose.pop(0).replace("-", "_") if loose else None
     if verb is not None and verb not in VERBS:
         raise InputError(
-            f"Unknown verb {verb!r}. Did you mean {values.nearest(verb, VERBS)}? Quote any value that holds spaces."
+            f"Unknown verb {verb!r}.{values.suggestion(verb, VERBS, '{}')} Quote any value that holds spaces."
         )
     parameters = _parameters(verb) if verb else {}
     arguments = {name: flags.pop(name) for name in parameters if name in flags}
@@ -90,5 +89,5 @@ def _refuse_misplaced(name: str, verb: str | None, parameters: Sequence[str]) ->
         instead = f"not of {verb}" if verb else f"but no verb is given. Put `- {owners[0]}` before it"
         raise InputError(f"--{name} is an argument of {' and '.join(owners)}, {instead}.")
     own = [*parameters, "config_file"]
-    if name != "config_file" and (guess := nearest_key(name, [*setting_names(), *own])) in own:
+    if name != "config_file" and (guess := values.nearest(name, [*setting_names(), *own])) in own:
         raise InputError(f"Unknown flag --{name}. Did you mean --{guess}?")

@@ -113,13 +113,16 @@ def _demo(config_file: str | None, overrides: Mapping[str, str]) -> None:
         log.info("The demo has its own %s.", " and ".join(unused))
 
     from ..demo.run import run_demo
-    from ..runtime.session import Session
-
-    session = Session(settings)
+    from ..outputs.save import label_map_path
+    from ..runtime.job import Job, run_reported
+    from ..runtime.model import Model
+    from ..volumes.read import stem_of
 
     def segment(phantom: Path, class_ids: Sequence[int]) -> Path:
-        session.segment(phantom, class_prompt(class_ids), save=True, keep=False)
-        return session.label_map_of(phantom)
+        label_map = label_map_path(settings.output, stem_of(phantom))
+        with logs.to_file(settings.output.log_file):
+            run_reported(Model(settings), Job(phantom, class_prompt(class_ids), label_map))
+        return label_map
 
     run_demo(segment, settings.output.path)
 

@@ -13,7 +13,7 @@ from ..common import values
 from ..common.errors import InputError
 from ..config.settings import Settings
 from ..outputs.record import is_record, record_path
-from ..runtime.results import label_map_path
+from ..outputs.save import label_map_path
 from ..volumes.formats import NIFTI, NRRD, has_dicom_mark
 from ..volumes.read import stem_of
 
@@ -144,7 +144,7 @@ def _entries(scans: list[Path], root: Path, settings: Settings) -> list[Entry]:
     def entry(scan: Path, stem: str) -> Entry:
         base = root if scan.parent.is_relative_to(root) else scan.anchor
         return Entry(
-            scan, stem, label_map_path(settings, stem, Path() if scan == root else scan.parent.relative_to(base))
+            scan, stem, label_map_path(settings.output, stem, Path() if scan == root else scan.parent.relative_to(base))
         )
 
     entries = [entry(scan, stem_of(scan)) for scan in scans]

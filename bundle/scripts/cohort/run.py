@@ -1,37 +1,28 @@
-"""A cohort as a pipeline: threads read the next scans and write the last ones while the device segments."""
+"""A cohort: what is complete is skipped, the rest is shared among the ranks, and a summary accounts for every scan."""
 
 import itertools
 import logging
 import time
-from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from ..anatomy.prompts import Prompt
 from ..common.atomic import write_json
 from ..common.errors import Vista3dError
-from ..config.settings import Settings
 from ..outputs import record
+from ..outputs.result import Result
+from ..outputs.save import check_destination
 from ..outputs.statistics import write_cohort_table
 from ..outputs.writers import statistics_path
+from ..runtime.job import Job, run_jobs
 from ..runtime.model import Model
-from ..runtime.progress import console_bar
-from ..runtime.results import Input, Result, check_destination, make_result, read_input, write_result
 from .listing import Entry
 from .ranks import joined_ranks
 
-if TYPE_CHECKING:
-    from ..segment.segmenter import Scan
-
 log = logging.getLogger("vista3d")
-
-# Scans in flight on each side of the device. They bound the memory that a cohort takes.
-_READ_AHEAD = 2
-_WRITE_BEHIND = 2
 
 
 @dataclass(frozen=True)
@@ -42,9 +33,9 @@ class Outcome:
     error: str | None = None
 
 
-def run_cohort(entries: Sequence[Entry], prompt: Prompt, settings: Settings, model: Model) -> Path:
+def run_cohort(entries: Sequence[Entry], prompt: Prompt, model: Model) -> Path:
     """Segment this rank's share of what is not complete. Returns the summary's path, or raises if a scan failed."""
-    start = time.perf_counter()
+    start, settings = time.perf_counter(), model.settings
     summary = settings.output.path / "summary.json"
     check_destination(summary, entries[0].scan)
     for warning in prompt.warnings:
@@ -59,7 +50,8 @@ def run_cohort(entries: Sequence[Entry], prompt: Prompt, settings: Settings, mod
         backend = None
         try:
             if share:
-                backend = _Pipeline(share, prompt, settings, model, outcomes).run()
+                _segment(share, prompt, model, outcomes)
+                backend = model.backend
         except KeyboardInterrupt:
             if ranks.count == 1:
                 _write_summary(summary, entries, outcomes, [], time.perf_counter() - start)
@@ -88,68 +80,23 @@ def _complete(entries: Sequence[Entry], described: Mapping[str, object], model: 
     }
 
 
-@dataclass
-class _Pipeline:
-    entries: Sequence[Entry]
-    prompt: Prompt
-    settings: Settings
-    model: Model
-    outcomes: dict[Entry, Outcome]
-    counter: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+def _segment(entries: Sequence[Entry], prompt: Prompt, model: Model, outcomes: dict[Entry, Outcome]) -> None:
+    jobs = {Job(entry.scan, prompt, entry.label_map, entry.stem): entry for entry in entries}
+    counter = itertools.count(1)
 
-    def run(self) -> str:
-        """Fill in `outcomes`, and return the backend that ran."""
-        segmenter = self.model.segmenter()
-        readers, writers = ThreadPoolExecutor(_READ_AHEAD), ThreadPoolExecutor(_WRITE_BEHIND)
-        writing: deque[Future[None]] = deque()
-        try:
-            reading = deque(readers.submit(self._read, entry) for entry in self.entries[:_READ_AHEAD])
-            for index, entry in enumerate(self.entries, start=_READ_AHEAD):
-                prepared = reading.popleft().result()
-                reading.extend(readers.submit(self._read, later) for later in self.entries[index : index + 1])
-                if prepared is None:
-                    continue
-                with self._reporting(entry):
-                    source, scan = prepared
-                    with console_bar() as progress:
-                        segmentation = segmenter.label(scan, self.prompt.class_ids, progress)
-                    if len(writing) == _WRITE_BEHIND:
-                        writing.popleft().result()
-                    result = make_result(source, self.prompt, segmentation, segmenter.backend)
-                    writing.append(writers.submit(self._write, entry, result))
-        finally:
-            readers.shutdown(wait=False, cancel_futures=True)
-            writers.shutdown()
-        return segmenter.backend
+    def finished(job: Job, result: Result | Exception) -> None:
+        place = f"[{next(counter)}/{len(jobs)}]"
+        if isinstance(result, Result):
+            seconds = {stage: value for stage, value in result.seconds.items() if stage != "total"}
+            seconds["total"] = sum(seconds.values())  # Without the wait for other scans.
+            outcomes[jobs[job]] = Outcome("done", seconds, result.warnings)
+            log.info("%s %s, %.2f s", place, job.label_map, seconds["total"])
+        else:
+            cause = str(result) if isinstance(result, Vista3dError) else f"{type(result).__name__}: {result}"
+            outcomes[jobs[job]] = Outcome("failed", error=cause)
+            log.error("%s %s", place, cause if str(job.image) in cause else f"{job.image}: {cause}")
 
-    def _read(self, entry: Entry) -> "tuple[Input, Scan] | None":
-        with self._reporting(entry):
-            check_destination(entry.label_map, entry.scan)
-            source = read_input(entry.scan, self.settings, entry.stem)
-            return source, self.model.segmenter().prepare(source.volume)
-        return None
-
-    def _write(self, entry: Entry, result: Result) -> None:
-        with self._reporting(entry):
-            seconds = result.seconds | {
-                "write": write_result(result, entry.label_map, self.settings, self.model.sha256())
-            }
-            seconds["total"] = sum(seconds.values())
-            self.outcomes[entry] = Outcome("done", seconds, result.warnings)
-            log.info("%s %s, %.2f s", self._progress(), entry.label_map, seconds["total"])
-
-    @contextmanager
-    def _reporting(self, entry: Entry) -> Iterator[None]:
-        """Whatever goes wrong with one scan, the others go on."""
-        try:
-            yield
-        except Exception as error:
-            cause = str(error) if isinstance(error, Vista3dError) else f"{type(error).__name__}: {error}"
-            self.outcomes[entry] = Outcome("failed", error=cause)
-            log.error("%s %s", self._progress(), cause if str(entry.scan) in cause else f"{entry.scan}: {cause}")
-
-    def _progress(self) -> str:
-        return f"[{next(self.counter)}/{len(self.entries)}]"
+    run_jobs(model, jobs, finished)
 
 
 def _write_summary(

@@ -15,3 +15,7 @@ class ResourceError(Vista3dError):
 
 class DeviceError(Vista3dError):
     """The GPU is absent or has failed. After a failure, only a new process can use it."""
+
+
+class Cancelled(Vista3dError):
+    """The caller set `cancel`."""

@@ -1,12 +1,18 @@
-"""Where messages go while a verb runs."""
+"""Where messages go. Only the command sets up logging; a log file hears just the call that opened it."""
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 log = logging.getLogger("vista3d")
+
+_LOGGERS = (log, logging.getLogger("trt_wrapper"))
+_UNSET = 1
+"""The level of our loggers until somebody sets one. It lets each message reach `_route`."""
+_listeners: ContextVar[tuple[logging.Handler, ...] | None] = ContextVar("listeners", default=None)
 
 
 class _Console(logging.Handler):
@@ -24,44 +30,55 @@ class _Console(logging.Handler):
             return
 
 
+def _route(record: logging.LogRecord) -> bool:
+    """Hand a message to the listeners of the call that made it, and say whether it goes on to the usual handlers."""
+    logger, listeners = logging.getLogger(record.name), _listeners.get()
+    if listeners is None or record.levelno < logging.INFO:
+        return logger.level != _UNSET or logging.root.isEnabledFor(record.levelno)
+    for listener in listeners:
+        listener.handle(record)
+    return logger.hasHandlers()
+
+
+for _logger in _LOGGERS:
+    _logger.addFilter(_route)
+    _logger.setLevel(_logger.level or _UNSET)
+
+
 @contextmanager
 def to_console() -> Iterator[None]:
-    """Show messages on the console, and keep them from handlers that a library may put on the root logger."""
-    with _attached(_Console(), propagate=False):
+    """For the command: show every thread's messages, and keep them from handlers that a library puts on the root."""
+    handler, before = _Console(), [(logger.level, logger.propagate) for logger in _LOGGERS]
+    for logger in _LOGGERS:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO if logger.level <= _UNSET else logger.level)
+        logger.propagate = False
+    try:
         yield
+    finally:
+        for logger, (level, propagate) in zip(_LOGGERS, before, strict=True):
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+            logger.propagate = propagate
 
 
 @contextmanager
 def to_file(path: Path | None) -> Iterator[None]:
-    """Append messages to `path`. They go to the console too, unless the caller has set up logging."""
-    with ExitStack() as stack:
-        if not log.hasHandlers():
-            stack.enter_context(to_console())
+    """Append this context's messages to `path`. They go to the console too, unless the caller has set up logging."""
+    listeners: list[logging.Handler] = [] if log.hasHandlers() else [_Console()]
+    token = _listeners.set(tuple(listeners))
+    try:
         if path is not None:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
-                handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+                listeners.append(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
             except OSError as error:
                 log.warning("Cannot keep a log in %s: %s. Set infer#log_output_file.", path, error.strerror)
             else:
-                handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-                stack.enter_context(_attached(handler, propagate=True))
-        yield
-
-
-@contextmanager
-def _attached(handler: logging.Handler, propagate: bool) -> Iterator[None]:
-    loggers: Sequence[logging.Logger] = (log, logging.getLogger("trt_wrapper"))
-    before = [(logger.level, logger.propagate) for logger in loggers]
-    for logger in loggers:
-        logger.addHandler(handler)
-        logger.setLevel(logger.level or logging.INFO)
-        logger.propagate &= propagate
-    try:
+                listeners[-1].setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+                _listeners.set(tuple(listeners))
         yield
     finally:
-        for logger, (level, propagated) in zip(loggers, before, strict=True):
-            logger.removeHandler(handler)
-            logger.setLevel(level)
-            logger.propagate = propagated
-        handler.close()
+        _listeners.reset(token)
+        for listener in listeners:
+            listener.close()

@@ -24,9 +24,16 @@ def refusal(name: str, wanted: str, value: object) -> InputError:
     return InputError(f"{name} must be {wanted}, not {value!r}.")
 
 
-def nearest(word: str, valid: Iterable[str]) -> str:
-    """The valid word that is most like `word`, however unlike that is."""
-    return difflib.get_close_matches(word, list(valid), n=1, cutoff=0)[0]
+def nearest(word: str, valid: Iterable[str]) -> str | None:
+    """The valid word that is spelt most like `word`, if any is near. A key in a section also goes by its last part."""
+    names = list(valid)
+    spellings = {name.split("#")[-1]: name for name in names} | {name: name for name in names}
+    return next((spellings[close] for close in difflib.get_close_matches(word, spellings, n=1)), None)
+
+
+def suggestion(word: str, valid: Iterable[str], form: str = "{!r}") -> str:
+    """A question, after a space, or nothing if no valid word is near."""
+    return f" Did you mean {form.format(near)}?" if (near := nearest(word, valid)) else ""
 
 
 def is_unset(value: object) -> bool:
@@ -104,6 +111,11 @@ def items(value: Any) -> list[Any]:
         return [value]
     found = list(value)
     return items(found[0]) if len(found) == 1 and isinstance(found[0], list | tuple) else found
+
+
+def words(name: str, value: object) -> tuple[str, ...]:
+    """A set of keywords, in lower case and in order."""
+    return tuple(sorted({text(name, item).strip().lower() for item in items(value)}))
 
 
 def triple(name: str, value: object) -> tuple[float, float, float]:

@@ -38,7 +38,7 @@ class Layers:
             elif "#" in key and isinstance(self.raw.get(key.split("#")[0]), dict | list):
                 self._set_inside(key, value)
             else:
-                raise InputError(f"Unknown setting {key!r} {source}. Did you mean {nearest_key(key, self.raw)!r}?")
+                raise InputError(f"Unknown setting {key!r} {source}.{values.suggestion(key, self.raw)}")
 
     def get(self, key: str, *, evaluate: bool = True) -> Any:
         """A value with its references followed and, unless `evaluate` is false, its expressions computed."""
@@ -64,7 +64,7 @@ class Layers:
                 node = node[int(step) if isinstance(node, list) else step]
         except (LookupError, TypeError, ValueError):
             raise InputError(
-                f"The config refers to @{key}, which it does not define. Did you mean @{nearest_key(key, self.raw)}? "
+                f"The config refers to @{key}, which it does not define.{values.suggestion(key, self.raw, '@{}')} "
                 "Write a path that starts with @ as ./@..."
             ) from None
         return node
@@ -108,9 +108,3 @@ class Layers:
 def referenced_keys(layer: Mapping[str, Any]) -> set[str]:
     """The top-level keys that a layer's values refer to."""
     return {re.split("#|::", key)[0] for key in _REFERENCE.findall(repr(list(layer.values())))}
-
-
-def nearest_key(key: str, valid: Collection[str]) -> str:
-    """The valid key most like `key`, where a key inside a section also goes by its last part."""
-    spellings = {name.split("#")[-1]: name for name in valid} | {name: name for name in valid}
-    return spellings[values.nearest(key, spellings)]

@@ -123,7 +123,7 @@ def _checked(layers: Layers, required_folders: tuple[Path, ...]) -> Settings:
         ext=read(_word, "output_ext"),
         dtype=optional(_dtype, "output_dtype"),
         separate_folder=read(values.boolean, "separate_folder"),
-        outputs=optional(_words, "outputs") or (),
+        outputs=optional(values.words, "outputs") or (),
         log_file=optional(values.path, "infer#log_output_file"),
     )
     return Settings(model, scan, output)
@@ -158,10 +158,6 @@ def _with_transforms(settings: Settings, layers: Layers) -> Settings:
 
 def _word(name: str, value: object) -> str:
     return str(value).strip().lower()
-
-
-def _words(name: str, value: object) -> tuple[str, ...]:
-    return tuple(sorted({_word(name, item) for item in values.items(value)}))
 
 
 def _sizes(name: str, value: object) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from ..anatomy.clicking import UNNAMED
 from ..anatomy.prompts import Prompt
 from ..common import identity
 from ..common.atomic import replacing
@@ -26,6 +27,18 @@ def record_path(label_map: Path) -> Path:
 
 def is_record(path: Path) -> bool:
     return bool(_read(path))
+
+
+def recorded_names(label_map: Path) -> dict[int, str]:
+    """What the record beside a label map calls its ids. The first release's records tell only of a clicked object."""
+    record = _read(record_path(label_map)) or {}
+    try:
+        if "names" in record:
+            return {int(class_id): str(name) for class_id, name in record["names"].items()}
+        clicks = record["settings"]["clicks"]
+        return {1: UNNAMED} if clicks["class_id"] is None and clicks["foreground"] == 1 else {}
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return {}
 
 
 def describe_input(path: Path, stamp: str) -> dict[str, Any]:
@@ -54,6 +67,7 @@ def write_record(
     scan: Mapping[str, Any],
     weights: Mapping[str, Any],
     settings: Mapping[str, Any],
+    names: Mapping[int, str],
     backend: str,
     warnings: Sequence[str],
     seconds: Mapping[str, float],
@@ -67,6 +81,7 @@ def write_record(
         "input": scan,
         "weights": weights,
         "settings": settings,
+        "names": names,
         "backend": backend,
         "versions": {"vista3d-trt": __version__, "python": platform.python_version(), **loaded},
         "warnings": warnings,

@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from ..common.atomic import replacing
 from ..common.errors import InputError
 from ..volumes.volume import Volume
-from .structures import Structure
+from .structures import Labelled, Structure
 
 _VERSION = 1
 _COLUMNS = ("scan", "class_id", "name", "voxels", "volume_ml", "mean_hu", "std_hu", "touches_edge")
@@ -20,8 +20,9 @@ _PLAINLY_TEXT = re.compile(r"[^\W\d]|/|\.\./")
 _WORDS_WITH_A_VALUE = re.compile(r"(?i)true|false|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[\d ,./-]+")
 
 
-def measure(structures: Sequence[Structure], volume: Volume, names: Mapping[int, str], hu: bool) -> dict[str, Any]:
+def measure(scan: Labelled) -> dict[str, Any]:
     """A scan's statistics document. A class in `names` that was not found has 0 voxels and no density."""
+    structures, volume, names, hu = scan.structures, scan.volume, scan.names, scan.hu
     voxel_mm3 = abs(float(np.linalg.det(volume.affine[:3, :3])))
     found = {structure.class_id: structure for structure in structures}
     rows = []

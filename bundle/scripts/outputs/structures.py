@@ -4,10 +4,13 @@ import colorsys
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from ..volumes.volume import Volume
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,23 @@ class Structure:
         saturation, value = ((0.55, 1.0), (0.9, 0.95), (0.85, 0.7))[self.class_id % 3]
         red, green, blue = (round(255 * share) for share in colorsys.hsv_to_rgb(hue, saturation, value))
         return red, green, blue
+
+
+@dataclass(frozen=True, eq=False)
+class Labelled:
+    """A scan with its labels, as every writer gets it."""
+
+    volume: Volume
+    labels: NDArray[Any]
+    """(X, Y, Z), on the scan's grid."""
+    names: Mapping[int, str]
+    """The classes that were asked for, by id."""
+    hu: bool = True
+    """False for MR."""
+
+    @cached_property
+    def structures(self) -> list[Structure]:
+        return find_structures(self.labels, self.volume.voxels, self.names)
 
 
 def find_structures(labels: NDArray[Any], values: NDArray[Any], names: Mapping[int, str]) -> list[Structure]:

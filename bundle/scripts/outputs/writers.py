@@ -2,81 +2,58 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..common import values
 from ..common.atomic import write_json
-from ..common.errors import InputError, ResourceError
+from ..common.errors import ResourceError
 from ..config.settings import OutputSettings
 from ..volumes.formats import NIFTI
 from ..volumes.volume import Volume
 from ..volumes.write import write_labels
 from .statistics import measure, write_table
-from .structures import Structure, find_structures
+from .structures import Labelled
 from .viewers import write_itksnap, write_slicer
 
-OUTPUTS = ("masks", "slicer", "itksnap", "statistics", "preview")
+
+@dataclass(frozen=True)
+class Writer:
+    files: Callable[[Labelled], list[str]]
+    """The names of its files, from the result's folder. With none, `write` is not called."""
+    write: Callable[..., None]
+    """Takes the labelled scan, and then the path of each file."""
+    check: Callable[[Volume], object] = lambda _: None
+    """Runs before the network, and raises if this output cannot be had for that scan."""
 
 
 def check_settings(output: OutputSettings) -> None:
     values.choice("output_ext", output.ext, NIFTI)
     for kind in output.outputs:
-        values.choice("outputs", kind, OUTPUTS)
+        values.choice("outputs", kind, WRITERS)
 
 
-def write_outputs(
-    kinds: Collection[str],
-    labels: NDArray[Any],
-    volume: Volume,
-    names: Mapping[int, str],
-    folder: Path,
-    *,
-    hu: bool = True,
-) -> list[Path]:
-    """Write the `kinds` of output for (X, Y, Z) labels on the scan's grid into `folder`, and return their files.
+def check_outputs(kinds: Collection[str], volume: Volume) -> None:
+    for kind in kinds:
+        WRITERS[values.choice("outputs", kind, WRITERS)].check(volume)
 
-    `names` holds the classes that were asked for, by id. `hu` is false for MR. Whatever an earlier run wrote for
-    this scan and this one does not replace gets the suffix `.outdated`, so call this even with no `kinds`.
+
+def write_outputs(kinds: Collection[str], scan: Labelled, folder: Path) -> list[Path]:
+    """Write the `kinds` of output into `folder`, and return their files.
+
+    Whatever an earlier run wrote for this scan and this one does not replace gets the suffix `.outdated`, so call this
+    even with no `kinds`.
     """
-    if unknown := sorted(set(kinds) - set(OUTPUTS)):
-        raise InputError(f"There is no output {unknown[0]!r}. Choose from {', '.join(OUTPUTS)}.")
-    masks = folder / f"{volume.name}_masks"
-    slicer = folder / f"{volume.name}.seg.nrrd"
-    itksnap = folder / f"{volume.name}_itksnap.txt"
-    statistics = statistics_path(folder, volume.name)
-    table = statistics.with_suffix(".csv")
-    preview = folder / f"{volume.name}_preview.png"
-
-    structures = find_structures(labels, volume.voxels, names) if kinds else []
-    files = {
-        "masks": [masks / name for name in _mask_names(structures)],
-        "slicer": [slicer],
-        "itksnap": [itksnap],
-        "statistics": [statistics, table],
-        "preview": [preview],
-    }
-    written = [path for kind in OUTPUTS if kind in kinds for path in files[kind]]
-    _retire([*masks.glob("*.nii.gz"), slicer, itksnap, statistics, table, preview], written)
-
-    if "masks" in kinds:
-        _write_masks(labels, volume, structures, files["masks"])
-    if "slicer" in kinds:
-        write_slicer(labels, volume, structures, slicer)
-    if "itksnap" in kinds:
-        write_itksnap(structures, itksnap)
-    if "statistics" in kinds:
-        document = measure(structures, volume, names, hu)
-        write_json(document, statistics)
-        write_table([document], table)
-    if "preview" in kinds:
-        from .preview import write_preview
-
-        write_preview(labels, volume, structures, preview, hu)
+    files = {kind: [folder / name for name in WRITERS[kind].files(scan)] for kind in WRITERS if kind in kinds}
+    written = [path for paths in files.values() for path in paths]
+    others = [folder / name for kind, writer in WRITERS.items() if kind != "masks" for name in writer.files(scan)]
+    _retire([*(folder / f"{scan.volume.name}_masks").glob("*.nii.gz"), *others], written)
+    for kind, paths in files.items():
+        if paths:
+            WRITERS[kind].write(scan, *paths)
     return written
 
 
@@ -99,19 +76,46 @@ def _retire(earlier: Sequence[Path], replaced: Collection[Path]) -> None:
             ) from error
 
 
-def _mask_names(structures: Sequence[Structure]) -> list[str]:
+def _named(*endings: str) -> Callable[[Labelled], list[str]]:
+    return lambda scan: [scan.volume.name + ending for ending in endings]
+
+
+def _mask_names(scan: Labelled) -> list[str]:
     """File names that are safe everywhere, with the id added where two classes would share one."""
-    words = ["_".join(re.findall(r"[^\W_]+", structure.name)) or "class" for structure in structures]
+    words = ["_".join(re.findall(r"[^\W_]+", structure.name)) or "class" for structure in scan.structures]
     uses = Counter(word.lower() for word in words)
     return [
-        f"{word}.nii.gz" if uses[word.lower()] == 1 else f"{word}-{structure.class_id}.nii.gz"
-        for word, structure in zip(words, structures, strict=True)
+        f"{scan.volume.name}_masks/{word if uses[word.lower()] == 1 else f'{word}-{structure.class_id}'}.nii.gz"
+        for word, structure in zip(words, scan.structures, strict=True)
     ]
 
 
-def _write_masks(labels: NDArray[Any], volume: Volume, structures: Sequence[Structure], paths: Sequence[Path]) -> None:
-    mask = np.zeros(labels.shape, np.uint8, order="F")
-    for structure, path in zip(structures, paths, strict=True):
-        mask[structure.box] = labels[structure.box] == structure.class_id
-        write_labels(mask, volume, path)
+def _write_masks(scan: Labelled, *paths: Path) -> None:
+    mask = np.zeros(scan.labels.shape, np.uint8, order="F")
+    for structure, path in zip(scan.structures, paths, strict=True):
+        mask[structure.box] = scan.labels[structure.box] == structure.class_id
+        write_labels(mask, scan.volume, path)
         mask[structure.box] = 0
+
+
+def _write_statistics(scan: Labelled, document: Path, table: Path) -> None:
+    measured = measure(scan)
+    write_json(measured, document)
+    write_table([measured], table)
+
+
+def _write_preview(scan: Labelled, path: Path) -> None:
+    from .preview import write_preview
+
+    write_preview(scan.labels, scan.volume, scan.structures, path, scan.hu)
+
+
+WRITERS = {
+    "masks": Writer(_mask_names, _write_masks),
+    "slicer": Writer(
+        _named(".seg.nrrd"), lambda scan, path: write_slicer(scan.labels, scan.volume, scan.structures, path)
+    ),
+    "itksnap": Writer(_named("_itksnap.txt"), lambda scan, path: write_itksnap(scan.structures, path)),
+    "statistics": Writer(_named("_statistics.json", "_statistics.csv"), _write_statistics),
+    "preview": Writer(_named("_preview.png"), _write_preview),
+}

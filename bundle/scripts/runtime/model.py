@@ -1,18 +1,23 @@
-"""The weights and the segmenter that runs them, loaded when they are first needed."""
+"""The weights and the segmenter that runs them, loaded once, when they are first needed. Safe among threads."""
 
 import gc
 import logging
 import os
+import threading
+import time
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..common import identity
 from ..common.background import in_background
-from ..common.errors import InputError
-from ..config.settings import ModelSettings
-from ..network.download import download
+from ..common.errors import InputError, ResourceError
+from ..config.settings import Settings
+from ..network.download import check_weights, download
 from . import lean
+from .reading import check_image, read_scan
+from .scan import OpenScan
+from .worker import Worker
 
 if TYPE_CHECKING:
     from ..segment.segmenter import Segmenter
@@ -21,49 +26,105 @@ log = logging.getLogger("vista3d")
 
 
 class Model:
-    def __init__(self, settings: ModelSettings) -> None:
-        self._settings = settings
-        self._sha256: Future[str] | None = None
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._worker = Worker()
+        self._lock = threading.RLock()
+        self._hashed: tuple[str, Future[str]] | None = None
+        """The checkpoint's stamp, and the hash of the file that had it."""
         self._segmenter: Segmenter | None = None
-        self._device = ""
+        self._rank: int | None = None
 
     @property
-    def is_loaded(self) -> bool:
-        return self._segmenter is not None
+    def backend(self) -> str:
+        return self.segmenter().backend
+
+    def check(self) -> None:
+        """Refuse weights that are neither on disk nor to be downloaded. Quick, and creates nothing."""
+        if self._segmenter is None:
+            check_weights(self.settings.model)
 
     def sha256(self) -> Future[str]:
-        """The checkpoint's hash, computed once in the background. Downloads the checkpoint if need be."""
-        if self._sha256 is None:
-            checkpoint, source = self._settings.checkpoint, self._settings.hub_file
-            if source is not None and not checkpoint.exists():
-                download(source, checkpoint)
-            self._sha256 = in_background(lambda: identity.sha256(checkpoint))
-        return self._sha256
+        """Of the weights that are loaded, or else that would be. Downloads the checkpoint if need be."""
+        with self._lock:
+            return self._hash()[1]
 
-    def segmenter(self, rank: int | None = None) -> "Segmenter":
-        """The segmenter on GPU `rank`. With no rank: the one that is loaded, or else one on the configured device."""
-        if self._segmenter is not None and (rank is None or choose_device(self._settings.device, rank) == self._device):
+    def segmenter(self) -> "Segmenter":
+        with self._lock:
+            if self._segmenter is None:
+                collecting = gc.isenabled()
+                gc.disable()  # Importing torch makes objects by the million and next to no garbage.
+                try:
+                    self._segmenter = self._load()
+                finally:
+                    self._rank = None
+                    if collecting:
+                        gc.enable()
             return self._segmenter
-        self._segmenter = None
-        self.sha256()
-        collecting = gc.isenabled()
-        gc.disable()  # Importing torch and MONAI makes objects by the million and next to no garbage.
-        try:
-            self._segmenter = self._load(rank)
-        except BaseException:
-            self._sha256 = None  # The user may put another file there and call again.
-            raise
-        finally:
-            if collecting:
-                gc.enable()
-        return self._segmenter
 
-    def _load(self, rank: int | None) -> "Segmenter":
+    def use_gpu(self, rank: int) -> None:
+        """From now on. A model that lies on another device loads again."""
+        with self._lock:
+            device = choose_device(self.settings.model.device, rank)
+            if self._segmenter is None or str(self._segmenter.device) != device:
+                self._segmenter, self._rank = None, rank
+
+    def build_engines(self) -> None:
+        segmenter = self.segmenter()
+        self._worker.run(lambda _: segmenter.build_engines())
+
+    def forget(self) -> None:
+        """Give back the memory that would have made further clicks quicker."""
+        if (segmenter := self._segmenter) is not None:
+            self._worker.run(lambda _: segmenter.forget(), urgent=True)
+
+    def open(self, image: Any, *, affine: Any = None, name: str | None = None, series: Any = None) -> OpenScan:
+        """Read and prepare a scan. A model that is not loaded yet loads meanwhile."""
+        check_image(image)
+        began, seconds = time.perf_counter(), {}
+
+        def read() -> Any:
+            scan = read_scan(image, self.settings, affine, name, series)
+            return *scan, time.perf_counter() - began
+
+        if self._segmenter is None:
+            self.check()
+            reading = in_background(read)
+            if not self.settings.model.checkpoint.exists():
+                reading.result()  # A bad scan is refused before a long download.
+            self.segmenter()
+            seconds["load"] = time.perf_counter() - began
+            volume, origin, seconds["read"] = reading.result()
+        else:
+            volume, origin, seconds["read"] = read()
+
+        with self._lock:
+            segmenter, origin = self.segmenter(), replace(origin, weights_sha256=self.sha256().result)
+        began = time.perf_counter()
+        if self.settings.model.transforms is None:
+            prepared = segmenter.prepare(volume)  # In the caller's thread, beside another scan's windows.
+        else:  # MONAI's transforms keep state.
+            prepared = self._worker.run(lambda _: segmenter.prepare(volume))
+        return OpenScan(prepared, origin, segmenter, self._worker, seconds | {"prepare": time.perf_counter() - began})
+
+    def _hash(self) -> tuple[str, Future[str]]:
+        settings = self.settings.model
+        if self._segmenter is None or self._hashed is None:
+            self.check()
+            if settings.hub_file is not None and not settings.checkpoint.exists():
+                download(settings.hub_file, settings.checkpoint)
+            stamp = identity.stamp(settings.checkpoint)
+            if self._hashed is None or self._hashed[0] != stamp:
+                self._hashed = stamp, in_background(lambda: identity.sha256(settings.checkpoint))
+        return self._hashed
+
+    def _load(self) -> "Segmenter":
+        stamp, _ = self._hash()
         import torch
 
-        settings = replace(self._settings, device=choose_device(self._settings.device, rank))
+        settings = replace(self.settings.model, device=choose_device(self.settings.model.device, self._rank))
         if settings.device.startswith("cuda:") and torch.cuda.is_available():
-            # The driver creates its context while MONAI imports. If it cannot, the segmenter will say why.
+            # The driver creates its context while the rest loads. If it cannot, the segmenter will say why.
             in_background(lambda: torch.empty(1, device=settings.device))
 
         from ..network.weights import load_network
@@ -72,8 +133,10 @@ class Model:
         lean.reveal_optional_packages()
         if settings.transforms is not None:
             log.info("transforms_infer is edited, so it runs through MONAI, on the volume that our reader gives.")
-        self._device = settings.device
-        return Segmenter(settings, load_network(settings.architecture, settings.checkpoint))
+        network = load_network(settings.architecture, settings.checkpoint)
+        if identity.stamp(settings.checkpoint) != stamp:
+            raise ResourceError(f"The checkpoint {settings.checkpoint} changed while it was loading. Try again.")
+        return Segmenter(settings, network)
 
 
 def choose_device(device: str, rank: int | None) -> str:

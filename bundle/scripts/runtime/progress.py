@@ -1,17 +1,26 @@
 """A bar for the windows of a scan, shown only on a terminal."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from tqdm import tqdm
 
+from .worker import Progress
+
 
 @contextmanager
-def console_bar() -> Iterator[Callable[[int, int], None]]:
-    with tqdm(unit="window", leave=False, disable=None, delay=0.1) as bar:
+def console_bar() -> Iterator[Progress]:
+    """The bar appears with the first window and goes with the last, so jobs that wait or write show none."""
+    bar: Any = None
 
-        def advance(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
+    def advance(done: int, total: int) -> None:
+        nonlocal bar
+        if bar is None:
+            bar = stack.enter_context(tqdm(total=total, unit="window", leave=False, disable=None, delay=0.1))
+        bar.update()
+        if done == total:
+            bar.close()
 
+    with ExitStack() as stack:
         yield advance

@@ -1,21 +1,21 @@
 """Clicks: one window for each point, merged into what was there before."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..anatomy.prompts import Clicks
 from ..common.errors import InputError
-from ..config.settings import ModelSettings
-from ..network.runner import FeatureRunner, Means, placed
+from ..volumes.label_map import LabelMap
 from .grid import WorkingGrid
 from .pieces import Pieces
-from .windows import Box, not_finite
+from .resample import Patch
+from .windows import Box
 
 POSITIVE = (1, 3)
 MARGIN = 2
@@ -35,6 +35,21 @@ class Point:
             return Point(tuple(value - span.start for value, span in pairs), self.label)
         return None
 
+    def voxel(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return tuple(min(round(value), size - 1) for value, size in zip(self.place, shape, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """What the click head makes of the points in one box."""
+
+    key: Hashable
+    """All that the logits depend on."""
+    box: Box
+    points: list[Point]
+    logits: Tensor
+    redone: bool
+
 
 def refines(clicks: Clicks, previous: Clicks) -> bool:
     """Whether `clicks` are the previous ones and more, for the same object."""
@@ -46,7 +61,7 @@ def refines(clicks: Clicks, previous: Clicks) -> bool:
 
 def locate(clicks: Clicks, grid: WorkingGrid, inner: Box) -> list[Point]:
     """The points on the padded working grid, in which the image fills `inner`."""
-    places = grid.locate(np.array(clicks.points, dtype=np.float64))
+    places = grid.locate(np.array(clicks.points, dtype=np.float64).reshape(-1, 3))
     sizes = np.array(grid.image.shape)
     for point, place, label in zip(clicks.points, places, clicks.labels, strict=True):
         # The working grid's edge can lie up to a voxel inside the file's.
@@ -62,58 +77,59 @@ def window_at(place: Sequence[float], shape: Sequence[int], patch: Sequence[int]
     return tuple(slice(start, start + n) for start, n in zip(starts, patch, strict=True))
 
 
-def merge(before: Tensor, logits: Tensor, points: list[Point]) -> Tensor:
-    """Add and remove the clicked pieces of what `logits` changes in a window. `before` is NaN where nothing ran."""
-    was, now = before > 0, logits > 0
-    voxels = [tuple(min(round(v), size - 1) for v, size in zip(p.place, was.shape, strict=True)) for p in points]
-    clicked_inside = torch.stack([was[voxel] for voxel in voxels]).any()
-    changed = torch.zeros_like(was)
-    for region, positive in (((~was | clicked_inside) & now, True), (was & ~now, False)):
-        if places := [point.place for point in points if (point.label in POSITIVE) == positive]:
-            pieces = Pieces(region)
-            changed |= pieces.mask(pieces.at(place, MARGIN) for place in places)
-    return torch.where(changed, logits, torch.where(before.isnan(), torch.where(now, -1.0, logits), before))
+def merge(before: Tensor, window: Window) -> Tensor:
+    """Add and remove the clicked pieces of what a window changes. `before` is NaN where nothing ran."""
+    added, removed = _changes(before > 0, window)
+    unchanged = torch.where(before.isnan(), torch.where(window.logits > 0, -1.0, window.logits), before)
+    return torch.where(added | removed, window.logits, unchanged)
 
 
-def clicked_pieces(mask: Tensor, points: list[Point]) -> Tensor:
-    pieces = Pieces(mask)
-    return pieces.mask(pieces.at(point.place) for point in points if point.label in POSITIVE)
+def correction(mask: Tensor, window: Window) -> Tensor:
+    """The window's logits in the clicked pieces of what it changes in `mask`, and 0 elsewhere."""
+    # On the file's grid, a mask that was drawn there reaches a little further or less far. No sliver of it may stay.
+    added, removed = map(_grown, _changes(mask, window))
+    return torch.where(torch.where(window.logits > 0, added, removed), window.logits, 0)
 
 
-class ClickBranch:
-    """The click decoder and head. They reach the device with the first click."""
+def corrected(base: NDArray[Any], changes: Patch, clicks: Clicks) -> LabelMap:
+    """`changes` holds 1 to add and -1 to remove. The structure grows over background, and over what was clicked."""
+    value, signs = clicks.foreground, changes.values.numpy()
+    labels = base[changes.box].astype(np.promote_types(base.dtype, np.min_scalar_type(value)), order="F")
+    inside = (point for point, label in zip(clicks.points, clicks.labels, strict=True) if label in POSITIVE)
+    yields = labels == 0
+    for other in {base[tuple(map(round, point))] for point in inside} - {0, value}:
+        yields |= labels == other
+    np.copyto(labels, 0, where=(labels == value) & (signs < 0))
+    np.copyto(labels, value, where=yields & (signs > 0))
+    return LabelMap(base.shape, changes.box, labels, base)
 
-    def __init__(self, network: Any, settings: ModelSettings, means: Means) -> None:
-        self.runner = FeatureRunner(network, "clicks", settings, means)
-        self._network, self._patch, self._means = network, settings.patch_size, means
 
-    def logits(
-        self, image: Tensor, points: list[Point], start: int, prompt_class: int | None, before: Tensor | None
-    ) -> tuple[Tensor, int]:
-        """The windows' sum where they lie, and `before` or NaN elsewhere. Also how many windows were redone in FP32."""
-        boxes = [window_at(point.place, image.shape, self._patch) for point in points[start:] if point.label >= 0]
-        result, redone = torch.full_like(image, torch.nan) if before is None else before.clone(), 0
-        for box in boxes:
-            result[box] = 0
-        for box in boxes:
-            seen = [inside for point in points if point.label >= 0 and (inside := point.within(box))]
-            logits = self._head_logits(self.runner(image[box]), seen, prompt_class)
-            if not logits.isfinite().all():
-                logits, redone = self._head_logits(self.runner.exact(image[box]), seen, prompt_class), redone + 1
-                if not logits.isfinite().all():
-                    raise not_finite()
-            logits = logits.to(image.device)
-            result[box] += logits if before is None else merge(before[box], logits, seen)
-        return result, redone
+def clicked_pieces(mask: Patch, points: list[Point]) -> Patch:
+    voxels = (Point(point.voxel(mask.shape), point.label).within(mask.box) for point in points)
+    pieces = Pieces(mask.values)
+    chosen = (pieces.at(voxel.place) for voxel in voxels if voxel and voxel.label in POSITIVE)
+    return replace(mask, values=pieces.mask(chosen))
 
-    @cached_property
-    def _head(self) -> torch.nn.Module:
-        return placed(self._network.point_head, self._means.device, torch.float32)
 
-    def _head_logits(self, features: Tensor, points: list[Point], prompt_class: int | None) -> Tensor:
-        places = torch.tensor([[point.place for point in points]], device=features.device)
-        labels = torch.tensor([[point.label for point in points]], device=features.device)
-        prompt = None if prompt_class is None else torch.tensor([[prompt_class]])
-        with torch.autocast(features.device.type, self._means.dtype, enabled=features.dtype != torch.float32):
-            logits: Tensor = self._head(features[None].permute(0, 4, 1, 2, 3), places, labels, class_vector=prompt)
-        return logits[0, 0].float()
+def _changes(was: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+    """The clicked pieces of what the window would add to a mask, and of what it would remove."""
+
+    def clicked(region: Tensor, positive: bool) -> Tensor:
+        if not (places := [point.place for point in window.points if (point.label in POSITIVE) == positive]):
+            return torch.zeros_like(was)
+        pieces = Pieces(region)
+        return pieces.mask(pieces.at(place, MARGIN) for place in places)
+
+    now = window.logits > 0
+    clicked_inside = torch.stack([was[point.voxel(was.shape)] for point in window.points]).any()
+    return clicked((~was | clicked_inside) & now, True), clicked(was & ~now, False)
+
+
+def _grown(mask: Tensor) -> Tensor:
+    """By one voxel, diagonals included."""
+    for axis, size in enumerate(mask.shape):
+        wider = mask.clone()
+        wider.narrow(axis, 1, size - 1).logical_or_(mask.narrow(axis, 0, size - 1))
+        wider.narrow(axis, 0, size - 1).logical_or_(mask.narrow(axis, 1, size - 1))
+        mask = wider
+    return mask

@@ -1,7 +1,7 @@
 """Choosing the device, and meeting its failures."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -23,11 +23,21 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", int(asked) if asked else torch.cuda.current_device())
 
 
+@contextmanager
+def _default_stream(device: torch.device) -> Iterator[None]:
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.default_stream(device)):
+        yield
+
+
 def attempt(work: Callable[[torch.device], T], device: torch.device, free: Callable[[], None] = lambda: None) -> T:
     """Run `work` with its large tensors on `device`; if memory runs out, `free` some and keep them on the host."""
     for place in (device, HOST):
         try:
-            with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            # One thread prepares a scan and another uses it, so both take the device's default stream.
+            with torch.no_grad(), _default_stream(device):
                 return work(place)
         except torch.OutOfMemoryError:
             pass  # The traceback holds the failed attempt's tensors until this clause ends.

@@ -1,15 +1,18 @@
 """The steps from a file's grid to the working grid. Each takes points forward and labels back."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Protocol, Self
 
 import numpy as np
-from monai.data.utils import AFFINE_TOL, compute_shape_offset, zoom_affine
 from nibabel import orientations
+from numpy.typing import NDArray
 from torch import Tensor
 
-from .resample import Matrix, Shape, nearest
+from .resample import Matrix, Patch, Shape, footprint, nearest
 
+AFFINE_TOL = 1e-3
+"""MONAI's tolerance for two grids being the same."""
 MAX_SKEW = 0.01
 """The cosine of the angle between two axes, about 0.6 degrees off square, up to which they count as orthogonal."""
 
@@ -19,7 +22,7 @@ class Step(Protocol):
     def forward(self) -> Matrix:
         """4x4, from voxel indices before the step to those after it."""
 
-    def restore(self, labels: Tensor) -> Tensor:
+    def restore(self, labels: Patch) -> Patch:
         """Labels on the grid after the step, put on the grid before it."""
 
 
@@ -44,8 +47,11 @@ class Reorient:
     def apply(self, image: Tensor) -> Tensor:
         return self._flip(image).permute(self.order)
 
-    def restore(self, labels: Tensor) -> Tensor:
-        return self._flip(labels.permute(np.argsort(self.order).tolist()))
+    def restore(self, labels: Patch) -> Patch:
+        axes = np.argsort(self.order).tolist()
+        shape, box = tuple(labels.shape[axis] for axis in axes), [labels.box[axis] for axis in axes]
+        start = (shape[axis] - span.stop if axis in self.flips else span.start for axis, span in enumerate(box))
+        return Patch(self._flip(labels.values.permute(axes)), tuple(start), shape)
 
     def _flip(self, tensor: Tensor) -> Tensor:
         return tensor.flip(self.flips) if self.flips else tensor
@@ -67,6 +73,22 @@ def _squared(affine: Matrix) -> Matrix:
     return np.diag([*np.where(noisy, sizes.round(4), sizes).astype(np.float32), 1.0]).astype(np.float64)
 
 
+def covering_grid(shape: Shape, affine: Matrix, spacing: Matrix) -> tuple[NDArray[np.int_], Matrix]:
+    """The sizes and affine of an orthogonal grid over a scan. To the last bit, they are MONAI's."""
+    axes, target = affine[:3, :3], np.eye(4)
+    target[:3, :3] = axes @ np.linalg.inv(np.linalg.cholesky(axes.T @ axes).T) @ np.diag(spacing)
+    corners = np.array([*zip(*itertools.product(*((0.0, size - 1.0) for size in shape), [1.0]), strict=True)])
+    inside = (np.linalg.solve(target, affine) @ corners)[:3]
+    sizes = np.round(np.ptp(inside, axis=1) + 1)
+    # It starts at the corner that is first along every axis. A sheared scan has none, and the centres coincide.
+    firsts = np.flatnonzero((inside - inside.min(axis=1, keepdims=True) <= 1e-8).all(axis=0))
+    if len(firsts):
+        target[:3, 3] = (affine @ corners)[:3, firsts[0]]
+    else:
+        target[:3, 3] = axes @ np.divide(shape, 2) + affine[:3, 3] - target[:3, :3] @ (sizes / 2)
+    return sizes.astype(int), target
+
+
 @dataclass(frozen=True, eq=False)
 class Respace:
     """The grid that MONAI's `Spacing` makes; for an oblique scan, the one that it would make without the rotation."""
@@ -82,40 +104,30 @@ class Respace:
         real, affine = affine, _squared(affine)
         # MONAI leaves alone an axis, and then a grid, that is within a tolerance of what is asked.
         present = np.sqrt(np.square(affine[:3, :3]).sum(0))
-        target = zoom_affine(affine, np.where(np.abs(present - spacing) <= AFFINE_TOL, present, spacing), False)
-        sizes, target[:3, 3] = compute_shape_offset(shape, affine, target)
-        backward = np.linalg.solve(affine, target)
+        sizes, target = covering_grid(
+            shape, affine, np.where(np.abs(present - spacing) <= AFFINE_TOL, present, spacing)
+        )
+        backward = np.linalg.solve(affine, target).astype(np.float64)
         same = np.allclose(backward, np.eye(4), atol=AFFINE_TOL) or np.allclose(affine, target, atol=AFFINE_TOL)
         if same and tuple(sizes) == shape:
             return cls(shape, shape, real, np.eye(4), np.eye(4))
         forward = np.linalg.solve(affine @ backward, affine).astype(np.float64)
         return cls(shape, tuple(sizes.tolist()), real @ backward, forward, backward)
 
-    def restore(self, labels: Tensor) -> Tensor:
-        return nearest(labels, self.forward, self.source_shape)
+    def restore(self, labels: Patch) -> Patch:
+        return nearest(labels, self.forward, self.source_shape, footprint(labels.box, self.backward, self.source_shape))
 
 
 @dataclass(frozen=True, eq=False)
 class Crop:
     source_shape: Shape
-    box: tuple[slice, ...]
-
-    @classmethod
-    def around(cls, mask: Tensor, margin: int) -> Self:
-        """The box of a mask that is not empty, with as much of `margin` as fits."""
-        box = []
-        for axis, size in enumerate(mask.shape):
-            filled = mask.any(dim=[other for other in range(3) if other != axis]).nonzero()
-            box.append(slice(max(int(filled[0]) - margin, 0), min(int(filled[-1]) + 1 + margin, size)))
-        return cls(tuple(mask.shape), tuple(box))
+    start: Shape
 
     @property
     def forward(self) -> Matrix:
         matrix = np.eye(4)
-        matrix[:3, 3] = [-span.start for span in self.box]
+        matrix[:3, 3] = np.negative(self.start)
         return matrix
 
-    def restore(self, labels: Tensor) -> Tensor:
-        whole = labels.new_zeros(self.source_shape)
-        whole[self.box] = labels
-        return whole
+    def restore(self, labels: Patch) -> Patch:
+        return Patch(labels.values, tuple(np.add(labels.start, self.start).tolist()), self.source_shape)

@@ -1,21 +1,21 @@
 """A scan on the working grid, as each pipeline prepares it, and the way back."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import torch
-from monai.data.meta_tensor import MetaTensor
-from monai.transforms.post.dictionary import Invertd
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..common.errors import InputError
-from ..config.settings import EditedTransforms, ModelSettings
+from ..config.settings import ModelSettings
 from ..volumes.stored import size_text
 from ..volumes.volume import Volume
 from .geometry import Crop, Reorient, Respace, Step
-from .resample import Matrix, Shape, trilinear
+from .resample import Box, Matrix, Patch, Shape, footprint, nearest, trilinear
 
 HU_RANGE = (-963.8247715525971, 1053.678477684517)
 MAX_WORKING_VOXELS = 1_500_000_000
@@ -33,20 +33,43 @@ class WorkingGrid:
             points = points @ step.forward[:3, :3].T + step.forward[:3, 3]
         return points
 
-    def restore(self, labels: Tensor) -> Tensor:
-        """Labels of `image` on the file's own grid: on the CPU, in Fortran order."""
+    def restore(self, labels: Tensor, pin: bool = False) -> Tensor:
+        """Values of `image` on the file's own grid: on the CPU, in Fortran order."""
+        return _on_host(self._undo(Patch.of(labels)).whole(), pin)
+
+    def restore_patch(self, labels: Patch) -> Patch:
+        """The same for a box, at the cost of that box."""
+        restored = self._undo(labels)
+        return replace(restored, values=_on_host(restored.values, pin=False))
+
+    def sample(self, labels: NDArray[Any], value: int, box: Box) -> Tensor:
+        """Where labels on the file's grid have `value`, in as much of `box` as lies in `image`."""
+        backward = np.linalg.inv(reduce(np.matmul, [step.forward for step in reversed(self.steps)])).astype(np.float64)
+        source = footprint(box, backward, labels.shape)
+        mask = torch.from_numpy(labels[source] == value).to(self.image.device)
+        patch = Patch(mask, tuple(span.start for span in source), labels.shape)
+        return nearest(patch, backward, tuple(self.image.shape), box).values
+
+    def _undo(self, labels: Patch) -> Patch:
         for step in reversed(self.steps):
             labels = step.restore(labels)
-        stored = labels.permute(2, 1, 0).contiguous()
-        if stored.is_cuda:
-            stored = torch.empty_like(stored, device="cpu", pin_memory=True).copy_(stored)
-        return stored.permute(2, 1, 0)
+        return labels
+
+
+def _on_host(values: Tensor, pin: bool) -> Tensor:
+    stored = values.permute(2, 1, 0).contiguous()
+    if stored.is_cuda:
+        stored = torch.empty_like(stored, device="cpu", pin_memory=pin).copy_(stored)
+    return stored.permute(2, 1, 0)
 
 
 def prepare(volume: Volume, settings: ModelSettings, device: torch.device) -> WorkingGrid:
     if settings.transforms is not None:
         _respace(volume, settings, volume.affine, volume.voxels.shape)
-        return _through_monai(volume, settings.transforms, device)
+        from .edited import through_monai
+
+        image, inverse = through_monai(volume, settings.transforms)
+        return WorkingGrid(image.to(device, torch.float32).contiguous(), (inverse,))
     return (_zoo if settings.recipe.crops else _research)(volume, settings, device)
 
 
@@ -65,8 +88,8 @@ def _zoo(volume: Volume, settings: ModelSettings, device: torch.device) -> Worki
     image = trilinear(torch.from_numpy(volume.voxels).to(device), respace.backward, respace.shape, lambda raw: raw)
     if not (body := image > 0).any():
         raise InputError(f"{volume} has no voxel above 0, so cropping leaves nothing. Check its intensities.")
-    crop = Crop.around(body, margin=10)
-    image = image[crop.box]
+    kept = Patch.around(body, margin=10)
+    crop, image = Crop(kept.shape, kept.start), image[kept.box]
     low, high = np.percentile(image.cpu().numpy(), (1, 99)).tolist() if settings.recipe.ctmr else HU_RANGE
     if low == high:
         raise InputError(f"{volume} holds the value {low:g} almost everywhere. Check that it is a scan.")
@@ -87,44 +110,3 @@ def _respace(volume: Volume, settings: ModelSettings, affine: Matrix, shape: Sha
             f"{MAX_WORKING_VOXELS:,}. Check the file's voxel size and units, and resample_to_spacing."
         )
     return respace
-
-
-@dataclass(frozen=True, eq=False)
-class _Inverse:
-    """Undoes a user's transforms through MONAI."""
-
-    volume: Volume
-    invert: Invertd
-    prepared: MetaTensor
-
-    @property
-    def forward(self) -> Matrix:
-        return np.linalg.solve(self.prepared.affine.cpu().numpy(), self.volume.affine).astype(np.float64)
-
-    def restore(self, labels: Tensor) -> Tensor:
-        pair: dict[Any, Any] = {self.invert.orig_keys[0]: self.prepared}
-        pair[self.invert.keys[0]] = MetaTensor(labels.cpu().float()[None])
-        restored: MetaTensor = self.invert(pair)[self.invert.keys[0]]
-        in_place = np.allclose(restored.affine.numpy(), self.volume.affine, atol=0.01)
-        if restored.shape[1:] != self.volume.voxels.shape or not in_place:
-            raise InputError(
-                f"MONAI cannot undo transforms_infer: the labels do not return to the grid of {self.volume}. "
-                "Use only invertible spatial transforms there."
-            )
-        return restored.as_tensor()[0].to(labels.dtype)
-
-
-def _through_monai(volume: Volume, edited: EditedTransforms, device: torch.device) -> WorkingGrid:
-    transforms: Any = edited.compose
-    key = edited.key
-    voxels = torch.tensor(volume.voxels, dtype=torch.float32)[None]
-    try:
-        prepared = transforms({key: MetaTensor(voxels, affine=torch.tensor(volume.affine))})[key]
-    except RuntimeError as error:
-        cause = error.__cause__ or error
-        raise InputError(f"transforms_infer failed on {volume}: {cause}. Correct the list.") from error
-    if not isinstance(prepared, MetaTensor) or prepared.ndim != 4 or len(prepared) != 1:
-        raise InputError("transforms_infer must give a (1, X, Y, Z) MetaTensor. Remove the step that changes that.")
-    invert = Invertd(f"{key}_labels", transforms, orig_keys=key, nearest_interp=True)
-    image = prepared.as_tensor()[0].to(device, torch.float32).contiguous()
-    return WorkingGrid(image, (_Inverse(volume, invert, prepared),))

@@ -3,18 +3,63 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import torch
-from monai.networks.utils import to_norm_affine
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 Shape = tuple[int, ...]
+Box = tuple[slice, ...]
 Matrix = NDArray[np.float64]
 
 SLAB_VOXELS = 1 << 23
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """The values in one box of a grid that is zero elsewhere."""
+
+    values: Tensor
+    start: Shape
+    shape: Shape
+    """Of the whole grid."""
+
+    @classmethod
+    def of(cls, whole: Tensor) -> Self:
+        return cls(whole, (0, 0, 0), tuple(whole.shape))
+
+    @classmethod
+    def around(cls, whole: Tensor, margin: int = 0) -> Self:
+        """The box of all that is not zero, with as much of `margin` as fits. If all is zero, one voxel."""
+        lines, planes = whole.any(dim=2), whole.any(dim=0).any(dim=0)
+        filled = torch.cat([lines.any(dim=1), lines.any(dim=0), planes]).cpu().numpy()  # One wait for the device.
+        spans = [np.flatnonzero(axis).tolist() or [0] for axis in np.split(filled, np.cumsum(whole.shape[:2]))]
+        box = tuple(slice(max(span[0] - margin, 0), span[-1] + 1 + margin) for span in spans)
+        return cls(whole[box], tuple(span.start for span in box), tuple(whole.shape))
+
+    @property
+    def box(self) -> Box:
+        return tuple(slice(start, start + size) for start, size in zip(self.start, self.values.shape, strict=True))
+
+    def whole(self) -> Tensor:
+        if self.values.shape == self.shape:
+            return self.values
+        whole = self.values.new_zeros(self.shape[::-1]).permute(2, 1, 0)
+        whole[self.box] = self.values
+        return whole
+
+
+def footprint(box: Box, matrix: Matrix, shape: Shape) -> Box:
+    """A box of a grid of `shape` that holds all that `matrix` makes of `box`, with room for rounding on both grids."""
+    corners = itertools.product(*((span.start - 1.5, span.stop + 0.5) for span in box), [1])
+    reached = np.array(list(corners)) @ matrix[:3].T
+    low = np.clip(np.floor(reached.min(0)) - 1, 0, np.subtract(shape, 1)).astype(int)
+    high = np.clip(np.ceil(reached.max(0)) + 2, 1, shape).astype(int)
+    return tuple(map(slice, low.tolist(), high.tolist()))
 
 
 def trilinear(source: Tensor, matrix: Matrix, shape: Shape, intensity: Callable[[Tensor], Tensor]) -> Tensor:
@@ -39,24 +84,42 @@ def trilinear(source: Tensor, matrix: Matrix, shape: Shape, intensity: Callable[
     return result
 
 
-def nearest(source: Tensor, matrix: Matrix, shape: Shape) -> Tensor:
-    """Take the voxel of `source` nearest to `matrix @ index` for each index of `shape`. Fortran order.
+def nearest(source: Patch, matrix: Matrix, shape: Shape, box: Box) -> Patch:
+    """Take the voxel of `source` nearest to `matrix @ index` for each index in `box` of `shape`. Fortran order.
 
     At spacings such as 0.75 mm, every other voxel lies midway between two of the working grid, and rounding error picks
     the side. The arithmetic is therefore that of MONAI's resampler, step for step, in normalised float64 coordinates.
     """
-    source = source.contiguous()
-    rows = to_norm_affine(torch.from_numpy(matrix)[None], source.shape, shape)[0, :3].numpy()
-    x, y, z = ((torch.linspace(-1, 1, n, dtype=torch.float64) * (n - 1) / n).to(source.device) for n in shape)
-    result = source.new_empty(shape[::-1])
-    for planes in _slabs(shape, math.prod(shape)):
+    # A border of zeros stands for the rest of the source's grid. The grid's own edge repeats.
+    borders = [
+        (int(span.start > 0), int(span.stop < size)) for span, size in zip(source.box, source.shape, strict=True)
+    ]
+    sides = [side for pair in reversed(borders) for side in pair]
+    values = (functional.pad(source.values, sides) if any(sides) else source.values).contiguous()
+    firsts = [start - before for start, (before, _) in zip(source.start, borders, strict=True)]
+
+    back = torch.from_numpy(np.linalg.inv(_normalising(shape).numpy()))
+    rows = (_normalising(source.shape) @ torch.from_numpy(matrix)[None] @ back)[0, :3].numpy()
+    x, y, z = (
+        (torch.linspace(-1, 1, n, dtype=torch.float64) * (n - 1) / n)[span].to(values.device)
+        for n, span in zip(shape, box, strict=True)
+    )
+    result = values.new_empty(len(z), len(y), len(x))
+    for planes in _slabs((len(x), len(y), len(z)), result.numel()):
         offsets = []
-        for row, size, stride in zip(rows, source.shape, source.stride(), strict=True):
+        for axis, row in enumerate(rows):
             unit = _dot(row[[2, 1, 0, 3]], [z[planes, None, None], y[:, None], x]) + 1
-            index = (unit * size - 1) / 2
-            offsets.append(index.clamp_(0, size - 1).round_().long() * stride)
-        result[planes] = source.take(offsets[0] + offsets[1] + offsets[2])
-    return result.permute(2, 1, 0)
+            index = ((unit * source.shape[axis] - 1) / 2).round_().sub_(firsts[axis])
+            offsets.append(index.clamp_(0, values.shape[axis] - 1).long() * values.stride(axis))
+        result[planes] = values.take(offsets[0] + offsets[1] + offsets[2])
+    return Patch(result.permute(2, 1, 0), tuple(span.start for span in box), shape)
+
+
+def _normalising(shape: Shape) -> Tensor:
+    """(1, 4, 4), from voxel indices to -1..1 between the grid's outer faces."""
+    matrix = np.diag([*(2 / size for size in shape), 1])
+    matrix[:3, 3] = [1 / size - 1 for size in shape]
+    return torch.from_numpy(matrix)[None]
 
 
 def _slabs(shape: Shape, voxels: int) -> Iterator[slice]:

@@ -1,12 +1,13 @@
-"""From a volume to labels on its own grid."""
+"""From a volume to labels on its own grid. Only `prepare` may run beside another call."""
 
-import logging
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..anatomy.prompts import Clicks
@@ -14,48 +15,55 @@ from ..common.errors import DeviceError
 from ..config.settings import ModelSettings
 from ..network.features import class_vectors
 from ..network.runner import FeatureRunner, Means
+from ..volumes.label_map import LabelMap
 from ..volumes.volume import Volume
-from .clicks import ClickBranch, clicked_pieces, locate, refines, window_at
+from .click_branch import ClickBranch
+from .clicks import Window, clicked_pieces, corrected, correction, locate, merge, refines, window_at
 from .device import attempt, choose_device
 from .grid import WorkingGrid, prepare
-from .windows import Progress, Sweep, pad_to_window
+from .recent import Recent
+from .resample import Patch
+from .windows import Box, Progress, Sweep, pad_to_window
 
-log = logging.getLogger("vista3d")
+T = TypeVar("T")
+Clicked = tuple[Clicks, Tensor]
+"""Clicks, and their logits on the padded working grid: NaN where nothing ran."""
 
 
 @dataclass(eq=False)
 class Scan:
-    """A prepared volume, with what the last clicks on it gave."""
-
     volume: Volume
     grid: WorkingGrid
-    seconds: float
-    """What preparing took, until a result has reported it."""
-    clicked: tuple[Clicks, Tensor] | None = None
-    class_logits: tuple[int, Tensor] | None = None
-
-    def move(self, device: torch.device) -> None:
-        self.grid = WorkingGrid(self.grid.image.to(device), self.grid.steps)
-        self.clicked = self.clicked and (self.clicked[0], self.clicked[1].to(device))
-        self.class_logits = self.class_logits and (self.class_logits[0], self.class_logits[1].to(device))
+    """Its image moves to the host if the GPU runs out of memory."""
+    key: object = field(default_factory=object)
+    """Stands for the scan in what is kept for reuse, without keeping the scan alive."""
 
 
 @dataclass(frozen=True, eq=False)
 class Segmentation:
-    labels: Tensor
-    """(X, Y, Z) uint8 or uint16 on the file's grid: on the CPU, in Fortran order."""
+    label_map: LabelMap
     seconds: dict[str, float]
     warnings: tuple[str, ...]
+    pinned: bool = False
+    """The labels lie in pinned memory, which is quick to fill and too scarce to hand out."""
+    clicked: Clicked | None = None
+
+    @property
+    def labels(self) -> Tensor:
+        """(X, Y, Z) uint8 or uint16 on the file's grid: on the CPU, in Fortran order."""
+        return torch.from_numpy(self.label_map.array())
 
 
 class Segmenter:
     def __init__(self, settings: ModelSettings, network: Any) -> None:
-        """`network` is a MONAI `VISTA3D` on the CPU, where it stays."""
+        """`network` is on the CPU, where it stays."""
         self.device = choose_device(settings.device)
         self._settings, self._network = settings, network
         self._means = Means.available(settings, self.device, network.image_encoder.init_filters)
         self.features = FeatureRunner(network, "classes", settings, self._means)
         self._clicks = ClickBranch(network, settings, self._means)
+        self._swept: Recent[tuple[Tensor, int]] = Recent(3)
+        self._corrections: Recent[Tensor] = Recent(32)
 
     @property
     def backend(self) -> str:
@@ -63,42 +71,95 @@ class Segmenter:
         return str(self._means)
 
     def prepare(self, volume: Volume) -> Scan:
-        began = time.perf_counter()
-        grid = attempt(lambda place: prepare(volume, self._settings, place), self.device)
-        return Scan(volume, grid, time.perf_counter() - began)
+        return Scan(volume, attempt(lambda place: prepare(volume, self._settings, place), self.device))
 
     def label(self, scan: Scan, class_ids: Sequence[int], progress: Progress | None = None) -> Segmentation:
-        def work(place: torch.device) -> Segmentation:
-            began = time.perf_counter()
-            scan.move(place)
-            image, inner = pad_to_window(scan.grid.image, self._settings.patch_size)
-            sweep = self._sweep(image, progress)
+        def work(image: Tensor, inner: Box) -> Segmentation:
+            began, sweep = time.perf_counter(), self._sweep(image, progress)
             labels = sweep.labels(class_vectors(self._network, class_ids), self._ids(class_ids))
-            return self._finish(scan, labels[inner], began, sweep.redone)
 
-        return attempt(work, self.device, self._release)
+            def restore() -> LabelMap:
+                return LabelMap.of(_unsigned(scan.grid.restore(labels[inner], pin=True)))
 
-    def click(self, scan: Scan, clicks: Clicks, progress: Progress | None = None) -> Segmentation:
-        def work(place: torch.device) -> Segmentation:
-            began = time.perf_counter()
-            scan.move(place)
-            image, inner = pad_to_window(scan.grid.image, self._settings.patch_size)
-            points = locate(clicks, scan.grid, inner)
-            before: Tensor | None
-            if scan.clicked and refines(clicks, scan.clicked[0]):
-                start, before, swept = clicks.start, scan.clicked[1], 0
-            else:
-                start, (before, swept) = 0, self._class_logits(scan, image, clicks.class_id, progress)
-            logits, redone = self._clicks.logits(image, points, start, clicks.prompt_class, before)
-            mask = logits[inner] > 0
+            return replace(self._finish(restore, labels, began, sweep.redone), pinned=labels.is_cuda)
+
+        return self._on(scan, work)
+
+    def probability(self, scan: Scan, class_id: int, progress: Progress | None = None) -> NDArray[np.float32]:
+        def work(image: Tensor, inner: Box) -> NDArray[np.float32]:
+            logits, _ = self._class_logits(scan, image, class_id, progress)
+            return scan.grid.restore(logits[inner].sigmoid()).numpy()
+
+        return self._on(scan, work)
+
+    def click(
+        self, scan: Scan, clicks: Clicks, progress: Progress | None = None, previous: Clicked | None = None
+    ) -> Segmentation:
+        """The clicked object, or the clicks' class with their changes. They refine `previous` if they extend it."""
+
+        def work(image: Tensor, inner: Box) -> Segmentation:
+            began, points = time.perf_counter(), locate(clicks, scan.grid, inner)
+            start, before, redone = 0, None, 0
+            if previous is not None and refines(clicks, previous[0]):
+                start, before = clicks.start, previous[1].to(image.device)
+            elif clicks.class_id is not None:
+                before, redone = self._class_logits(scan, image, clicks.class_id, progress)
+            counted = progress if clicks.class_id is None else None  # Beside a sweep, these windows are nothing.
+            windows = self._clicks.windows(scan.key, image, points, start, clicks.prompt_class, counted)
+
+            logits = torch.full_like(image, torch.nan) if before is None else before.clone()
+            for window in windows:
+                logits[window.box] = 0
+            for window in windows:
+                logits[window.box] += window.logits if before is None else merge(before[window.box], window)
+            mask = Patch.around(logits[inner] > 0)
             if clicks.class_id is None:
                 mask = clicked_pieces(mask, [inside for point in points if (inside := point.within(inner))])
-            labels = mask * self._ids([clicks.class_id or clicks.foreground]).to(place)
-            result = self._finish(scan, labels, began, swept + redone)
-            scan.clicked = (clicks, logits)
-            return result
+            labels = replace(
+                mask, values=mask.values * self._ids([clicks.class_id or clicks.foreground]).to(image.device)
+            )
 
-        return attempt(work, self.device, self._release)
+            def restore() -> LabelMap:
+                patch = scan.grid.restore_patch(labels)
+                return LabelMap(patch.shape, patch.box, _unsigned(patch.values))
+
+            made = self._finish(restore, logits, began, redone + sum(window.redone for window in windows))
+            return replace(made, clicked=(clicks, logits))
+
+        return self._on(scan, work)
+
+    def correct(
+        self, scan: Scan, clicks: Clicks, base: NDArray[Any], base_key: object, progress: Progress | None = None
+    ) -> Segmentation:
+        """`base`, labels on the file's grid, with the clicks' changes to their foreground. `base_key` stands for it."""
+        structure = scan.key, base_key, clicks.foreground
+
+        def vote(window: Window) -> Tensor:
+            def sample() -> Tensor:
+                return pad_to_window(scan.grid.sample(base, clicks.foreground, window.box), self._settings.patch_size)[
+                    0
+                ]
+
+            mask = self._corrections.get((structure, *(span.start for span in window.box)), sample)
+            return self._corrections.get(
+                (structure, window.key), lambda: correction(mask.to(window.logits.device), window)
+            )
+
+        def work(image: Tensor, inner: Box) -> Segmentation:
+            began, points = time.perf_counter(), locate(clicks, scan.grid, inner)
+            windows = self._clicks.windows(scan.key, image, points, 0, clicks.prompt_class, progress)
+            votes = torch.zeros_like(image)
+            for window in windows:
+                votes[window.box] += vote(window).to(image.device)
+            changes = Patch.around(votes[inner].sign().to(torch.int8))
+            return self._finish(
+                lambda: corrected(base, scan.grid.restore_patch(changes), clicks),
+                votes,
+                began,
+                sum(window.redone for window in windows),
+            )
+
+        return self._on(scan, work)
 
     def build_engines(self) -> None:
         """Build, check and cache the engines of both branches."""
@@ -113,46 +174,60 @@ class Segmenter:
         if not self._means.engines:
             raise DeviceError(f"No engines were built. {self._means.engine_failure or 'Set `trt: true`.'}")
 
+    def forget(self) -> None:
+        """Drop all that is kept to make further clicks quick."""
+        for kept in (self._swept, self._corrections, self._clicks.features, self._clicks.logits):
+            kept.clear()
+
+    def _on(self, scan: Scan, work: Callable[[Tensor, Box], T]) -> T:
+        """`work` gets the padded image, and where the scan lies in it."""
+
+        def placed(place: torch.device) -> T:
+            scan.grid = replace(scan.grid, image=scan.grid.image.to(place))
+            return work(*pad_to_window(scan.grid.image, self._settings.patch_size))
+
+        return attempt(placed, self.device, self._release)
+
     def _sweep(self, image: Tensor, progress: Progress | None) -> Sweep:
+        self._clicks.features.clear()  # The blend needs their memory.
         # The first window is often air, which would prove nothing about a new engine.
         centre = [size / 2 for size in image.shape]
         self.features.prime(image[window_at(centre, image.shape, self._settings.patch_size)])
         return Sweep(image, self.features, self._means, self._settings, progress)
 
-    def _class_logits(
-        self, scan: Scan, image: Tensor, class_id: int | None, progress: Progress | None
-    ) -> tuple[Tensor | None, int]:
-        """What clicks start from, and how many windows were redone for it."""
-        if class_id is None:
-            return None, 0
-        if scan.class_logits and scan.class_logits[0] == class_id:
-            return scan.class_logits[1], 0
-        sweep = self._sweep(image, progress)
-        scan.class_logits = (class_id, sweep.logits(class_vectors(self._network, [class_id])[0]))
-        return scan.class_logits[1], sweep.redone
+    def _class_logits(self, scan: Scan, image: Tensor, class_id: int, progress: Progress | None) -> tuple[Tensor, int]:
+        """Also how many windows were redone for them."""
+
+        def run() -> tuple[Tensor, int]:
+            sweep = self._sweep(image, progress)
+            return sweep.logits(class_vectors(self._network, [class_id])[0]), sweep.redone
+
+        logits, redone = self._swept.get((scan.key, class_id), run)
+        return logits.to(image.device), redone
 
     def _ids(self, class_ids: Sequence[int]) -> Tensor:
         # PyTorch has few operators for uint16, so wide labels are int16 until they leave.
         wide = self._settings.recipe.ctmr or max(class_ids) > 255
         return torch.tensor(class_ids, dtype=torch.int16 if wide else torch.uint8)
 
-    def _finish(self, scan: Scan, labels: Tensor, began: float, redone: int) -> Segmentation:
-        if labels.is_cuda:
+    def _finish(self, restore: Callable[[], LabelMap], made: Tensor, began: float, redone: int) -> Segmentation:
+        if made.is_cuda:
             torch.cuda.current_stream().synchronize()
         labelled = time.perf_counter()
-        restored = scan.grid.restore(labels)
-        seconds = {"prepare": scan.seconds, "windows": labelled - began, "restore": time.perf_counter() - labelled}
-        scan.seconds = 0.0
+        label_map = restore()
         warnings = []
         if redone:
             warnings.append(f"{redone} windows overflowed in reduced precision and were redone in FP32.")
-        if labels.device != self.device:
+        if made.device != self.device:
             warnings.append("The GPU ran out of memory, so the scan was blended in host memory, which is slower.")
-        for warning in warnings:
-            log.warning("%s: %s", scan.volume, warning)
-        restored = restored.view(torch.uint16) if restored.dtype == torch.int16 else restored
-        return Segmentation(restored, seconds, tuple(warnings))
+        seconds = {"windows": labelled - began, "restore": time.perf_counter() - labelled}
+        return Segmentation(label_map, seconds, tuple(warnings))
 
     def _release(self) -> None:
+        self.forget()
         self.features.release()
         self._clicks.runner.release()
+
+
+def _unsigned(labels: Tensor) -> NDArray[Any]:
+    return labels.numpy().view(np.uint16) if labels.dtype == torch.int16 else labels.numpy()

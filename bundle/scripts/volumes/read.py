@@ -22,18 +22,21 @@ def read_volume(path: Path, *, series: str | None = None, expect_hu: bool = True
     `series` picks one of several DICOM series. `expect_hu` is false for MR, whose values are left as they are.
     """
     try:
-        stored = _read_stored(path, series, expect_hu)
-        voxels, warnings = to_voxels(stored, expect_hu)
+        return to_volume(_read_stored(path, series, expect_hu), stem_of(path), path, expect_hu)
     except FileNotFoundError as error:
         raise InputError(f"{error.filename or path} does not exist. Check the path of the scan.") from error
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from error
     except MemoryError as error:
         raise ResourceError(f"{path} does not fit in memory. Crop it, or use a machine with more.") from error
+
+
+def to_volume(stored: Stored, name: str, path: Path | None, expect_hu: bool) -> Volume:
+    voxels, warnings = to_voxels(stored, expect_hu)
     extent = float((np.linalg.norm(stored.affine[:3, :3], axis=0) * voxels.shape).min())
     if extent < _THINNEST_SCAN_MM:
         warnings.append(f"One side of the scan is only {extent:.3g} mm. Its spacing or units are probably wrong.")
-    return Volume(voxels, stored.affine, stem_of(path), Source(path, stored.header), (*stored.warnings, *warnings))
+    return Volume(voxels, stored.affine, name, Source(path, stored.header), (*stored.warnings, *warnings))
 
 
 def stem_of(path: Path) -> str:

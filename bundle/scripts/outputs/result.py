@@ -1,0 +1,128 @@
+"""What a segmentation gives: labels on the scan's grid, and all that is needed to save them."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from nibabel.nifti1 import Nifti1Image
+from nibabel.nifti2 import Nifti2Header, Nifti2Image
+from numpy.typing import NDArray
+
+from ..anatomy import classes
+from ..anatomy.clicking import find_label
+from ..anatomy.prompts import Prompt
+from ..common import values
+from ..common.errors import InputError, ResourceError
+from ..config.settings import Settings
+from ..volumes.label_map import LabelMap
+from ..volumes.stored import LPS_TO_RAS
+from ..volumes.volume import Volume
+from .save import label_map_path, save_result
+from .statistics import measure
+from .structures import Labelled
+
+if TYPE_CHECKING:
+    import SimpleITK
+
+
+@dataclass(frozen=True)
+class Origin:
+    """For the record. The hashes take time, so they are asked for only when a result is saved."""
+
+    settings: Settings
+    scan: Callable[[], Mapping[str, Any]]
+    weights_sha256: Callable[[], str] | None = None
+    """None where no network made the labels."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """Labels on a scan's own grid. A result never changes."""
+
+    volume: Volume
+    label_map: LabelMap
+    prompt: Prompt
+    origin: Origin
+    backend: str = "none: the labels were given"
+    """What ran the network, with its device and precision."""
+    warnings: tuple[str, ...] = ()
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    """By stage."""
+
+    def __repr__(self) -> str:
+        return f"<Result of {self.volume}: {len(self.names)} classes, {len(self.warnings)} warnings>"
+
+    @cached_property
+    def labels(self) -> NDArray[Any]:
+        """(X, Y, Z) class ids, indexed as the input's own array is: uint8, or uint16 where needed. Read-only."""
+        labels = self.label_map.array().view()
+        labels.flags.writeable = False
+        return labels
+
+    @property
+    def affine(self) -> NDArray[np.float64]:
+        """4x4, from the indices of `labels` to RAS millimetres."""
+        return self.volume.affine.copy()
+
+    @property
+    def names(self) -> dict[int, str]:
+        """By id, every class that was asked for, whether it was found or not."""
+        return dict(zip(self.prompt.class_ids, self.prompt.names, strict=True))
+
+    @cached_property
+    def labelled(self) -> Labelled:
+        return Labelled(self.volume, self.labels, self.names, self.origin.settings.scan.expects_hu)
+
+    def mask(self, structure: int | str) -> NDArray[np.bool_]:
+        """(X, Y, Z), true in one structure or in a group such as `kidney`, given by name or id."""
+        if (class_id := find_label(structure, self.names)) is not None:
+            return np.asarray(self.labels == class_id)
+        name = classes.class_name(int(structure)) if str(structure).isdecimal() else str(structure)
+        members = classes.find_group(name, ctmr=False) or classes.GROUPS.get(classes.find_class(name) or 0, ())
+        ids = [find_label(classes.class_name(member), self.names) for member in members]
+        if not ids or None in ids:
+            hint = values.suggestion(name, self.names.values())
+            raise InputError(f"{structure!r} is not among the classes of this result, which `names` lists.{hint}")
+        return np.isin(self.labels, np.array(ids, self.labels.dtype), kind="sort")
+
+    def statistics(self) -> list[dict[str, Any]]:
+        """A row for each of `names`: class_id, name, voxels, volume_ml, mean_hu, std_hu and touches_edge."""
+        return list(measure(self.labelled)["structures"])
+
+    def to_nibabel(self) -> Nifti1Image:
+        """A copy with the scan's geometry. A NIfTI scan's qform, sform and units are kept."""
+        header = self.volume.header
+        kind: Any = Nifti2Image if isinstance(header, Nifti2Header) else Nifti1Image
+        image: Nifti1Image = kind(self.labels.copy("F"), header.get_best_affine(), header, dtype=self.labels.dtype)
+        return image
+
+    def to_sitk(self) -> "SimpleITK.Image":
+        """A copy with the scan's origin, spacing and direction, in ITK's LPS."""
+        try:
+            import SimpleITK
+        except ImportError as error:
+            raise ResourceError("to_sitk needs SimpleITK. Run: pip install SimpleITK") from error
+
+        lps = LPS_TO_RAS @ self.volume.affine
+        spacing = np.linalg.norm(lps[:3, :3], axis=0)
+        image: Any = SimpleITK.GetImageFromArray(self.labels.T)
+        image.SetOrigin(lps[:3, 3].tolist())
+        image.SetSpacing(spacing.tolist())
+        image.SetDirection((lps[:3, :3] / spacing).ravel().tolist())
+        return image  # type: ignore[no-any-return]
+
+    def save(self, folder: str | os.PathLike[str] | None = None, outputs: str | Sequence[str] | None = None) -> Path:
+        """Write the label map, `outputs` and the record as the command does, and return the label map's path.
+
+        Both arguments default to the model's settings.
+        """
+        output = self.origin.settings.output
+        if folder is not None:
+            output = replace(output, path=values.path("folder", folder))
+        if outputs is not None:
+            output = replace(output, outputs=values.words("outputs", outputs))
+        return save_result(self, label_map_path(output, self.volume.name), output)[0]

@@ -1,0 +1,75 @@
+"""The Python API."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from threading import Event
+from typing import Any
+
+from ..anatomy.classes import search_classes
+from ..anatomy.prompts import class_prompt
+from ..config.load import load_settings
+from ..outputs.given import given_result
+from ..outputs.result import Result
+from ..outputs.writers import check_settings
+from .model import Model
+from .reading import read_scan
+from .scan import OpenScan
+from .worker import Progress
+
+_Path = str | os.PathLike[str]
+
+
+class Vista3d:
+    """VISTA3D, loaded with the first scan. It writes nothing until a result is saved, and threads may share it.
+
+    `config_file` is a path, or a list in which later files override earlier ones. Keywords override both, such as
+    `trt=False`. Bad input raises `InputError`, whose message names the cause and the remedy.
+
+    An `image` is a path, a nibabel image, a SimpleITK image, a MONAI `MetaTensor`, or an (X, Y, Z) array or tensor in
+    HU with `affine`, the 4x4 matrix from its indices to RAS millimetres. `name` is what saved results are called after.
+    `series` picks one of several DICOM series.
+    """
+
+    def __init__(self, config_file: _Path | Sequence[_Path] | None = None, **overrides: Any) -> None:
+        self._settings = load_settings(config_file, overrides)
+        check_settings(self._settings.output)
+        self._model = Model(self._settings)
+
+    def segment(
+        self,
+        image: Any,
+        classes: int | str | Sequence[int | str] | None = None,
+        *,
+        affine: Any = None,
+        name: str | None = None,
+        series: int | str | None = None,
+        progress: Progress | None = None,
+        cancel: Event | None = None,
+    ) -> Result:
+        """Label `classes`, by default all, on the image's own grid. `progress` and `cancel` are as for an open scan."""
+        prompt = class_prompt(classes, self._settings.model.recipe.ctmr, self._settings.scan.modality)
+        scan = self.open(image, affine=affine, name=name, series=series)
+        result = scan.answer(prompt, progress, cancel)
+        return replace(result, seconds={**scan.seconds, **result.seconds})
+
+    def open(
+        self, image: Any, *, affine: Any = None, name: str | None = None, series: int | str | None = None
+    ) -> OpenScan:
+        """Read and prepare an image once, for any number of prompts and clicks."""
+        return self._model.open(image, affine=affine, name=name, series=series)
+
+    def load_result(
+        self, image: Any, labels: Any, *, affine: Any = None, name: str | None = None, series: int | str | None = None
+    ) -> Result:
+        """A label map file or array of that image, perhaps edited, as a result to measure or save. Loads no network."""
+        return given_result(*read_scan(image, self._settings, affine, name, series), labels)
+
+    def classes(self, search: str = "") -> dict[int, str]:
+        """The model's classes by id: all of them, or those whose name holds the words of `search`."""
+        return search_classes(search, self._settings.model.recipe.ctmr)
+
+    @property
+    def backend(self) -> str:
+        """What runs the network, with its device and precision. Asking loads the model."""
+        return self._model.backend

@@ -6,6 +6,7 @@ from vista3d_trt import Vista3dError, __version__
 from vista3d_trt.scripts.common import identity
 from vista3d_trt.scripts.outputs import save
 from vista3d_trt.scripts.outputs.record import describe_input
+from vista3d_trt.scripts.volumes.read import data_files
 
 from tests.networks import save_scan
 from tests.verbs import SHAPE, json_in, small_model
@@ -63,7 +64,8 @@ def test_a_scan_in_several_files_changes_with_any_of_them(tmp_path, name):
     (tmp_path / "folder").mkdir()
     (tmp_path / "folder/ct.nhdr").write_text("NRRD0004\r\ndata file: voxels.raw\r\n")
     (tmp_path / "folder/voxels.raw").write_bytes(b"one")
-    stamp, digest = identity.stamp(tmp_path / name), identity.sha256(tmp_path / name)
+    files = tmp_path / name, *data_files(tmp_path / name)
+    stamp, digest = identity.stamp(*files), identity.sha256(*files)
     (tmp_path / "folder/voxels.raw").write_bytes(b"other")
-    assert identity.stamp(tmp_path / name) != stamp
-    assert identity.sha256(tmp_path / name) != digest
+    assert identity.stamp(*files) != stamp
+    assert identity.sha256(*files) != digest

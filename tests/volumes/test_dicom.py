@@ -6,17 +6,12 @@ import dcm2niix
 import nibabel as nib
 import numpy as np
 import pytest
-from pydicom import Dataset, dcmread, uid
+from pydicom import uid
 from vista3d_trt.scripts.volumes.read import read_volume
 from vista3d_trt.scripts.volumes.write import write_labels
 
 from .scans import AFFINE, HU, TRUTH, decimals, dicom_slices, labels_of, refusal, save_dicom, turned
-
-
-def assert_clean(volume, notes=0):
-    assert np.array_equal(volume.voxels, HU)
-    assert np.allclose(volume.affine, AFFINE)
-    assert len(volume.warnings) == notes
+from .studies import assert_clean, enhanced
 
 
 def moved(images, index, offset):
@@ -35,67 +30,8 @@ def test_shuffled_slices_among_stray_files_are_ordered_and_spaced_by_position(tm
     assert (volume.name, volume.voxels.dtype) == ("case 1.2", np.int16)
 
 
-@pytest.mark.parametrize("syntax", ["RLELossless", "JPEG2000Lossless", "JPEGLosslessProcess14_1", "JPEGLSLossless"])
-def test_compressed_slices_read_alike(tmp_path, syntax):
-    import gdcm
-
-    for file in save_dicom(tmp_path).iterdir():
-        reader, change, writer = gdcm.ImageReader(), gdcm.ImageChangeTransferSyntax(), gdcm.ImageWriter()
-        reader.SetFileName(str(file))
-        assert reader.Read()
-        change.SetTransferSyntax(gdcm.TransferSyntax(getattr(gdcm.TransferSyntax, syntax)))
-        change.SetInput(reader.GetImage())
-        assert change.Change()
-        image = dcmread(file)  # Only the pixels are taken over: GDCM's writer also rewrites the geometry.
-        writer.SetFileName(str(file))
-        writer.SetFile(reader.GetFile())
-        writer.SetImage(change.GetOutput())
-        assert writer.Write()
-        packed = dcmread(file)
-        assert packed.file_meta.TransferSyntaxUID.is_compressed
-        image.file_meta, image["PixelData"] = packed.file_meta, packed["PixelData"]
-        image.save_as(file)
-    assert_clean(read_volume(tmp_path))
-
-
-def test_each_slice_is_rescaled_by_its_own_tags(tmp_path):
-    images, expected = dicom_slices(), HU.astype(np.float32)
-    images[4].set_pixel_data(HU[..., 4].T.copy(), "MONOCHROME2", 16)
-    del images[4].RescaleSlope, images[4].RescaleIntercept
-    images[9].RescaleSlope, images[9].RescaleIntercept = 0.5, -1000
-    expected[..., 9] /= 2
-    assert np.array_equal(read_volume(save_dicom(tmp_path, images)).voxels, expected)
-
-
-def test_high_padding_becomes_air(tmp_path):
-    images = dicom_slices(np.where(HU < -900, 61536, HU.astype(int)))
-    for image in images:
-        image.add_new("PixelPaddingValue", "US", 63536)
-    assert np.array_equal(read_volume(save_dicom(tmp_path, images)).voxels, np.where(HU < -900, -1024, HU))
-
-
 def test_an_enhanced_multi_frame_file_reads_alike(tmp_path):
-    def groups(source, **keywords):
-        item = Dataset()
-        for sequence, names in keywords.items():
-            setattr(item, sequence, [Dataset({source[name].tag: source.pop(name) for name in names})])
-        return item
-
-    images = dicom_slices()[::-1]
-    whole = images[0]
-    whole.SOPClassUID = uid.EnhancedCTImageStorage
-    whole.set_pixel_data(np.stack([image.pixel_array for image in images]), "MONOCHROME2", 16)
-    whole.PerFrameFunctionalGroupsSequence = [
-        groups(image, PlanePositionSequence=["ImagePositionPatient"]) for image in images
-    ]
-    shared = groups(
-        whole,
-        PlaneOrientationSequence=["ImageOrientationPatient"],
-        PixelMeasuresSequence=["PixelSpacing"],
-        PixelValueTransformationSequence=["RescaleSlope", "RescaleIntercept"],
-    )
-    whole.SharedFunctionalGroupsSequence = [shared]
-    assert_clean(read_volume(save_dicom(tmp_path, [whole]) / "IM0"))
+    assert_clean(read_volume(save_dicom(tmp_path, [enhanced(dicom_slices()[::-1])]) / "IM0"))
 
 
 def test_the_one_ct_volume_is_taken_and_named(tmp_path):
@@ -202,7 +138,7 @@ def test_a_huge_header_is_refused_with_the_limit(tmp_path):
 def test_a_missing_extra_prints_its_install_command(tmp_path, monkeypatch):
     save_dicom(tmp_path)
     monkeypatch.setitem(sys.modules, "pydicom", None)
-    assert "pip install 'vista3d-trt[dicom]'" in refusal(tmp_path)
+    assert "pip install pydicom imagecodecs" in refusal(tmp_path)
 
 
 @pytest.mark.data

@@ -7,6 +7,8 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
+from monai.transforms import LoadImage
+from vista3d_trt.scripts.volumes import nifti, parallel_gzip
 from vista3d_trt.scripts.volumes.read import read_volume, stem_of
 
 from .scans import AFFINE, HU, clean_labels, labels_of, refusal, save_nifti
@@ -213,7 +215,67 @@ def test_an_int16_scan_is_read_with_no_second_copy(tmp_path):
 def test_reading_nifti_loads_no_heavy_library(tmp_path):
     code = (
         "import sys, pathlib; from vista3d_trt.scripts.volumes.read import read_volume;"
-        "read_volume(pathlib.Path(sys.argv[1])); print({'torch', 'monai', 'nrrd', 'PIL.ImageDraw'} & set(sys.modules))"
+        "read_volume(pathlib.Path(sys.argv[1]));"
+        "print({'torch', 'monai', 'SimpleITK', 'imagecodecs', 'PIL.ImageDraw'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", code, save_nifti(tmp_path / "ct.nii.gz")]
     assert subprocess.check_output(command, text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("qform_code", [0, 1])
+def test_an_sform_at_odds_with_pixdim_gives_monais_geometry_with_a_warning(tmp_path, qform_code):
+    path = save_nifti(tmp_path / "ct.nii", qform_code=qform_code, **sform(AFFINE @ np.diag([1, 1, 0.4, 1])))
+    volume = read_volume(path)
+    assert np.allclose(volume.affine, LoadImage()(path).affine) and np.allclose(volume.affine, AFFINE)
+    (warning,) = volume.warnings
+    assert "x 1, but its pixdim says 1.609 x 1.812 x 2.5" in warning
+
+
+def test_an_unset_pixdim_leaves_the_sform_alone(tmp_path):
+    assert_clean(read_volume(save_nifti(tmp_path / "ct.nii", qform_code=0, pixdim=0)))
+
+
+@pytest.mark.parametrize("name", ["ct.nii", "ct.nii.gz"])
+@pytest.mark.parametrize(("sizes", "share"), [((28, 20, 18), 83), ((27, 24, 18), 96)])
+def test_dims_that_cover_only_part_of_the_data_are_refused(tmp_path, name, sizes, share):
+    assert f"cover only {share}%" in refusal(save_nifti(tmp_path / name, dim=[3, *sizes, 1, 1, 1, 1]))
+
+
+def test_an_absurd_spacing_is_refused(tmp_path):
+    assert "spacing of 1e+30" in refusal(save_nifti(tmp_path / "ct.nii", affine=np.diag([1e30, 1, 1, 1])))
+
+
+@pytest.fixture
+def parallel(monkeypatch):
+    """Whether each read was finished in parallel."""
+    monkeypatch.setattr(parallel_gzip, "MIN_FILE_BYTES", 0)
+    monkeypatch.setattr(parallel_gzip, "MIN_CORES", 1)
+    outcomes = []
+
+    def watched(*arguments):
+        outcomes.append(parallel_gzip.fill_in_parallel(*arguments))
+        return outcomes[-1]
+
+    monkeypatch.setattr(nifti, "fill_in_parallel", watched)
+    return outcomes
+
+
+def test_parallel_inflating_reads_alike(tmp_path, parallel):
+    assert_clean(read_volume(save_nifti(tmp_path / "Müller 肝.nii.gz")))
+    assert parallel == [True]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda content: content[:-500], "truncated"),
+        (lambda content: content[:-6] + bytes([content[-6] ^ 1]) + content[-5:], "damaged"),
+        (lambda content: content[:3000] + bytes([content[3000] ^ 1]) + content[3001:], "damaged"),
+        (lambda content: content + content, "more data"),
+    ],
+)
+def test_parallel_inflating_leaves_faults_to_the_plain_reader(tmp_path, parallel, capfd, spoil, cause):
+    path = save_nifti(tmp_path / "ct.nii.gz")
+    path.write_bytes(spoil(path.read_bytes()))
+    assert cause in refusal(path)
+    assert parallel == [False] and capfd.readouterr().err == ""

@@ -1,12 +1,13 @@
 import nibabel as nib
 import numpy as np
 import pytest
+import SimpleITK as sitk
 from vista3d_trt.scripts.common.atomic import replacing
 from vista3d_trt.scripts.common.errors import Vista3dError
 from vista3d_trt.scripts.volumes.read import read_volume
 from vista3d_trt.scripts.volumes.write import write_labels
 
-from .scans import AFFINE, HU, TRUTH, save_nifti, turned, volume_of
+from .scans import AFFINE, HU, LPS, TRUTH, itk_points, itk_read, save_nifti, turned, volume_of
 
 
 @pytest.mark.parametrize(
@@ -47,7 +48,9 @@ def test_an_axis_too_long_for_nifti_1_is_written_as_nifti_2(tmp_path):
     assert np.array_equal(nib.load(tmp_path / "labels.nii.gz").dataobj, labels)
 
 
-@pytest.mark.parametrize(("name", "dtype", "cause"), [("a.nii", "uint8", "333 does not fit"), ("a.mha", None, "NIfTI")])
+@pytest.mark.parametrize(
+    ("name", "dtype", "cause"), [("a.nii", "uint8", "333 does not fit"), ("a.png", None, ".nii, .nrrd, .mha")]
+)
 def test_a_type_or_name_that_would_misstate_the_labels_is_refused(tmp_path, name, dtype, cause):
     with pytest.raises(Vista3dError, match=cause):
         write_labels(TRUTH * np.uint16(9), volume_of(None), tmp_path / name, dtype)
@@ -71,3 +74,16 @@ def test_a_folder_that_cannot_be_made_is_reported_with_the_path(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(Vista3dError, match=r"Cannot write .*file/deeper/labels\.nii"):
         write_labels(TRUTH, volume_of(None), tmp_path / "file" / "deeper" / "labels.nii")
+
+
+@pytest.mark.parametrize("dtype", [None, "uint16", "float32"])
+@pytest.mark.parametrize("name", ["labels.nrrd", "labels.mha"])
+def test_nrrd_and_metaimage_labels_lie_where_the_scan_does(tmp_path, name, dtype):
+    affine = turned(AFFINE, 1, 2, 3) @ np.diag([1, -1, 1, 1])
+    write_labels(TRUTH, volume_of(None, affine=affine), tmp_path / name, dtype)
+    image = itk_read(tmp_path / name)
+    values = sitk.GetArrayFromImage(image).T
+    assert np.array_equal(values, TRUTH) and values.dtype == (dtype or TRUTH.dtype)
+    expected = nib.affines.apply_affine(LPS @ affine, np.argwhere(TRUTH == 14))
+    assert np.allclose(itk_points(image, lambda values: values == 14), expected)
+    assert np.allclose(read_volume(tmp_path / name, expect_hu=False).affine, affine)

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from pathlib import Path
 
 from .errors import InputError
@@ -11,10 +10,10 @@ from .errors import InputError
 _CHUNK_BYTES = 1 << 25
 
 
-def stamp(path: Path) -> str:
-    """A token that changes when a scan's file, or any file in its folder, is written or replaced."""
+def stamp(path: Path, *beside: Path) -> str:
+    """A token that changes when a scan's file, any in its folder, or one `beside` it is written or replaced."""
     try:
-        states = [(str(file), file.stat()) for file in _files(path)]
+        states = [(str(file), file.stat()) for file in _files(path, beside)]
     except FileNotFoundError as error:
         raise InputError(f"{error.filename} does not exist. Check the path of the scan.") from error
     except OSError as error:
@@ -23,11 +22,11 @@ def stamp(path: Path) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
 
-def sha256(path: Path) -> str:
+def sha256(path: Path, *beside: Path) -> str:
     """Of a file, or of the contents of all the files that make up a scan, in the order of their names."""
     digest = hashlib.sha256()
     try:
-        for file in _files(path):
+        for file in _files(path, beside):
             with file.open("rb") as stream:
                 while chunk := stream.read(_CHUNK_BYTES):
                     digest.update(chunk)
@@ -36,11 +35,24 @@ def sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _files(path: Path) -> list[Path]:
+def files_under(folder: Path) -> list[Path]:
+    """At any depth. Links are followed, but not in circles, and a broken one is listed."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    found, seen = [], set()
+    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders.sort()
+        found += [Path(parent, name) for name in sorted(names)]
+    return found
+
+
+def _files(path: Path, beside: tuple[Path, ...]) -> list[Path]:
     if path.is_dir():
-        found = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
-        return sorted(file for file in found if file.is_file())
-    if path.suffix.lower() == ".nhdr":  # Its voxels lie in another file.
-        named = re.findall(rb"^data ?file: *(.+?)\s*$", path.read_bytes(), re.MULTILINE)
-        return [path, *filter(Path.is_file, (path.parent / os.fsdecode(name) for name in named))]
-    return [path]
+        return sorted(filter(Path.is_file, files_under(path)))
+    return [path, *filter(Path.is_file, beside)]

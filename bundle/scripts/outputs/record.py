@@ -16,6 +16,7 @@ from ..common.atomic import replacing
 from ..common.errors import ResourceError, Vista3dError
 from ..config.settings import Settings
 from ..version import __version__
+from ..volumes.read import data_files
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "monai", "numpy", "nibabel", "tensorrt", "tensorrt_rtx", "triton")
@@ -43,8 +44,12 @@ def recorded_names(label_map: Path) -> dict[int, str]:
 
 def describe_input(path: Path, stamp: str) -> dict[str, Any]:
     """Identify a scan that was read under `stamp`. If it has changed since, no hash can stand for what was read."""
-    digest = identity.sha256(path)
-    return {"path": str(path), "sha256": digest if identity.stamp(path) == stamp else None, "stamp": stamp}
+    digest = identity.sha256(path, *data_files(path))
+    return {
+        "path": str(path),
+        "sha256": digest if identity.stamp(path, *data_files(path)) == stamp else None,
+        "stamp": stamp,
+    }
 
 
 def describe_settings(settings: Settings, prompt: Prompt) -> dict[str, Any]:
@@ -121,7 +126,10 @@ def complete_record(
             and label_map.name in record["files"]
             and all((label_map.parent / name).stat().st_size == size for name, size in record["files"].items())
             and record["weights"]["sha256"] == weights_sha256()
-            and (record["input"]["stamp"] == identity.stamp(scan) or record["input"]["sha256"] == identity.sha256(scan))
+            and (
+                record["input"]["stamp"] == identity.stamp(scan, *data_files(scan))
+                or record["input"]["sha256"] == identity.sha256(scan, *data_files(scan))
+            )
         )
     except (OSError, LookupError, TypeError, AttributeError, Vista3dError):
         return None

@@ -16,6 +16,7 @@ from ..common.errors import Cancelled
 from ..outputs.result import Result
 from ..outputs.save import check_destination, save_result
 from ..outputs.writers import check_outputs
+from ..volumes.read import data_files
 from .model import Model
 from .progress import console_bar
 from .scan import History, OpenScan
@@ -47,7 +48,7 @@ class Kept:
 
 def check_job(job: Job) -> str:
     """Refuse a missing scan or an unfit destination. Returns the scan's stamp."""
-    stamp = identity.stamp(job.image)
+    stamp = identity.stamp(job.image, *data_files(job.image))
     if job.label_map is not None:
         check_destination(job.label_map, job.image)
     return stamp

@@ -12,7 +12,7 @@ from ..config.settings import Settings
 from ..outputs.record import describe_input
 from ..outputs.result import Origin
 from ..volumes.memory import volume_from
-from ..volumes.read import read_volume
+from ..volumes.read import data_files, read_volume
 from ..volumes.volume import Volume
 
 
@@ -34,7 +34,7 @@ def read_scan(
         if affine is not None:
             raise InputError("A file has its own geometry. Leave out affine, or give the bare array.")
         path = values.path("image", image)
-        stamp = identity.stamp(path)
+        stamp = identity.stamp(path, *data_files(path))
         volume = read_volume(path, series=series or settings.scan.series, expect_hu=settings.scan.expects_hu)
         origin = Origin(settings, in_background(lambda: describe_input(path, stamp)).result)
     else:

@@ -1,100 +1,129 @@
-"""Sort a folder's slices into volumes, and choose the one to segment."""
+"""List the volumes in a DICOM folder or zip, and choose the one to segment."""
 
+import os
 from collections import Counter
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from ..common.errors import InputError
-from .dicom_frames import Frame
-from .stored import size_text
+from .dicom_stacks import Stack, find_stacks, grouped
+from .series import Found, Frame, NoVolumeError, Other, Series, Survey
 
-SAME_PLACE_MM = 0.01
+_CUT_SHORT = "The scan may be cut short."
 
 
-def choose_series(path: Path, frames: list[Frame], wanted: str | None, modality: str) -> tuple[list[Frame], list[str]]:
-    """The slices of the series `wanted`, or else of the only volume of `modality`, and notes on that choice."""
-    volumes = _named([part for stack in _stacks(frames) for part in _acquisitions(stack) if len(part) > 1])
-    if not volumes:
-        raise InputError(
-            f"{path} holds no DICOM volume, only 2D images or other files. "
-            "Give a NIfTI or NRRD file, or the folder with all the slices of a series."
+def make_survey(path: Path, found: Found, modality: str, *, by_folder: bool) -> Survey:
+    """With `by_folder`, each volume has the folder of its files as its path, and is named within that."""
+
+    def home(held: Iterable[Path]) -> Path:
+        return Path(os.path.commonpath({file.parent for file in held})) if by_folder else path
+
+    stacks, loose = find_stacks(found.frames, folders_apart=by_folder)
+    stacked = {place[0].instance_uid for stack in stacks for place in stack} - {""}
+    lost = [frame for frame in loose if frame.instance_uid not in stacked]
+    marks = {_mark(place[0]): place[0].facts.series_uid for stack in stacks for place in stack}
+    strays = Counter(marks.get(_mark(frame), frame.facts.series_uid) for frame in lost)
+    strays.update(other.series_uid for other in found.others if other.series_uid)
+    others = found.others + [Other(frame.path, "picture{} in no stack", "") for frame in loose]
+    others += [Other(file, "zip{} or scan{} of another format", "") for file in found.nested]
+
+    volumes = []
+    for group in grouped(stacks, lambda stack: home(place[0].path for place in stack)):
+        folder = home(place[0].path for place in group[0])
+        damaged = [file for file in found.damaged if file.is_relative_to(folder)]
+        for key, stack in _named(group).items():
+            facts, notes = stack[0][0].facts, _notes(stack, damaged, strays, found.nested)
+            volumes.append(Series(folder, key, facts.modality == modality and not facts.units, stack, notes))
+    by_home = grouped(others, lambda other: home([other.path]))
+    phrases = {home([group[0].path]): _phrases(group) for group in by_home}
+    return Survey(sorted(volumes, key=lambda series: series.path), phrases, found.damaged)
+
+
+def choose_series(path: Path, survey: Survey, wanted: str | None, modality: str) -> Series:
+    """The volume `wanted`, or else the only one of `modality`, with notes on that choice."""
+    if not survey.volumes:
+        if survey.damaged:
+            raise InputError(
+                f"{path} holds no whole DICOM volume. Files that are truncated, damaged or unreadable: "
+                f"{_listed(survey.damaged)}. Export the series again."
+            )
+        raise NoVolumeError(
+            f"{path} holds no DICOM volume, only {', '.join(survey.others.get(path, ['other files']))}. "
+            "Give a NIfTI, NRRD or MetaImage file, or the folder with all the slices of a series."
         )
-    if wanted is None:
-        matches = [name for name, stack in volumes.items() if stack[0].modality == modality]
-        problem = f"{len(matches) or 'no'} {modality} volumes"
-    else:
-        matches = [name for name, stack in volumes.items() if wanted in (name, stack[0].series_uid)]
-        problem = f"{'several volumes in' if matches else 'no'} series {wanted!r}"
+    matches, patients = survey.select(wanted), grouped(survey.volumes, lambda series: series.patient)
     if len(matches) != 1:
-        listing = "".join(
-            f"\n  --series {name}: {_summary(stack)} {stack[0].description}".rstrip() for name, stack in volumes.items()
-        )
-        raise InputError(f"{path} holds {problem}. Choose one of these:{listing}")
-
-    # Notes end up in the result's record, so they leave out the description, which is free text.
-    chosen, notes = volumes[matches[0]], []
-    if (others := len(frames) - len(chosen)) and wanted is None:
-        notes.append(
-            f"Took series {matches[0]} ({_summary(chosen)}), the only {modality} volume. "
-            f"Other images left out: {others}."
-        )
-    if chosen[0].modality != modality:
-        notes.append(f"Series {matches[0]} is {chosen[0].modality}, but the model expects {modality}.")
-    return chosen, notes
-
-
-def heights(stack: list[Frame]) -> list[float]:
-    """Each slice's position along the slices' normal, in millimetres."""
-    normal = np.cross(*stack[0].steps)
-    normal /= np.linalg.norm(normal) or 1
-    return [float(frame.position @ normal) for frame in stack]
-
-
-def _stacks(frames: list[Frame]) -> list[list[Frame]]:
-    """One series can hold images of several sizes and directions: a stack is of one."""
-    groups: dict[tuple[str, str, tuple[int, int]], list[list[Frame]]] = {}
-    for frame in frames:
-        stacks = groups.setdefault((frame.series_uid, frame.series_number, frame.size), [])
-        for stack in stacks:
-            # Alike means that the far corner of the image moves by less than a quarter of a pixel.
-            if np.abs(stack[0].steps - frame.steps).max() * max(frame.size) <= np.abs(frame.steps).max() / 4:
-                stack.append(frame)
-                break
+        if wanted in (None, "all"):
+            problem = f"{len(matches) or 'no'} {modality} volumes"
+            problem += " in HU" if not matches and any(series.facts.units for series in survey.volumes) else ""
         else:
-            stacks.append([frame])
-    return [stack for stacks in groups.values() for stack in stacks]
+            problem = f"{'several volumes in' if matches else 'no'} series {wanted!r}"
+        problem = f"{len(patients)} patients, with {problem}" if len(patients) > 1 else problem
+        raise InputError(f"{path} holds {problem}. Choose one of these:{_listing(patients)}")
+
+    chosen, notes = matches[0], []
+    if wanted is None and len(survey.volumes) > 1:
+        notes.append(
+            f"Took series {chosen.key} ({chosen.summary}), the only {modality} volume. "
+            f"Other volumes left out: {len(survey.volumes) - 1}."
+        )
+    if len(patients) > 1:
+        notes.append(f"There are scans of {len(patients)} patients. Check that series {chosen.key} is the right one.")
+    return replace(chosen, notes=(*chosen.notes, *notes))
 
 
-def _acquisitions(stack: list[Frame]) -> list[list[Frame]]:
-    """Split contrast phases that share a series. One volume may span acquisitions too, so only where slices repeat."""
-    parts: dict[str, list[Frame]] = {}
-    for frame in stack:
-        parts.setdefault(frame.acquisition, []).append(frame)
-    if _repeats(stack) and all(len(part) > 1 and not _repeats(part) for part in parts.values()):
-        return [parts[acquisition] for acquisition in sorted(parts, key=lambda number: (len(number), number))]
-    return [stack]
+def _mark(frame: Frame) -> Hashable:
+    """Shows where a slice belongs even if its series UID is garbled."""
+    return frame.path.parent, frame.facts.number, frame.facts.size
 
 
-def _repeats(stack: list[Frame]) -> bool:
-    return bool((np.diff(sorted(heights(stack))) < SAME_PLACE_MM).any())
+def _notes(stack: Stack, damaged: list[Path], strays: Counter[str], nested: list[Path]) -> tuple[str, ...]:
+    notes = []
+    series = {place[0].facts.series_uid: place[0].facts.number for place in stack}
+    if damaged:
+        notes.append(f"Files left out that may be slices, but cannot be read: {_listed(damaged)}. {_CUT_SHORT}")
+    if count := sum(strays[series_uid] for series_uid in series):
+        notes.append(
+            f"Images of this series left out, as they lack a position or do not fit its stack: {count}. {_CUT_SHORT}"
+        )
+    if nested:
+        notes.append(f"Zips and scans of other formats inside the zip are left out: {_listed(nested)}.")
+    if len(series) > 1:
+        numbers = ", ".join(str(number) for number in dict.fromkeys(series.values()) if number is not None)
+        notes.append(f"Joined {len(series)} series that continue one another (series number {numbers or 'unset'}).")
+    return tuple(notes)
 
 
-def _named(stacks: list[list[Frame]]) -> dict[str, list[Frame]]:
+def _listed(files: list[Path]) -> str:
+    return files[0].name + (f" and {len(files) - 1} more" if len(files) > 1 else "")
+
+
+def _phrases(others: list[Other]) -> list[str]:
+    counts = Counter(other.kind for other in others)
+    return [f"{count} {kind.replace('{}', 's' if count > 1 else '')}" for kind, count in counts.items()]
+
+
+def _listing(patients: list[list[Series]]) -> str:
+    lines = []
+    for number, volumes in enumerate(patients, start=1):
+        lines += [f"Patient {number}:"] if len(patients) > 1 else []
+        lines += [f"  --series {series.key}: {series.summary} {series.description}".rstrip() for series in volumes]
+    return "".join(f"\n{line}" for line in lines)
+
+
+def _named(stacks: list[Stack]) -> dict[str, Stack]:
     """By series number, with a, b, c... added where that is missing or shared."""
-    stacks = sorted(stacks, key=lambda stack: (int(stack[0].series_number or 0), stack[0].series_uid))
-    totals = Counter(stack[0].series_number for stack in stacks)
+    stacks = sorted(stacks, key=lambda stack: (stack[0][0].facts.number or 0, stack[0][0].facts.series_uid))
+    numbers = ["" if stack[0][0].facts.number is None else str(stack[0][0].facts.number) for stack in stacks]
+    totals = Counter(numbers)
     seen: Counter[str] = Counter()
     named = {}
-    for stack in stacks:
-        name = number = stack[0].series_number
+    for number, stack in zip(numbers, stacks, strict=True):
+        name = number
         if not number or totals[number] > 1:
             laps, letter = divmod(seen[number], 26)
             name += "z" * laps + chr(ord("a") + letter)
             seen[number] += 1
         named[name] = stack
     return named
-
-
-def _summary(stack: list[Frame]) -> str:
-    return f"{stack[0].modality}, {size_text((*stack[0].size, len(stack)))}"

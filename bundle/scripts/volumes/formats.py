@@ -1,12 +1,45 @@
 """How each format is recognised."""
 
+import re
 from pathlib import Path
 
 NIFTI = (".nii.gz", ".nii")
 NRRD = (".nrrd", ".nhdr")
+METAIMAGE = (".mha", ".mhd")
+ZIP = ".zip"
+SCAN_SUFFIXES = (*NIFTI, *NRRD, *METAIMAGE, ZIP)
+LABEL_SUFFIXES = (*NIFTI, ".nrrd", ".mha")
+DICOM_START_BYTES = 132
+
+_SLICE_SUFFIXES = (".dcm", ".dicom", ".ima")
+_DICOM_START = re.compile(
+    rb"(.{128})?DICM"
+    # With no preamble, the first tag is of group 2 or 8. Its type follows it, or else its short length.
+    rb"|[\x02\x08]\0.\0([A-Z]{2}|.\0\0\0)"
+    rb"|\0\x08\0.[A-Z]{2}",
+    re.DOTALL,
+)
 
 
-def has_dicom_mark(file: Path) -> bool:
+def starts_like_dicom(start: bytes) -> bool:
+    return _DICOM_START.match(start) is not None
+
+
+def is_dicom(file: Path) -> bool:
     """Needs no pydicom, which is an extra."""
     with file.open("rb") as stream:
-        return stream.read(132)[128:] == b"DICM"
+        return starts_like_dicom(stream.read(DICOM_START_BYTES))
+
+
+has_dicom_mark = is_dicom
+
+
+def named_like_slices(files: list[Path], slices: list[Path]) -> list[Path]:
+    """A slice that was emptied, overwritten or compressed has only its name left to show what it was."""
+    patterns = set(map(_pattern, slices))
+    visible = (file for file in files if not file.name.startswith("."))
+    return [file for file in visible if _pattern(file) in patterns or _pattern(file)[1].endswith(_SLICE_SUFFIXES)]
+
+
+def _pattern(file: Path) -> tuple[Path, str]:
+    return file.parent, re.sub(r"\d+", "0", re.sub(r"\.(gz|bz2|xz|part|crdownload)$", "", file.name.lower()))

@@ -13,7 +13,7 @@ from ..common.errors import InputError
 from . import nifti
 from .read import stem_of, to_volume
 from .stored import LPS_TO_RAS, Stored, check_affine, checked_shape, header_for
-from .volume import Volume
+from .volume import Source, Volume
 
 _IMAGE = Path("The image")  # What the readers' messages call it.
 _FORMS = "a path, a nibabel or SimpleITK image, a MONAI MetaTensor, or an array or tensor with affine="
@@ -37,7 +37,7 @@ def volume_from(image: Any, affine: Any = None, expect_hu: bool = True) -> Volum
         stored = _stored(image.as_tensor(), space @ _matrix(image.affine), implied=True)
     else:
         stored = _stored(image, _matrix(affine))
-    return to_volume(stored, name, None, expect_hu)
+    return to_volume(stored, name, Source(None, stored.header), expect_hu)
 
 
 def _from_nibabel(image: Any) -> Stored:
@@ -52,12 +52,12 @@ def _from_nibabel(image: Any) -> Stored:
     if image.in_memory or not isinstance(proxy := image.dataobj, ArrayProxy):
         # What get_fdata gave stays with the image, along with the caller's changes to it.
         values = image.get_fdata(caching="unchanged") if isinstance(image.dataobj, ArrayProxy) else image.dataobj
-        return Stored(_copy(np.asarray(values), shape), affine, header, warnings)
+        return Stored(_copy(np.asarray(values), shape), affine, warnings, header=header)
     try:
         values = proxy.get_unscaled()
     except (OSError, EOFError) as error:
         raise InputError(f"Cannot read the voxels of {image.get_filename()}: {error}. Copy it again.") from error
-    return Stored(_copy(values, shape), affine, header, warnings, float(proxy.slope), float(proxy.inter))
+    return Stored(_copy(values, shape), affine, warnings, float(proxy.slope), float(proxy.inter), header)
 
 
 def _from_itk(image: Any) -> Stored:
@@ -84,7 +84,7 @@ def _stored(array: Any, affine: NDArray[np.float64], implied: bool = False) -> S
             "The image has its library's default geometry: 1 mm voxels at the origin. "
             "Unless that is true of the scan, the labels are wrong."
         )
-    return Stored(_copy(_array(array), shape), affine, header_for(shape, affine), tuple(warnings))
+    return Stored(_copy(_array(array), shape), affine, tuple(warnings))
 
 
 def _array(array: Any) -> NDArray[Any]:

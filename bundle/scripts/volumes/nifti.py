@@ -1,25 +1,24 @@
 """NIfTI-1 and NIfTI-2. nibabel interprets the header; the voxels go straight into their final array."""
 
-import gzip
 import io
 import itertools
 import logging
 import math
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
-from isal import isal_zlib
 from nibabel.nifti1 import Nifti1Header
 from nibabel.nifti2 import Nifti2Header
 from nibabel.spatialimages import HeaderDataError
 from numpy.typing import NDArray
 
 from ..common.errors import InputError
-from .stored import Stored, blank_header, check_affine, checked_shape
+from .parallel_gzip import fill_in_parallel
+from .raw import MAX_DEFLATE_RATIO, check_end, explained, fill, inflating
+from .store import Archive, Store
+from .stored import Stored, blank_header, check_affine, checked_shape, spacing_text
 
-_MAX_DEFLATE_RATIO = 1032
-_INFLATE_BYTES = 4 << 20  # few steps, because each one waits for the GIL while another thread imports torch
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by NIfTI unit code: metres, microns
 _GEOMETRY_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
@@ -29,32 +28,22 @@ _GEOMETRY_FIELDS = (
 _UNHEARD = logging.Logger(__name__, level=logging.CRITICAL + 1)
 
 
-def read_nifti(path: Path) -> Stored:
-    compressed = path.name.lower().endswith(".gz")
-    capacity = path.stat().st_size * (_MAX_DEFLATE_RATIO if compressed else 1)
-    try:
-        with path.open("rb") as file:
-            stream = _inflating(file) if compressed else file
+def read_nifti(path: Path, store: Store) -> Stored:
+    with store.open(path) as file, explained(path, "NIfTI"):
+        stream = inflating(file) if _is_gzip(path) else file
+        try:
             header = _read_header(path, stream)
             shape = checked_shape(path, header.get_data_shape())
             affine, warnings = _affine(path, header, shape)
             slope, intercept = header.get_slope_inter()
-            values = _read_values(path, stream, header, shape, capacity)
-    except EOFError as error:
-        raise InputError(f"{path} is truncated: it ends before its last voxel. Copy or export it again.") from error
-    except (gzip.BadGzipFile, isal_zlib.IsalError) as error:  # type: ignore[misc]  # its stub calls it a value
-        raise InputError(
-            f"{path} is damaged or not gzip-compressed ({error}). Copy it again, or name it .nii if it is uncompressed."
-        ) from error
-    except (HeaderDataError, ValueError, OverflowError) as error:
-        raise InputError(f"{path} has an invalid NIfTI header ({error}). Export the scan again.") from error
-    return Stored(values, affine, _geometry_only(header, shape), warnings, slope or 1.0, intercept or 0.0)
+        except HeaderDataError as error:
+            raise ValueError(error) from error
+        values = _read_values(path, stream, header, shape, store)
+    return Stored(values, affine, warnings, slope or 1.0, intercept or 0.0, _geometry_only(header, shape))
 
 
-def _inflating(file: BinaryIO) -> io.BufferedIOBase:
-    """IGzipFile's own `readinto` makes a second copy of the scan; the reader inside it does not."""
-    raw: Any = isal_zlib._GzipReader(file, _INFLATE_BYTES)
-    return io.BufferedReader(raw)
+def _is_gzip(path: Path) -> bool:
+    return path.name.lower().endswith(".gz")
 
 
 def _read_header(path: Path, stream: io.BufferedIOBase) -> Nifti1Header:
@@ -67,9 +56,11 @@ def _read_header(path: Path, stream: io.BufferedIOBase) -> Nifti1Header:
             "Copy it again, or name it .nii.gz if it is compressed."
         )
     header: Nifti1Header = kind(block, check=False)
-    if header["sform_code"] == 0 and not header["pixdim"][1:4].all() and header["dim"][0] >= 3:
+    if header["dim"][0] >= 3 and not np.nan_to_num(header["pixdim"][1:4], posinf=0, neginf=0).all():
         # nibabel would make up a spacing of 1.
-        raise InputError(f"{path} has a singular affine: a voxel size is 0. Correct pixdim, or export it again.")
+        if header["sform_code"] == 0:
+            raise InputError(f"{path} has a singular affine: a voxel size is 0. Correct pixdim, or export it again.")
+        header["pixdim"][1:4] = np.linalg.norm(header.get_sform()[:3, :3].astype(np.float64), axis=0)
     header.check_fix(logger=_UNHEARD)
     if header.get_data_dtype().kind not in "iuf":
         raise InputError(
@@ -80,19 +71,18 @@ def _read_header(path: Path, stream: io.BufferedIOBase) -> Nifti1Header:
 
 
 def _read_values(
-    path: Path, stream: io.BufferedIOBase, header: Nifti1Header, shape: tuple[int, int, int], capacity: int
+    path: Path, stream: io.BufferedIOBase, header: Nifti1Header, shape: tuple[int, int, int], store: Store
 ) -> NDArray[Any]:
     dtype = header.get_data_dtype()
     offset = max(header.get_data_offset(), header.single_vox_offset)
     size = math.prod(shape) * dtype.itemsize
-    if offset + size > capacity:
+    if offset + size > store.size(path) * (MAX_DEFLATE_RATIO if _is_gzip(path) else 1):
         raise EOFError
-    stream.seek(offset)
     buffer = np.empty(size, np.uint8)
-    if stream.readinto(buffer.data) < size:
-        raise EOFError
-    while stream.read(1 << 20):  # gzip checks its CRC only at the end of the stream
-        pass
+    if isinstance(store, Archive) or not (_is_gzip(path) and fill_in_parallel(path, offset, buffer)):
+        stream.seek(offset)
+        fill(stream, buffer)
+        check_end(path, stream, shape, size)
     return np.ndarray(shape, dtype, buffer, order="F")
 
 
@@ -101,8 +91,17 @@ def _affine(
 ) -> tuple[NDArray[np.float64], tuple[str, ...]]:
     affine = np.array(header.get_best_affine(), np.float64)
     check_affine(path, affine)
+    steps, pixdim = np.linalg.norm(affine[:3, :3], axis=0), header["pixdim"][1:4]
     warnings: tuple[str, ...] = ()
-    if not header["sform_code"] and not header["qform_code"]:
+    if header["sform_code"] and not np.allclose(steps, pixdim, rtol=1e-3, atol=0):
+        affine = np.array(header.get_qform(), np.float64)
+        check_affine(path, affine)
+        warnings = (
+            f"The header's sform has steps of {spacing_text(steps)}, but its pixdim says {spacing_text(pixdim)}. "
+            "Following MONAI, pixdim is used, with the directions in the qform's fields, and the sform is not. "
+            "Check the voxel size, and left and right in the result.",
+        )
+    elif not header["sform_code"] and not header["qform_code"]:
         warnings = (
             "The header has neither a qform nor an sform. Following nibabel, the axes are taken to run to the "
             "patient's left, front and head (LAS). If they do not, left and right may be swapped in the labels.",

@@ -2,27 +2,90 @@
 
 import importlib.util
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 
 from ..common.errors import InputError, ResourceError
-from .formats import NIFTI, NRRD, has_dicom_mark
+from . import metaimage, nrrd
+from .dicom_series import choose_series, make_survey
+from .formats import DICOM_START_BYTES, METAIMAGE, NIFTI, NRRD, SCAN_SUFFIXES, ZIP, named_like_slices, starts_like_dicom
 from .nifti import read_nifti
+from .series import Found, NoVolumeError, Series, Survey
+from .store import Archive, Store, open_store
 from .stored import Stored
 from .values import to_voxels
 from .volume import Source, Volume
 
+__all__ = ["NoVolumeError", "data_files", "read_volume", "stem_of", "survey"]
+
 _THINNEST_SCAN_MM = 1.0
+_ONE_FILE = (*NIFTI, *NRRD, *METAIMAGE)
 
 
-def read_volume(path: Path, *, series: str | None = None, expect_hu: bool = True) -> Volume:
-    """Read a NIfTI or NRRD file, a DICOM folder or a multi-frame DICOM file.
+def read_volume(path: Path, *, series: str | Series | None = None, expect_hu: bool = True) -> Volume:
+    """Read a NIfTI, NRRD or MetaImage file, a DICOM folder or multi-frame file, or a zip of any of these.
 
-    `series` picks one of several DICOM series. `expect_hu` is false for MR, whose values are left as they are.
+    `series` picks one of several DICOM volumes: by number, UID or part of its description, or as `survey` found it.
+    `expect_hu` is false for MR, whose values are left as they are.
     """
+    with _reading(path) as store:
+        if not isinstance(series, Series) and (file := _one_file(path, store)):
+            stored = _read_file(file, store)
+            source = Source(path, stored.header)
+        else:
+            stored, source = _read_series(path, store, series, "CT" if expect_hu else "MR")
+        return to_volume(stored, stem_of(path), source, expect_hu)
+
+
+def to_volume(stored: Stored, name: str, source: Source, expect_hu: bool) -> Volume:
+    voxels, warnings = to_voxels(stored, expect_hu)
+    extent = float((np.linalg.norm(stored.affine[:3, :3], axis=0) * voxels.shape).min())
+    if extent < _THINNEST_SCAN_MM:
+        warnings.append(f"One side of the scan is only {extent:.3g} mm. Its spacing or units are probably wrong.")
+    return Volume(voxels, stored.affine, name, source, (*stored.warnings, *warnings))
+
+
+def survey(path: Path, modality: str = "CT", files: Sequence[Path] | None = None) -> Survey | None:
+    """The DICOM volumes in a folder at any depth, a zip or a file, from headers alone. None for another format.
+
+    `files` limits a folder to some of those under it.
+    """
+    with _reading(path) as store:
+        if _one_file(path, store):
+            return None
+        found = _find(path, store.files(path) if files is None else list(files), store)
+    return make_survey(path, found, modality, by_folder=path.is_dir())
+
+
+def stem_of(path: Path) -> str:
+    """The name that a scan's results are called after: a file's without its format suffix, or a folder's."""
+    name = Path(os.path.normpath(path.absolute())).name
+    for suffix in (*SCAN_SUFFIXES, ".dcm"):
+        # What is left names a folder of results, which dots alone cannot do.
+        if name.lower().endswith(suffix) and name[: -len(suffix)].strip("."):
+            return name[: -len(suffix)]
+    return name
+
+
+def data_files(path: Path) -> list[Path]:
+    """The files in which a NRRD or MetaImage header says that its voxels lie. Empty if it cannot be read."""
+    name = path.name.lower()
+    if name.endswith(NRRD + METAIMAGE):
+        with suppress(InputError, OSError, EOFError, ValueError), Store().open(path) as stream:
+            return (nrrd.read_header if name.endswith(NRRD) else metaimage.read_header)(path, stream)[1]
+    return []
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Store]:
     try:
-        return to_volume(_read_stored(path, series, expect_hu), stem_of(path), path, expect_hu)
+        if not path.is_dir() and path.stat().st_size == 0:
+            raise InputError(f"{path} is empty (0 bytes). Copy or export it again.")
+        with open_store(path) as store:
+            yield store
     except FileNotFoundError as error:
         raise InputError(f"{error.filename or path} does not exist. Check the path of the scan.") from error
     except OSError as error:
@@ -31,42 +94,68 @@ def read_volume(path: Path, *, series: str | None = None, expect_hu: bool = True
         raise ResourceError(f"{path} does not fit in memory. Crop it, or use a machine with more.") from error
 
 
-def to_volume(stored: Stored, name: str, path: Path | None, expect_hu: bool) -> Volume:
-    voxels, warnings = to_voxels(stored, expect_hu)
-    extent = float((np.linalg.norm(stored.affine[:3, :3], axis=0) * voxels.shape).min())
-    if extent < _THINNEST_SCAN_MM:
-        warnings.append(f"One side of the scan is only {extent:.3g} mm. Its spacing or units are probably wrong.")
-    return Volume(voxels, stored.affine, name, Source(path, stored.header), (*stored.warnings, *warnings))
+def _one_file(path: Path, store: Store) -> Path | None:
+    """The NIfTI, NRRD or MetaImage file that `path` is or holds. None for DICOM."""
+    if isinstance(store, Archive):
+        files = store.files(path)
+        scans = [file for file in files if file.name.lower().endswith(SCAN_SUFFIXES)]
+        if not scans or any(_is_dicom(file, store) for file in files):
+            return None
+        if len(scans) > 1 or scans[0].name.lower().endswith(ZIP):
+            held = f"{len(scans)} scans or zips" if len(scans) > 1 else "another zip"
+            raise InputError(f"{path} holds {held}, not one scan. Unpack it, and give the folder.")
+        return scans[0]
+    if path.is_dir():
+        return None
+    if path.name.lower().endswith(_ONE_FILE):
+        return path
+    if not _is_dicom(path, store):
+        raise InputError(
+            f"{path} is not in a supported format. Give a DICOM folder, or a file that ends in one of "
+            f"{', '.join(SCAN_SUFFIXES)}."
+        )
+    return None
 
 
-def stem_of(path: Path) -> str:
-    """The name that a scan's results are called after: a file's without its format suffix, or a folder's."""
-    name = Path(os.path.normpath(path.absolute())).name
-    for suffix in (*NIFTI, *NRRD, ".dcm"):
-        # What is left names a folder of results, which dots alone cannot do.
-        if name.lower().endswith(suffix) and name[: -len(suffix)].strip("."):
-            return name[: -len(suffix)]
-    return name
+def _is_dicom(file: Path, store: Store) -> bool:
+    with store.open(file) as stream:
+        return starts_like_dicom(stream.read(DICOM_START_BYTES))
 
 
-def _read_stored(path: Path, series: str | None, expect_hu: bool) -> Stored:
-    if not path.is_dir():
-        name = path.name.lower()
-        if path.stat().st_size == 0:
-            raise InputError(f"{path} is empty (0 bytes). Copy or export it again.")
-        if name.endswith(NIFTI):
-            return read_nifti(path)
-        if name.endswith(NRRD):
-            from .nrrd import read_nrrd
+def _read_file(file: Path, store: Store) -> Stored:
+    name = file.name.lower()
+    if name.endswith(NIFTI):
+        return read_nifti(file, store)
+    return nrrd.read_nrrd(file, store) if name.endswith(NRRD) else metaimage.read_metaimage(file, store)
 
-            return read_nrrd(path)
-        if not has_dicom_mark(path):
-            raise InputError(
-                f"{path} is not in a supported format. Give a NIfTI file (.nii, .nii.gz), "
-                "a NRRD file (.nrrd, .nhdr) or a DICOM folder."
-            )
-    if importlib.util.find_spec("pydicom") is None:
-        raise ResourceError(f"Reading {path} as DICOM needs an extra. Run: pip install 'vista3d-trt[dicom]'")
+
+def _find(path: Path, files: list[Path], store: Store) -> Found:
+    """Sort the files by their first bytes. pydicom is needed only if some are DICOM."""
+    dicom: list[Path] = []
+    foreign: list[Path] = []
+    unreadable = []
+    for file in files:
+        try:
+            (dicom if _is_dicom(file, store) else foreign).append(file)
+        except OSError:
+            unreadable.append(file)
+    found = Found()
+    if dicom:
+        if importlib.util.find_spec("pydicom") is None:
+            raise ResourceError(f"Reading {path} as DICOM needs two packages. Run: pip install pydicom imagecodecs")
+        from .dicom_frames import find_frames
+
+        found = find_frames(dicom, store)
+    found.damaged += unreadable + named_like_slices(foreign, [frame.path for frame in found.frames])
+    if isinstance(store, Archive):
+        found.nested += [file for file in foreign if file.name.lower().endswith(SCAN_SUFFIXES)]
+    return found
+
+
+def _read_series(path: Path, store: Store, series: str | Series | None, modality: str) -> tuple[Stored, Source]:
+    if not isinstance(series, Series):
+        whole = make_survey(path, _find(path, store.files(path), store), modality, by_folder=False)
+        series = choose_series(path, whole, series, modality)
     from .dicom import read_dicom
 
-    return read_dicom(path, series, "CT" if expect_hu else "MR")
+    return read_dicom(path, series, store, modality)

@@ -1,7 +1,7 @@
 """What every file format's reader delivers, and the checks on shape and geometry that they share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,15 @@ from ..common.errors import InputError
 MAX_VOXELS = 4_000_000_000
 """A whole body in 0.5 mm slices, 512 x 512 x 4000, has about a quarter of this."""
 
+MILLIMETRES = {"m": 1000.0, "cm": 10.0, "um": 0.001, "micron": 0.001, "microns": 0.001}
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+NO_SPACING = "The header gives no voxel size. 1 mm is assumed; the labels are wrong if that is far off."
+NO_DIRECTIONS = (
+    "The header does not say how the patient lies. Following ITK, its coordinates are taken to run to the "
+    "patient's left, back and head (LPS). If they do not, left and right may be swapped in the labels."
+)
+# Wide enough for any mistake of units, which gets a message of its own later.
+_VOXEL_SIZES, _FARTHEST_ORIGIN = (1e-7, 1e5), 1e9
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,14 +35,19 @@ class Stored:
     """(X, Y, Z) of any real type and byte order. The reader gives it away: it is converted in place."""
     affine: NDArray[np.float64]
     """4x4, from voxel indices to RAS millimetres."""
-    header: Nifti1Header
     warnings: tuple[str, ...] = ()
     slope: float = 1.0
     intercept: float = 0.0
+    header: Nifti1Header | None = None
+    """The geometry of a NIfTI file, as its label map will repeat it."""
 
 
 def size_text(shape: Sequence[int]) -> str:
     return " x ".join(map(str, shape))
+
+
+def spacing_text(steps: Iterable[float]) -> str:
+    return " x ".join(f"{step:.4g}" for step in steps)
 
 
 def checked_shape(path: Path, shape: Sequence[int]) -> tuple[int, int, int]:
@@ -58,8 +71,15 @@ def checked_shape(path: Path, shape: Sequence[int]) -> tuple[int, int, int]:
 
 
 def check_affine(path: Path, affine: NDArray[np.float64]) -> None:
-    """Refuse an affine whose voxels have no volume, or next to none."""
-    axes = affine[:3, :3]
+    """Refuse an affine whose voxels have no volume, or a size or place that no scan has."""
+    axes, origin = affine[:3, :3], affine[:3, 3]
+    steps = np.abs(axes).max(axis=0)
+    in_range = _VOXEL_SIZES[0] <= steps.min() <= steps.max() <= _VOXEL_SIZES[1] and max(abs(origin)) <= _FARTHEST_ORIGIN
+    if np.isfinite(affine).all() and steps.all() and not in_range:
+        raise InputError(
+            f"{path} has a voxel spacing of {spacing_text(steps)} and an origin at "
+            f"({', '.join(f'{place:.3g}' for place in origin)}), which no scan has. Correct its header."
+        )
     if not np.isfinite(affine).all() or abs(np.linalg.det(axes)) <= 1e-3 * np.linalg.norm(axes, axis=0).prod():
         raise InputError(
             f"{path} has a singular or non-finite affine, {affine[:3].round(4).tolist()}, so its voxels have no place "

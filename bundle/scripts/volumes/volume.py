@@ -1,24 +1,39 @@
 """A scan on its own grid, and where it came from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from nibabel.nifti1 import Nifti1Header
 from numpy.typing import NDArray
 
+from .series import Series
 from .stored import header_for
+
+if TYPE_CHECKING:
+    from pydicom import Dataset
 
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """Where a volume came from. A format that has more to tell the writers, as DICOM has, subclasses this."""
+    """Where a volume came from."""
 
     path: Path | None = None
     """The file or folder. None for an image in memory."""
     header: Nifti1Header | None = None
     """The qform, sform and units that the scan came with, if it came with any."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DicomSource(Source):
+    """All that the DICOM writers need, so that they open no file of the scan again."""
+
+    series: Series
+    planes: tuple[int, ...]
+    """For each slice, the nearest index on the grid's last axis. The two differ where the spacing changes."""
+    tags: "Dataset" = field(repr=False)
+    """The first slice's header, with the patient's identity."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,3 +55,8 @@ class Volume:
     def header(self) -> Nifti1Header:
         """The geometry that a NIfTI label map on this grid is written with."""
         return header_for(self.voxels.shape, self.affine) if self.source.header is None else self.source.header
+
+    @property
+    def series(self) -> Series | None:
+        """The DICOM series that it was read from, if any."""
+        return self.source.series if isinstance(self.source, DicomSource) else None

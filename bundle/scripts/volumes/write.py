@@ -1,46 +1,74 @@
-"""Write a label map as NIfTI, on the grid of its scan."""
+"""Write a label map on the grid of its scan, as NIfTI, NRRD or MetaImage."""
 
-from contextlib import nullcontext
+import io
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from isal import igzip
+from isal import isal_zlib
 from numpy.typing import DTypeLike, NDArray
 
 from ..common.atomic import replacing
 from ..common.errors import InputError
-from .formats import NIFTI
+from . import metaimage, nrrd
+from .formats import LABEL_SUFFIXES, NIFTI
 from .volume import Volume
 
 _CHUNK_VOXELS = 1 << 20
+_ZLIB, _GZIP = 15, 31  # as zlib's wbits
 
 
-def write_labels(labels: NDArray[Any], volume: Volume, path: Path, dtype: DTypeLike | None = None) -> None:
-    """Write (X, Y, Z) labels atomically with the scan's qform, sform and units, as `dtype` or their own type.
+def write_labels(
+    labels: NDArray[Any],
+    volume: Volume,
+    path: Path,
+    dtype: DTypeLike | None = None,
+    nrrd_pairs: Mapping[str, object] | None = None,
+) -> None:
+    """Write (X, Y, Z) labels atomically, as `dtype` or their own type, in the format that the suffix names.
 
-    Labels in Fortran order are not copied.
+    A NIfTI file gets the scan's qform, sform and units. Labels in Fortran order are not copied.
     """
     name = path.name.lower()
-    if not name.endswith(NIFTI):
-        raise InputError(f"Cannot write {path}: label maps are NIfTI. End the name in .nii.gz or .nii.")
+    if not name.endswith(LABEL_SUFFIXES):
+        raise InputError(f"Cannot write {path}: a label map's name ends in one of {', '.join(LABEL_SUFFIXES)}.")
     if labels.shape != volume.voxels.shape:
         raise ValueError(f"Labels of shape {labels.shape} do not lie on the scan's grid, {volume.voxels.shape}.")
-    stored = np.dtype(labels.dtype if dtype is None else dtype)
+    stored = np.dtype(labels.dtype if dtype is None else dtype).newbyteorder("<")
     if not np.can_cast(labels.dtype, stored) and np.array(top := labels.max()).astype(stored) != top:
         raise InputError(f"Cannot write {path}: label {top} does not fit in {stored}. Choose a wider type.")
 
-    header = volume.header.as_byteswapped("=")
-    header.set_data_shape(labels.shape)
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        if name.endswith(NIFTI):
+            chunks = _chunks(labels, stored, _nifti_header(volume, stored))
+            file.writelines(_deflated(chunks, _GZIP) if name.endswith(".gz") else chunks)
+        elif name.endswith(".nrrd"):
+            file.write(nrrd.header_text(labels.shape, stored, volume.affine, nrrd_pairs or {}).encode())
+            file.writelines(_deflated(_chunks(labels, stored), _GZIP))
+        else:
+            packed = b"".join(_deflated(_chunks(labels, stored), _ZLIB))
+            file.writelines([metaimage.header_text(labels.shape, stored, volume.affine, len(packed)).encode(), packed])
+
+
+def _nifti_header(volume: Volume, stored: np.dtype[Any]) -> bytes:
+    header = volume.header.as_byteswapped("<")
+    header.set_data_shape(volume.voxels.shape)
     header.set_data_dtype(stored)
     header.set_slope_inter(1, 0)
     header.set_data_offset(header.single_vox_offset)
+    header.write_to(stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def _chunks(labels: NDArray[Any], stored: np.dtype[Any], header: bytes = b"") -> Iterator[memoryview]:
+    yield memoryview(header)
     flat = labels.ravel(order="F")
-    with (
-        replacing(path) as temporary,
-        temporary.open("wb") as file,
-        igzip.IGzipFile("", "wb", 1, file, mtime=0) if name.endswith(".gz") else nullcontext(file) as stream,
-    ):
-        header.write_to(stream)
-        for start in range(0, flat.size, _CHUNK_VOXELS):
-            stream.write(flat[start : start + _CHUNK_VOXELS].astype(stored, copy=False).data)
+    for start in range(0, flat.size, _CHUNK_VOXELS):
+        yield flat[start : start + _CHUNK_VOXELS].astype(stored, copy=False).data
+
+
+def _deflated(chunks: Iterator[memoryview], container: int) -> Iterator[bytes]:
+    deflater = isal_zlib.compressobj(1, wbits=container)
+    yield from map(deflater.compress, chunks)
+    yield deflater.flush()

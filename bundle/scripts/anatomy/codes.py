@@ -1,0 +1,53 @@
+"""The SNOMED CT codes of the classes, from the class table. docs/pacs.md names their sources."""
+
+import csv
+from collections.abc import Mapping
+from functools import cache
+from typing import NamedTuple
+
+from ..common.paths import CONFIGS
+from .classes import find_class
+
+
+class Code(NamedTuple):
+    value: str
+    meaning: str
+
+
+TISSUE = Code("85756007", "Tissue")
+_SIDES = {"left": Code("7771000", "Left"), "right": Code("24028007", "Right")}
+
+
+class ClassCodes(NamedTuple):
+    category: Code = TISSUE
+    type: Code = TISSUE
+    side: Code | None = None
+    """Of the region if there is one, or else of the type."""
+    region: Code | None = None
+    """Where a lesion or vessel lies."""
+
+    @property
+    def is_anatomy(self) -> bool:
+        return self.category.value == "91723000"
+
+
+def class_codes(class_id: int, name: str) -> ClassCodes:
+    """The generic codes for an id outside the table, or one that a user has given to something else."""
+    return _table()[class_id] if find_class(name) == class_id else ClassCodes()
+
+
+@cache
+def _table() -> Mapping[int, ClassCodes]:
+    def code(cell: str) -> Code:
+        return Code(*cell.split(" ", 1))
+
+    with (CONFIGS / "classes.tsv").open(encoding="utf-8", newline="") as table:
+        return {
+            int(row["id"]): ClassCodes(
+                code(row["category"]),
+                code(row["type"]),
+                _SIDES.get(row["side"]),
+                code(row["region"]) if row["region"] else None,
+            )
+            for row in csv.DictReader(table, delimiter="\t")
+        }

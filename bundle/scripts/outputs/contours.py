@@ -1,0 +1,66 @@
+"""Polygons that give back a 2D mask, whichever way a program fills them."""
+
+from itertools import accumulate, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+_REACH = 0.49
+"""From a pixel's centre, in pixels. Just short of its edge, so that a vertex rounds to a pixel of the mask."""
+
+
+def trace(mask: NDArray[np.bool_]) -> list[NDArray[np.float64]]:
+    """A simple polygon of (N, 2) fractional indices for each island of the mask.
+
+    Holes are keyholes: a slit between two rows of pixels joins each to the outside. So no polygon lies within another,
+    and it does not matter whether a reader adds or subtracts such ones.
+    """
+    padded = np.zeros((mask.shape[0] + 2, mask.shape[1] + 2), np.bool_)
+    padded[1:-1, 1:-1] = mask
+    width = 2 * padded.shape[1]
+    corners = _corners(padded)
+    rings = _rings(corners, width)
+    # A ring begins at its lowest corner. That is the near corner of a pixel on an island, and the far one by a hole.
+    slits = []
+    for row, column in (divmod(int(ring[0]), width) for ring in rings):
+        if row % 2:
+            both = padded[: row // 2 + 1, column // 2 : column // 2 + 2].all(axis=1)
+            top = 2 * (int(np.flatnonzero(~both)[-1]) + 1)
+            slits += [end * width + side for end in (top, row) for side in (column, column + 1)]
+    if slits:
+        rings = _rings(np.setxor1d(corners, slits), width)
+    if not rings:
+        return []
+    halves = np.column_stack(np.divmod(np.concatenate(rings), width))
+    points = halves // 2 - 1 + np.where(halves % 2, _REACH, -_REACH)
+    return [points[start:stop] for start, stop in pairwise(accumulate(map(len, rings), initial=0))]
+
+
+def _corners(padded: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """Where the outline turns, as sorted flat indices of a grid that has each pixel's four corners."""
+    # Four pixels meet at a vertex. The outline turns there unless they form a straight edge or are all alike.
+    flat, width = padded.ravel(), padded.shape[1]
+    sideways, downward = flat[:-1] != flat[1:], flat[:-width] != flat[width:]
+    vertices = np.flatnonzero((sideways[:-width] | sideways[width:]) & (downward[:-1] | downward[1:]))
+    own = flat[vertices + np.array([[0], [1], [width], [width + 1]])]
+    beside, across, opposite = own[[1, 0, 3, 2]], own[[2, 3, 0, 1]], own[::-1]
+    turns = own & (beside == across) & ~(beside & opposite)
+    first = 2 * vertices + 2 * width * (vertices // width + 1) + 1
+    return np.sort((first + np.array([[0], [1], [2 * width], [2 * width + 1]]))[turns])
+
+
+def _rings(corners: NDArray[np.intp], width: int) -> list[NDArray[np.intp]]:
+    """Along a row, and along a column, corners pair off into edges. A ring takes the two kinds in turn."""
+    by_column = np.argsort(corners % width, kind="stable")
+    partner = np.empty_like(by_column)
+    partner[by_column] = by_column[np.arange(len(corners)) ^ 1]
+    following, seen, rings = partner.tolist(), bytearray(len(corners) // 2), []
+    while (edge := seen.find(0)) >= 0:
+        ring: list[int] = []
+        corner = 2 * edge
+        while not seen[corner >> 1]:
+            seen[corner >> 1] = 1
+            ring += (corner, corner ^ 1)
+            corner = following[corner ^ 1]
+        rings.append(corners[ring])
+    return rings

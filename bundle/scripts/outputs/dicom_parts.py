@@ -1,0 +1,128 @@
+"""What a DICOM Segmentation and an RT Structure Set share: identity, references, codes and encoding.
+
+Both have tens of thousands of small items. pydicom is slow to build and write that many, so each distinct part is
+encoded once, and the items are joined as bytes.
+"""
+
+import copy
+import struct
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
+
+from highdicom.sr.coding import CodedConcept
+from pydicom import Dataset, uid
+from pydicom.datadict import dictionary_VR
+from pydicom.filebase import DicomBytesIO
+from pydicom.filewriter import write_dataset
+from pydicom.tag import Tag
+
+from ..anatomy.codes import ClassCodes, Code
+from ..version import __version__
+from ..volumes.series import Frame
+from ..volumes.volume import DicomSource
+from .structures import Structure
+
+PRODUCT = "vista3d-trt"
+DESCRIPTION = "VISTA3D segmentation, for research use only"
+EQUIPMENT: dict[str, Any] = {
+    "manufacturer": PRODUCT,
+    "manufacturer_model_name": "VISTA3D",
+    "software_versions": __version__,
+    "device_serial_number": "0",
+}
+REQUIRED_IDENTITY = (
+    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyDate", "StudyTime", "StudyID"),
+    *("AccessionNumber", "ReferringPhysicianName", "PositionReferenceIndicator"),
+)
+"""Tags that must be there, if only empty."""
+_OPTIONAL_IDENTITY = (
+    *("IssuerOfPatientID", "IssuerOfPatientIDQualifiersSequence", "OtherPatientIDsSequence", "PatientAge"),
+    *("PatientSize", "PatientWeight", "StudyDescription", "IssuerOfAccessionNumberSequence"),
+    *("PatientIdentityRemoved", "DeidentificationMethod", "DeidentificationMethodCodeSequence"),
+)
+_LONG_STRING_BYTES = 64
+
+
+def dataset(**tags: Any) -> Dataset:
+    item = Dataset()
+    for keyword, value in tags.items():
+        setattr(item, keyword, value)
+    return item
+
+
+def identity(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
+    """The scan's patient, study and frame of reference, as it spells them: a PACS files the result by these."""
+    tags, facts = source.tags, source.series.facts
+    found = Dataset()
+    for keyword in (*REQUIRED_IDENTITY, *_OPTIONAL_IDENTITY, "SpecificCharacterSet"):
+        if keyword in tags:
+            found.add(copy.deepcopy(tags[keyword]))
+        elif keyword in REQUIRED_IDENTITY:
+            setattr(found, keyword, None)
+    if not all(structure.name.isascii() for structure in structures):  # Older systems cannot read UTF-8.
+        found.SpecificCharacterSet = "ISO_IR 192"
+    found.StudyInstanceUID = facts.study_uid or uid.generate_uid(entropy_srcs=[facts.series_uid, "study"])
+    found.FrameOfReferenceUID = facts.frame_of_reference or uid.generate_uid(entropy_srcs=[facts.series_uid, "frame"])
+    return found
+
+
+def series_number(source: DicomSource, offset: int) -> int:
+    """One that sorts after the scanner's series, and shows which of them it is of."""
+    return offset + abs(source.series.number or 0) % 1000
+
+
+def label(structure: Structure) -> str:
+    """The name as a Long String can hold it: one short line without a backslash."""
+    words = "".join(letter if letter.isprintable() else " " for letter in structure.name.replace("\\", "/")).split()
+    return " ".join(words).encode()[:_LONG_STRING_BYTES].decode(errors="ignore") or f"class {structure.class_id}"
+
+
+def concept(code: Code) -> CodedConcept:
+    return CodedConcept(code.value, "SCT", code.meaning)
+
+
+def anatomy(found: ClassCodes) -> Dataset:
+    """The category, type and region of a segment, with its side."""
+    kind = concept(found.type)
+    tags = dataset(SegmentedPropertyCategoryCodeSequence=[concept(found.category)])
+    if found.region:
+        tags.AnatomicRegionSequence = [region := concept(found.region)]
+        if found.side:
+            region.AnatomicRegionModifierSequence = [concept(found.side)]
+    elif found.side:
+        kind.SegmentedPropertyTypeModifierCodeSequence = [concept(found.side)]
+    tags.SegmentedPropertyTypeCodeSequence = [kind]
+    return tags
+
+
+def reference(frame: Frame, *, whole_file: bool = False) -> Dataset:
+    item = dataset(ReferencedSOPClassUID=frame.facts.sop_class, ReferencedSOPInstanceUID=frame.instance_uid)
+    if frame.index is not None and not whole_file:
+        item.ReferencedFrameNumber = frame.index + 1
+    return item
+
+
+def encoded(tags: Dataset, *, implicit: bool) -> bytes:
+    stream = DicomBytesIO()
+    stream.is_little_endian, stream.is_implicit_VR = True, implicit
+    write_dataset(stream, tags)
+    return bytes(stream.getvalue())
+
+
+def element_start(keyword: str, length: int, *, implicit: bool) -> bytes:
+    """What precedes a value. With an explicit type, only for sequences and pixels."""
+    return _tag_and_type(keyword, implicit) + struct.pack("<I", length)
+
+
+@cache
+def _tag_and_type(keyword: str, implicit: bool) -> bytes:
+    tag = Tag(keyword)
+    kind = b"" if implicit else dictionary_VR(tag)[:2].encode() + bytes(2)
+    return struct.pack("<HH", tag.group, tag.element) + kind
+
+
+def sequence(keyword: str, items: Iterable[bytes], *, implicit: bool) -> bytes:
+    """From the encoded tags of each item, which must be in ascending order."""
+    value = b"".join(struct.pack("<HHI", 0xFFFE, 0xE000, len(item)) + item for item in items)
+    return element_start(keyword, len(value), implicit=implicit) + value

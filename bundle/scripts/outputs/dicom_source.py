@@ -1,0 +1,33 @@
+"""Whether a scan can have outputs that go back to a PACS."""
+
+import importlib.util
+
+from ..common.errors import InputError, ResourceError
+from ..volumes.volume import DicomSource, Volume
+
+
+def dicom_source(volume: Volume) -> DicomSource:
+    if not isinstance(volume.source, DicomSource):
+        raise InputError(
+            f"{volume} is not DICOM, so dicom_seg and rtstruct have no slices to refer to. "
+            "Give the DICOM series, or leave these out of the outputs."
+        )
+    return volume.source
+
+
+def check_source(volume: Volume) -> list[str]:
+    """Raise if `dicom_seg` and `rtstruct` cannot be written for this scan, or else return warnings about them."""
+    series = dicom_source(volume).series
+    if importlib.util.find_spec("highdicom") is None:
+        raise ResourceError("dicom_seg and rtstruct need another package. Run: pip install highdicom")
+    if not all(frame.instance_uid and frame.facts.series_uid and frame.facts.sop_class for frame, *_ in series.places):
+        raise InputError(
+            f"{volume} has slices without a series, class or instance UID, so dicom_seg and rtstruct cannot refer to "
+            "them. Export the series again, or leave these out of the outputs."
+        )
+    uids = {"Study Instance UID": series.facts.study_uid, "Frame of Reference UID": series.facts.frame_of_reference}
+    return [
+        f"The series has no {name}. The DICOM outputs get a new one, so a PACS may not link them to the scan."
+        for name, uid in uids.items()
+        if not uid
+    ]

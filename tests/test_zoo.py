@@ -87,3 +87,15 @@ def test_the_metadata_has_the_packages_version():
 def test_the_metadata_passes_monais_check(data, capsys, caplog):
     verify_metadata(meta_file=str(BUNDLE / "configs/metadata.json"), filepath=str(data / "meta_schema_20240725.json"))
     assert "verified with no error" in caplog.text + capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate key")
+@pytest.mark.parametrize(
+    ("overlay", "message"),
+    [("ouptut_dir: there", "Did you mean 'output_dir'"), ("overlap: 0.1\noverlap: 0.2", "'overlap' is given twice")],
+)
+def test_a_misspelt_or_repeated_key_in_an_overlay_is_refused(tmp_path, scan, settings, overlay, message):
+    (tmp_path / "mine.yaml").write_text(f"study: liver\noutput_postfix: '@study'\n{overlay}")
+    with pytest.raises(RuntimeError) as raised:
+        run(config_file=[*configs(), "mine.yaml"], input_dict={"image": str(scan)}, **settings)
+    assert message in str(raised.value.__cause__)

@@ -1,5 +1,6 @@
 """What `python -m monai.bundle run` calls, through configs/inference.yaml."""
 
+import inspect
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,10 +9,12 @@ from typing import Any
 from .common import values
 from .common.errors import InputError, Vista3dError
 from .common.paths import CONFIGS
-from .config.files import flatten, read_config
+from .config.files import find_configs, flatten, read_config
+from .config.layers import referenced_keys
 from .infer import InferClass
 
 _INPUT_KEYS = ("image", "label_prompt", "points", "point_labels")
+_RUNNER_KEYS = ("imports", "initialize", "finalize", "_meta_", "rewrites", "fold")
 _RUNNER_FLAGS = ("config_file", "meta_file", "logging_file", "args_file", "run_id", "init_id", "final_id", "tracking")
 
 
@@ -21,6 +24,7 @@ def run(settings: Mapping[str, Any], input_dict: Any, input_dir: Any, input_suff
     try:
         if from_command_line:
             _refuse_unknown_flags(sys.argv[1:])
+        _refuse_unknown_keys()
         _segment(_unmangled(flatten(settings)), _unmangled(input_dict), _unmangled(input_dir), input_suffix)
     except Vista3dError as error:
         if from_command_line:  # The runner would bury the message in a traceback.
@@ -69,3 +73,17 @@ def _refuse_unknown_flags(argv: list[str]) -> None:
         name = word.partition("=")[0][2:].replace("-", "_").replace("::", "#")
         if word.startswith("--") and name and name not in known and not name.startswith("rewrites"):
             raise InputError(f"Unknown flag --{name}.{values.suggestion(name, known, '--{}')}")
+
+
+def _refuse_unknown_keys() -> None:
+    """The runner also accepts any key in an overlay, and a key twice. Only its own frame knows which files it read."""
+    frame = inspect.currentframe()
+    while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != ("monai.bundle.scripts", "run"):
+        frame = frame.f_back
+    layers = {path: read_config(path) for path in find_configs(frame and frame.f_locals.get("config_file"))}
+    shipped = [*read_config(CONFIGS / "inference.yaml"), *_RUNNER_KEYS]
+    known = {key.partition("#")[0] for key in shipped} | set().union(*map(referenced_keys, layers.values()))
+    for path, layer in layers.items():
+        for key in layer:
+            if key.removeprefix("+").partition("#")[0] not in known:
+                raise InputError(f"Unknown setting {key!r} in {path}.{values.suggestion(key, shipped)}")

@@ -244,3 +244,21 @@ def test_a_bad_file_is_refused_with_its_cause(text, message):
 def test_a_missing_config_is_refused():
     with pytest.raises(InputError, match=r"Cannot read the config .*other/infer.yaml"):
         load_settings("other/infer.yaml", {})
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "key"),
+    [
+        ("mine.yaml", "infer:\n  ckpt_name: a.pt\ninfer:\n  output_path: b", "infer"),
+        ("mine.yaml", "infer:\n  ckpt_name: a.pt\n  ckpt_name: b.pt", "ckpt_name"),
+        ("mine.yaml", "infer:\n  ckpt_name: a.pt\ninfer::ckpt_name: b.pt", "infer#ckpt_name"),
+        ("mine.json", '{"overlap": 0.5, "overlap": 0.25}', "overlap"),
+    ],
+)
+def test_a_key_that_is_given_twice_is_refused(name, text, key):
+    with pytest.raises(InputError, match=f"{name}: '{key}' is given twice"):
+        from_text(text, name)
+
+
+def test_a_key_may_be_repeated_with_its_value_or_override_a_merge():
+    assert from_text("<<: {overlap: 0.1}\noverlap: 0.5\noverlap: 0.5").model.overlap == 0.5

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,17 +38,19 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         source = path.read_bytes()
         is_json = path.suffix.lower() == ".json"
-        content = json.loads(source) if is_json else yaml.safe_load(source)
+        content = parse_json(source) if is_json else yaml.load(source, _Loader)
+        flat = flatten(content) if isinstance(content, dict) else None
     except OSError as error:
         raise InputError(f"Cannot read the config {path}: {error.strerror}. Check config_file.") from error
+    except InputError as error:
+        raise InputError(f"The config {path}: {error}") from None
     except (ValueError, yaml.YAMLError) as error:
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise InputError(f"The config {path} is not valid UTF-8 YAML or JSON: {cause}") from error
     if content is None and source.strip():  # Every line is a comment.
         return {}
-    if not isinstance(content, dict):
+    if flat is None:
         raise InputError(f"The config {path} must hold settings, one `key: value` on each line.")
-    flat = flatten(content)
     if not is_json:
         as_typed = flatten(yaml.load(source, yaml.BaseLoader))
         flat |= {key: as_typed[key] for key in _TEXT_KEYS if flat.get(key) is not None and key in as_typed}
@@ -57,11 +59,34 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def flatten(settings: Mapping[Any, Any]) -> dict[str, Any]:
     """Open up the sections, so that a later layer can set one key of a section and leave the others."""
-    flat: dict[str, Any] = {}
+    pairs: list[tuple[str, Any]] = []
     for name, value in settings.items():
         key = str(name).replace("::", "#")
         if key in SECTIONS and isinstance(value, Mapping):
-            flat |= {f"{key}#{inner}": item for inner, item in value.items()}
+            pairs += [(f"{key}#{inner}", item) for inner, item in value.items()]
         elif key not in SECTIONS or value:
-            flat[key] = value
-    return flat
+            pairs.append((key, value))
+    return _once_each(pairs)
+
+
+def parse_json(source: bytes) -> Any:
+    return json.loads(source, object_pairs_hook=_once_each)
+
+
+def _once_each(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """JSON's and YAML's parsers would keep the last value of a key, and drop the others without a word."""
+    mapping: dict[Any, Any] = {}
+    for key, value in pairs:
+        if key in mapping and mapping[key] != value:
+            raise InputError(f"{key!r} is given twice, with different contents. Give it once.")
+        mapping[key] = value
+    return mapping
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        # Before `<<` is merged in, whose keys a mapping may well override. Only repeated keys are worth building twice.
+        names = [str(key.value) for key, _ in node.value]
+        repeated = [(key.value, value) for key, value in node.value if names.count(key.value) > 1]
+        _once_each((key, yaml.serialize(value)) for key, value in repeated)
+        return super().construct_mapping(node, deep)

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytest_plugins = ["tests.study"]
+
 DATA = Path(os.environ.get("VISTA3D_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 if not torch.cuda.is_available():

@@ -123,9 +123,9 @@ def test_replacing_another_scans_result_brings_a_warning(tmp_path, scan, caplog)
     model = small_model(tmp_path)
     model.infer_everything(scan)
     model.infer_everything(scan)
-    assert "another scan" not in caplog.text
+    assert "earlier result" not in caplog.text
     model.infer_everything(save_scan(tmp_path / "b/ct.nii.gz", SHAPE, seed=1))
-    assert f"another scan, {scan}" in caplog.text
+    assert f"earlier result, of {scan}" in caplog.text
 
 
 def test_a_place_that_cannot_take_the_result_is_refused_before_the_work(tmp_path, scan, reads):

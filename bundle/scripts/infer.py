@@ -85,7 +85,7 @@ class InferClass:
         label_prompt: _Classes = None,
         input_suffix: str | None = None,
     ) -> Path:
-        """Segment the scans of a JSON `datalist`, or those under `input_dir`, and return the path of the summary.
+        """Segment the scans of a `datalist` (JSON, CSV or text) or under `input_dir`. Returns the summary's path.
 
         `input_suffix` is a glob that picks scans in `input_dir`. Results that are complete are skipped. If any scan
         fails, the others still run, and the error comes at the end.
@@ -96,8 +96,8 @@ class InferClass:
         prompt = class_prompt(label_prompt, *self._vocabulary)
         self.clear_cache()
         with self._logged():
-            entries = list_cohort(datalist, basedir, input_dir, input_suffix, self._settings)
-            return run_cohort(entries, prompt, self._model)
+            listing = list_cohort(datalist, basedir, input_dir, input_suffix, self._settings)
+            return run_cohort(listing, prompt, self._model)
 
     def classes(self, search: str | None = None) -> dict[int, str]:
         """The model's classes by id: all of them, or those whose name holds the words of `search`."""

@@ -65,7 +65,7 @@ def test_a_bad_command_gets_one_line_and_does_no_work(tmp_path, capsys, line, me
 
 
 def test_help_shows_every_verb_and_its_examples_parse(capsys):
-    assert run(["--help"]) == 0
+    assert run(["-", "--help"]) == 0
     text = capsys.readouterr().out
     assert all(f"\n  {verb} " in text for verb in VERBS)
     examples = [line.replace('"', "").split()[1:] for line in text.partition("examples:\n")[2].splitlines()]
@@ -109,5 +109,5 @@ def test_settings_without_a_verb_run_the_demo_from_the_bundles_folder(tmp_path):
     done = subprocess.run(command, cwd=BUNDLE, env=ENVIRONMENT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert float(re.search(r"Mean Dice: ([\d.]+)", done.stdout)[1]) >= 0.9
-    assert all(words in done.stdout for words in ("demo model", "its own patch_size", "Seconds:", "--image_file"))
+    assert all(words in done.stdout for words in ("demo model", "its own patch_size", "Seconds:", "vista3d segment"))
     assert [len(list((tmp_path / "new/prediction").rglob(name))) for name in ("*_seg.nii.gz", "*.png")] == [1, 1]

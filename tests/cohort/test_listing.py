@@ -6,6 +6,10 @@ from vista3d_trt import Vista3dError
 from vista3d_trt.scripts.cohort.listing import list_cohort
 from vista3d_trt.scripts.config.settings import OutputSettings, Settings
 
+from tests.volumes.scans import save_dicom
+
+RECORD = {"format_version": 1, "input": {}, "weights": {}, "settings": {}}
+RECORD["files"] = {"c_seg.nii.gz": 0, "c_masks/liver.nii.gz": 0}
 DICOM = bytes(128) + b"DICM"
 
 
@@ -22,8 +26,9 @@ def create(*names, content=b""):
 
 def listed(datalist=None, basedir=None, input_dir=None, glob=None, output="out"):
     """Each scan and its label map, relative to the current folder."""
-    entries = list_cohort(datalist, basedir, input_dir, glob, Settings(output=OutputSettings(Path(output).absolute())))
-    return {str(entry.scan.relative_to(Path.cwd())): str(entry.label_map.relative_to(Path.cwd())) for entry in entries}
+    listing = list_cohort(datalist, basedir, input_dir, glob, Settings(output=OutputSettings(Path(output).absolute())))
+    here = Path.cwd()
+    return {str(one.found.path.relative_to(here)): str(one.label_map.relative_to(here)) for one in listing.entries}
 
 
 def datalist(content, encoding="utf-8"):
@@ -66,9 +71,10 @@ def test_a_datalist_from_windows(encoding):
 
 def test_a_folder_gives_its_scans_of_every_format_and_none_of_our_results():
     create("in/A.NII.GZ", "in/notes.txt", "in/._A.nii.gz", "in/out/A/A_seg.nii.gz", "in/deep/er/b.nhdr")
-    create("in/DICOMDIR", "in/patient/series/IM1", content=DICOM)
+    create("in/DICOMDIR", content=DICOM)
+    save_dicom(Path("in/patient/series"))
     create("in/old/c_seg.nii.gz", "in/old/c.seg.nrrd", "in/old/c_masks/liver.nii.gz")
-    create("in/old/c_seg.json", content=b'{"format_version": 1}')
+    create("in/old/c_seg.json", content=json.dumps(RECORD).encode())
     create("in/A.json", content=b'{"Modality": "CT"}')
     Path("in/deep/loop").symlink_to(Path("in").absolute())
     assert list(listed(input_dir="in", output="in/out")) == ["in/A.NII.GZ", "in/deep/er/b.nhdr", "in/patient/series"]
@@ -79,9 +85,9 @@ def test_a_glob_picks_scans_in_the_folder():
     assert list(listed(input_dir="in", glob="*_ct.nii.gz")) == ["in/a_ct.nii.gz"]
 
 
-def test_a_section_that_does_not_count_is_not_left_out_silently(caplog):
-    assert list(listed(datalist({"training": ["a.nii"], "tesing": [{"image": "b.nii"}]}))) == ["a.nii"]
-    assert "'tesing' are left out" in caplog.text
+def test_a_section_that_does_not_count_is_not_left_out_silently(study):
+    assert study.outcomes(f"{datalist({'training': ['a.nii'], 'tesing': ['b.nii']})} --dry-run") == {"a.nii": "to do"}
+    assert [(name, "under 'tesing'" in reason) for name, reason in study.passed_over] == [("b.nii", True)]
 
 
 @pytest.mark.parametrize(
@@ -103,14 +109,14 @@ def test_a_bad_datalist_is_refused(content, message):
         ({}, "either datalist"),
         ({"datalist": "list.json", "input_dir": "in"}, "either datalist"),
         ({"datalist": "absent.json"}, "Cannot read the datalist"),
-        ({"datalist": "in/notes.txt"}, "not valid UTF-8 JSON"),
+        ({"datalist": "in/notes.json"}, "not valid JSON"),
         ({"datalist": "list.json", "basedir": "absent"}, "basedir .* is not a folder"),
         ({"input_dir": "in"}, "holds no"),
         ({"input_dir": "in", "output": "in"}, "taken for scans"),
     ],
 )
 def test_bad_arguments_are_refused(arguments, message):
-    create("in/notes.txt")
+    create("in/notes.json")
     datalist(["a.nii"])
     with pytest.raises(Vista3dError, match=message):
         listed(**arguments)

@@ -1,4 +1,3 @@
-import logging
 import re
 
 import nibabel as nib
@@ -7,12 +6,13 @@ import torch
 from PIL import Image
 from vista3d_trt.scripts.common.paths import DEMO_CHECKPOINT
 from vista3d_trt.scripts.config.load import load_settings
-from vista3d_trt.scripts.demo import fit
+from vista3d_trt.scripts.demo import fit, run
 from vista3d_trt.scripts.demo.phantom import ORGANS, make_phantom
-from vista3d_trt.scripts.demo.run import dice_scores, run_demo
+from vista3d_trt.scripts.demo.run import dice_scores
 from vista3d_trt.scripts.network.weights import load_network
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 
+from ..study import files, put
 from ..volumes.scans import volume_of
 
 
@@ -35,20 +35,23 @@ def test_the_shipped_weights_segment_a_phantom_they_were_not_fitted_to_even_in_f
     assert np.mean(scores) >= 0.94 and min(scores) >= 0.85
 
 
-def test_the_report_is_about_the_labels_that_were_really_written(tmp_path, caplog):
-    def find_only_the_liver(path, class_ids):
-        scan, (image, truth, _) = nib.load(path), make_phantom(0)
-        assert np.array_equal(scan.dataobj, image) and list(class_ids) == list(ORGANS)
-        nib.save(nib.Nifti1Image(truth * (truth == 1), scan.affine), tmp_path / "labels.nii.gz")
-        return tmp_path / "labels.nii.gz"
+def test_the_demo_reports_on_the_labels_that_were_really_written_and_spares_the_users_files(study, monkeypatch):
+    def find_only_the_liver(_, job):
+        scan, (image, truth, _) = nib.load(job.image), make_phantom(0)
+        assert np.array_equal(scan.dataobj, image) and list(job.prompt.class_ids) == list(ORGANS)
+        job.label_map.parent.mkdir(exist_ok=True)
+        nib.save(nib.Nifti1Image(truth * (truth == 1), scan.affine), job.label_map)
 
-    with caplog.at_level(logging.INFO, "vista3d"):
-        run_demo(find_only_the_liver, tmp_path)
-    text = "\n".join(caplog.messages)
-    assert re.search(r"liver +1\.000\n +spleen +0\.000", text)
-    assert f"Mean Dice: {1 / len(ORGANS):.3f}" in text
-    assert "demo model" in text and "infer_everything --image_file" in text
-    assert Image.open(re.search("Overlay: (.*)", text)[1]).format == "PNG"
+    monkeypatch.setattr(run, "run_reported", find_only_the_liver)
+    put("shown/demo_phantom.nii.gz", b"mine")
+    for warnings in (1, 0):
+        assert study.bare("demo", "-o", "shown") == 0
+        assert study.err.count("warning:") == warnings
+    assert re.search(r"liver +1\.000\n +spleen +0\.000", study.err)
+    assert f"Mean Dice: {1 / len(ORGANS):.3f}" in study.err
+    assert "demo model" in study.err and "vista3d segment" in study.err
+    assert Image.open(study.out.splitlines()[1]).format == "PNG"
+    assert files("shown")["demo_phantom.kept-1.nii.gz"] == b"mine"
 
 
 def test_fitting_changes_weights_that_the_product_can_load(tmp_path, monkeypatch):

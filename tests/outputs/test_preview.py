@@ -62,3 +62,8 @@ def test_the_picture_does_not_depend_on_how_the_scan_is_stored(tmp_path, index):
 def test_an_empty_result_says_so(tmp_path, texts):
     preview(tmp_path, np.zeros((4, 4, 300), np.uint8))
     assert any("empty" in text for text, _ in texts)
+
+
+def test_the_scans_name_is_shown(tmp_path, texts):
+    preview(tmp_path, cube_labels())
+    assert texts[0][0] == "scan"

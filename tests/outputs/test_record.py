@@ -2,9 +2,8 @@ import hashlib
 
 import pytest
 import torch
-from vista3d_trt import Vista3dError, __version__
+from vista3d_trt import __version__
 from vista3d_trt.scripts.common import identity
-from vista3d_trt.scripts.outputs import save
 from vista3d_trt.scripts.outputs.record import describe_input
 from vista3d_trt.scripts.volumes.read import data_files
 
@@ -30,27 +29,6 @@ def test_the_record_says_how_the_result_was_made(tmp_path, scan):
     assert "hide each other" in record["warnings"][0]
     assert record["seconds"].keys() == {"read", "prepare", "windows", "restore", "write"}
     assert record["files"].keys() == {"ct_seg.nii.gz", "ct_itksnap.txt"}
-
-
-def test_a_run_that_fails_while_writing_leaves_no_record(tmp_path, scan, monkeypatch):
-    def full_disk(*_, **__):
-        raise Vista3dError("No space left")
-
-    model = small_model(tmp_path)
-    record = model.infer_everything(scan).with_name("ct_seg.json")
-    monkeypatch.setattr(save, "write_outputs", full_disk)
-    with pytest.raises(Vista3dError, match="No space left"):
-        model.infer_everything(scan, "liver")
-    assert not record.exists()
-
-
-def test_somebody_elses_json_is_not_overwritten(tmp_path, scan):
-    sidecar = tmp_path / "out/ct/ct_seg.json"
-    sidecar.parent.mkdir(parents=True)
-    sidecar.write_text('{"Modality": "CT"}')
-    with pytest.raises(Vista3dError, match="in the way"):
-        small_model(tmp_path).infer_everything(scan)
-    assert json_in(sidecar) == {"Modality": "CT"}
 
 
 def test_a_scan_that_changed_after_it_was_read_gets_no_hash(scan):

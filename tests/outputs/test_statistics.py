@@ -5,13 +5,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from vista3d_trt.scripts.common.errors import Vista3dError
-from vista3d_trt.scripts.outputs.statistics import write_cohort_table
+from vista3d_trt.scripts.outputs.statistics import load_statistics, write_table
 from vista3d_trt.scripts.outputs.structures import Labelled
-from vista3d_trt.scripts.outputs.writers import statistics_path, write_outputs
+from vista3d_trt.scripts.outputs.writers import write_outputs
 
 from ..volumes.scans import ORIENTATIONS, reoriented, turned, volume_of
 
 NAMES = {1: "liver", 3: "spleen", 6: "aorta"}
+NO_SERIES = {"series_number": None, "series_description": None}
 COLUMNS = ("class_id", "name", "voxels", "volume_ml", "mean_hu", "std_hu", "touches_edge")
 EXPECTED = [
     dict(zip(COLUMNS, row, strict=True))
@@ -41,16 +42,16 @@ def rows_of(table):
 @pytest.mark.parametrize("index", range(0, 48, 5))
 def test_statistics_are_exact_on_known_volumes_in_any_orientation(tmp_path, index):
     document, _ = write(tmp_path, orientation=ORIENTATIONS[index], angle=index / 10)
-    assert document == statistics_path(tmp_path, "scan")
-    assert json.loads(document.read_text()) == {"version": 1, "scan": "ct.nii", "structures": EXPECTED}
+    assert document == tmp_path / "scan_statistics.json"
+    assert json.loads(document.read_text()) == {"version": 1, "scan": "ct.nii", **NO_SERIES, "structures": EXPECTED}
 
 
 def test_the_table_holds_the_same_numbers(tmp_path):
     assert rows_of(write(tmp_path)[1]) == [
-        ["scan", *COLUMNS],
-        ["ct.nii", "1", "liver", "1000", "3.0", "60.0", "20.0", "False"],
-        ["ct.nii", "3", "spleen", "0", "0.0", "", "", "False"],
-        ["ct.nii", "6", "aorta", "12", "0.036", "30000.0", "0.0", "True"],
+        ["scan", *COLUMNS, *NO_SERIES],
+        ["ct.nii", "1", "liver", "1000", "3.0", "60.0", "20.0", "False", "", ""],
+        ["ct.nii", "3", "spleen", "0", "0.0", "", "", "False", "", ""],
+        ["ct.nii", "6", "aorta", "12", "0.036", "30000.0", "0.0", "True", "", ""],
     ]
 
 
@@ -63,7 +64,7 @@ def test_a_cohort_gets_one_table_in_which_file_names_stay_text(tmp_path):
     risky = ["=1+1.nii", "+a.nii", "-a.nii", "@a.nii", "\t=a.nii", "007", "1-2", "1e5", "MAR1", "true"]
     plain = ['a,"b"\n.nii', "Müller 肝.nii.gz", "/data/007"]
     sources = [write(tmp_path / str(index), scan)[0] for index, scan in enumerate(risky + plain)]
-    write_cohort_table(sources, tmp_path / "all.csv")
+    write_table(map(load_statistics, sources), tmp_path / "all.csv")
     _, *rows = rows_of(tmp_path / "all.csv")
     assert [row[0] for row in rows[::3]] == [f"'{name}" for name in risky] + plain
     assert [row[4] for row in rows] == ["3.0", "0.0", "0.036"] * len(sources)
@@ -71,9 +72,8 @@ def test_a_cohort_gets_one_table_in_which_file_names_stay_text(tmp_path):
 
 
 @pytest.mark.parametrize("content", [None, "{", "[]", '{"version": 2}', '{"version": 1, "structures": [{}]}'])
-def test_unusable_statistics_are_named_and_no_table_is_written(tmp_path, content):
+def test_unusable_statistics_are_named(tmp_path, content):
     if content:
         (tmp_path / "bad.json").write_text(content)
     with pytest.raises(Vista3dError, match=r"bad\.json.*Segment that scan again"):
-        write_cohort_table([write(tmp_path)[0], tmp_path / "bad.json"], tmp_path / "all.csv")
-    assert not (tmp_path / "all.csv").exists()
+        load_statistics(tmp_path / "bad.json")

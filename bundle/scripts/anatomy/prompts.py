@@ -57,7 +57,7 @@ def class_prompt(label_prompt: object, ctmr: bool = False, modality: str | None 
         return Prompt(everything, names=tuple(map(classes.class_name, everything)))
 
     groups = (classes.find_group(str(item), ctmr) or (item,) for item in values.items(label_prompt))
-    asked = _class_ids("label_prompt", [item for group in groups for item in group], ctmr)
+    asked = _class_ids("A class", [item for group in groups for item in group], ctmr)
     ids = tuple(dict.fromkeys(member for class_id in asked for member in classes.GROUPS.get(class_id, (class_id,))))
     for class_id in ids:
         if not classes.is_trained(class_id, ctmr):
@@ -65,8 +65,7 @@ def class_prompt(label_prompt: object, ctmr: bool = False, modality: str | None 
             if not ctmr and classes.is_trained(class_id, ctmr=True):
                 remedy = " Give it with points, or use the CT+MR model: configs/ctmr.yaml."
             raise InputError(
-                f"label_prompt: the model is not trained on {_describe(class_id)}.{remedy} "
-                "`vista3d classes` lists what it knows."
+                f"The model is not trained on {_describe(class_id)}.{remedy} `vista3d classes` lists what it knows."
             )
     return Prompt(ids, names=tuple(map(classes.class_name, ids)), warnings=_hidden_classes(ids))
 
@@ -146,10 +145,10 @@ def _class_ids(name: str, value: object, ctmr: bool) -> list[int]:
                 hint = classes.suggest_classes(item, ctmr)
                 raise InputError(f"There is no class {item!r}.{hint} `vista3d classes` lists them all.")
         elif not 1 <= (class_id := values.integer(name, item)) <= classes.LAST_EMBEDDING:
-            raise values.refusal(name, f"class names, or ids from 1 to {classes.LAST_EMBEDDING}", item)
+            raise values.refusal(name, f"a name, or an id from 1 to {classes.LAST_EMBEDDING}", item)
         ids.append(class_id)
     if not ids:
-        raise InputError(f"{name} is empty. Name a class, or leave it out.")
+        raise InputError("The list of classes is empty. Name a class, or leave it out.")
     return ids
 
 

@@ -1,5 +1,5 @@
 """The command line."""
 
-from .verbs import main, run
+from .entry import main, run
 
 __all__ = ["main", "run"]

@@ -25,6 +25,8 @@ def parse_command(argv: Sequence[str]) -> Command:
     """Read `[settings] [-] [verb [arguments]]`. No argument shares a setting's name, so flags may stand anywhere."""
     flags, loose = _split(argv)
     verb = loose.pop(0).replace("-", "_") if loose else None
+    if verb in ("segment", "click", "export", "demo", "build", "doctor", "serve"):
+        raise InputError(f"{verb} comes first, and takes settings after --set: vista3d {verb} --set KEY=VALUE.")
     if verb is not None and verb not in VERBS:
         raise InputError(
             f"Unknown verb {verb!r}.{values.suggestion(verb, VERBS, '{}')} Quote any value that holds spaces."
@@ -46,6 +48,17 @@ def parse_command(argv: Sequence[str]) -> Command:
     return Command(flags, verb, arguments)
 
 
+def setting_key(name: str) -> str:
+    return name.replace("-", "_").replace("::", "#").replace(".", "#")
+
+
+def is_known_flag(word: str) -> bool:
+    """Whether the verb `classes` takes this word as a flag."""
+    name = setting_key(word[2:].partition("=")[0]).partition("#")[0]
+    known = {"config_file", "search", *(key.partition("#")[0] for key in setting_names())}
+    return word.startswith("--") and (name in known or name.removeprefix("no") in known)
+
+
 def _split(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     words = deque(argv)
     flags: dict[str, str] = {}
@@ -58,7 +71,7 @@ def _split(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
             loose.append(word)
             continue
         name, has_value, value = word[2:].partition("=")
-        name = name.replace("-", "_").replace("::", "#").replace(".", "#")
+        name = setting_key(name)
         if name.startswith("no") and name[2:] in _SWITCHES and not has_value:
             name, value = name[2:], "false"
         elif not has_value:

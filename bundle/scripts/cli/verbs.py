@@ -1,27 +1,23 @@
-"""The command line."""
+"""The command line of the research scripts: settings as flags, then a verb of `InferClass`."""
 
-import gc
 import logging
-import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from ..anatomy import classes
-from ..anatomy.prompts import class_prompt
 from ..common import logs, values
 from ..common.errors import Vista3dError
-from ..common.paths import CONFIGS, INSTALLED
+from ..common.paths import CONFIGS
 from ..config.files import read_config
 from ..config.load import load_settings
+from ..config.settings import Settings
 from ..infer import InferClass
-from ..runtime import lean
 from ..version import __version__
 from .arguments import Command, parse_command
 
 log = logging.getLogger("vista3d")
 
 _HELP = """\
-Segment CT scans with VISTA3D.
+The verbs of VISTA3D's research scripts. `{program} --help` describes the other commands.
 
 usage: {program} [SETTINGS] [- VERB [ARGUMENTS]]
 
@@ -48,8 +44,8 @@ settings: any key of {config}, such as
   --infer#output_path DIR   Where results go
   --patch_size SIZES        The window, in voxels
   --overlap FRACTION        Of neighbouring windows
-  --outputs KINDS           Any of masks, slicer, itksnap, statistics, preview
-  --series NUMBER           Which series of a DICOM folder
+  --outputs KINDS           Such as masks, statistics, preview
+  --series TEXT             Which series of a DICOM folder
 
 examples:
   {program}
@@ -61,15 +57,7 @@ examples:
 """
 
 
-def main() -> None:
-    status = run(sys.argv[1:], own_process=True)
-    gc.freeze()  # Spares the interpreter a last walk over everything that torch and MONAI imported.
-    sys.exit(status)
-
-
-def run(argv: Sequence[str], own_process: bool = False) -> int:
-    """Carry out a command and return its exit status. `own_process` says that nothing else will use the interpreter."""
-    program = "vista3d" if INSTALLED else "python -m scripts.infer"
+def run(argv: Sequence[str], program: str) -> int:
     if "--help" in argv or "-h" in argv:
         print(_HELP.format(program=program, config=CONFIGS / "infer.yaml"), end="")
         return 0
@@ -78,7 +66,7 @@ def run(argv: Sequence[str], own_process: bool = False) -> int:
         return 0
     with logs.to_console():
         try:
-            _carry_out(parse_command(argv), own_process)
+            _carry_out(parse_command(argv))
         except (Vista3dError, OSError) as error:
             log.error("%s", error)
             return 1
@@ -88,46 +76,34 @@ def run(argv: Sequence[str], own_process: bool = False) -> int:
     return 0
 
 
-def _carry_out(command: Command, own_process: bool) -> None:
+def _carry_out(command: Command) -> None:
     overrides = dict(command.settings)
     config_file = overrides.pop("config_file", None)
     if command.verb is None:
-        _demo(config_file, overrides)
+        settings = demo_settings(config_file, overrides)
+        from ..demo.run import run_demo
+
+        run_demo(settings)
         return
     model = InferClass(config_file, **overrides)
-    if own_process:
-        lean.hide_optional_packages()
     outcome = getattr(model, command.verb)(**command.arguments)
     if command.verb == "classes":
         ctmr = max(model.classes()) > classes.LAST_CT_CLASS
-        log.info("%s", "\n".join(_class_line(class_id, name, ctmr) for class_id, name in outcome.items()))
+        log.info("%s", "\n".join(class_line(class_id, name, ctmr) for class_id, name in outcome.items()))
     elif command.verb == "build_engines":
         log.info("The engines are built. Backend: %s", model.backend)
     elif command.verb == "infer" and not values.boolean("save_mask", command.arguments.get("save_mask", False)):
         log.info("Nothing was written. Add --save_mask true to keep the mask.")
 
 
-def _demo(config_file: str | None, overrides: Mapping[str, str]) -> None:
+def demo_settings(config_file: object, overrides: Mapping[str, str]) -> Settings:
     settings = load_settings(config_file, overrides, demo=True)
     if unused := sorted(overrides.keys() & {*read_config(CONFIGS / "demo.yaml"), "infer#ckpt_name"}):
         log.info("The demo has its own %s.", " and ".join(unused))
-
-    from ..demo.run import run_demo
-    from ..outputs.save import label_map_path
-    from ..runtime.job import Job, run_reported
-    from ..runtime.model import Model
-    from ..volumes.read import stem_of
-
-    def segment(phantom: Path, class_ids: Sequence[int]) -> Path:
-        label_map = label_map_path(settings.output, stem_of(phantom))
-        with logs.to_file(settings.output.log_file):
-            run_reported(Model(settings), Job(phantom, class_prompt(class_ids), label_map))
-        return label_map
-
-    run_demo(segment, settings.output.path)
+    return settings
 
 
-def _class_line(class_id: int, name: str, ctmr: bool) -> str:
+def class_line(class_id: int, name: str, ctmr: bool) -> str:
     note = ""
     if class_id in classes.GROUPS:
         note = f"a group of {len(classes.GROUPS[class_id])} classes"

@@ -1,87 +1,155 @@
-"""A cohort: what is complete is skipped, the rest is shared among the ranks, and a summary accounts for every scan."""
+"""A cohort: what is complete is skipped, the rest is shared among the ranks, and a summary accounts for everything."""
 
 import itertools
 import logging
 import time
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
-from typing import Literal
 
 from ..anatomy.prompts import Prompt
-from ..common.atomic import write_json
 from ..common.errors import Vista3dError
+from ..config.settings import Settings
 from ..outputs import record
 from ..outputs.result import Result
-from ..outputs.save import check_destination
-from ..outputs.statistics import write_cohort_table
-from ..outputs.writers import statistics_path
+from ..outputs.save import check_destination, set_aside_stale, summary_place
 from ..runtime.job import Job, run_jobs
 from ..runtime.model import Model
-from .listing import Entry
+from .claim import claiming
+from .listing import Entry, Listing
 from .ranks import joined_ranks
+from .summary import Outcome, Summary, summarise, write_summary
 
 log = logging.getLogger("vista3d")
 
-
-@dataclass(frozen=True)
-class Outcome:
-    outcome: Literal["done", "skipped", "failed", "not run"]
-    seconds: Mapping[str, float] = field(default_factory=dict)
-    warnings: Sequence[str] = ()
-    error: str | None = None
+_MOST_ANNOUNCED = 20
 
 
-def run_cohort(entries: Sequence[Entry], prompt: Prompt, model: Model) -> Path:
-    """Segment this rank's share of what is not complete. Returns the summary's path, or raises if a scan failed."""
-    start, settings = time.perf_counter(), model.settings
-    summary = settings.output.path / "summary.json"
-    check_destination(summary, entries[0].scan)
+def run_cohort(listing: Listing, prompt: Prompt, model: Model) -> Path:
+    """Returns the summary's path, or raises if a scan failed."""
+    if error := segment_cohort(listing, prompt, model).error:
+        raise Vista3dError(error)
+    return summary_place(model.settings.output).record
+
+
+def segment_cohort(listing: Listing, prompt: Prompt, model: Model) -> Summary:
+    """Segment this rank's share of what is not complete. Only the first rank's summary has paths."""
+    start, settings, output = time.perf_counter(), model.settings, model.settings.output
+    described, path = record.describe_settings(settings, prompt), summary_place(output).record
+    check_destination(path, None)
     for warning in prompt.warnings:
         log.warning("%s", warning)
 
-    with joined_ranks() as ranks:
-        described = record.describe_settings(settings, prompt)
+    with joined_ranks() as ranks, ExitStack() as stack:
         # One rank decides, before any rank writes, so that they all share out the same list.
-        decided = (entries, _complete(entries, described, model)) if ranks.rank == 0 else (entries[:0], {})
-        entries, outcomes = ranks.gather(decided)[0]
-        share = [entry for entry in entries if entry not in outcomes][ranks.rank :: ranks.count]
-        backend = None
+        decided = {}
+        if ranks.rank == 0:
+            announce(listing)
+            weights = model.sha256()
+            stack.enter_context(
+                claiming(output.path, [described, output.postfix, output.ext, str(settings.model.checkpoint)])
+            )
+            decided = _decide(listing.entries, prompt, settings, weights.result)
+            _report_refused(decided, settings)
+        outcomes = ranks.gather(decided)[0]
+        share = [entry for entry, outcome in outcomes.items() if outcome.outcome == "to do"][ranks.rank :: ranks.count]
+        finished: dict[Entry, Outcome] = {}
+
+        def conclude(backends: Sequence[str], *shares: dict[Entry, Outcome]) -> Summary:
+            final = {
+                entry: Outcome("not run", "the run was interrupted") if planned.outcome == "to do" else planned
+                for entry, planned in outcomes.items()
+            }
+            for theirs in shares:
+                final |= {
+                    entry: replace(outcome, reason=outcome.reason or outcomes[entry].reason)
+                    for entry, outcome in theirs.items()
+                }
+            summary = write_summary(listing, final, backends, time.perf_counter() - start, output, described)
+            _log_end(summary, path)
+            return summary
+
         try:
             if share:
-                _segment(share, prompt, model, outcomes)
-                backend = model.backend
+                _segment(share, prompt, model, finished)
         except KeyboardInterrupt:
             if ranks.count == 1:
-                _write_summary(summary, entries, outcomes, [], time.perf_counter() - start)
+                conclude([], finished)
             raise
+        backends, shares = zip(*ranks.gather((model.backend if share else None, finished)), strict=True)
+        summary = conclude([name for name in backends if name], *shares) if ranks.rank == 0 else Summary({})
+        # torchrun stops every rank as soon as one fails, so none leaves before the summary is out.
+        scans = ranks.gather(summary.document.get("scans", []))[0]
 
-        gathered = ranks.gather((backend, outcomes))
-        outcomes = {entry: outcome for _, theirs in gathered for entry, outcome in theirs.items()}
-        if ranks.rank == 0:
-            backends = [name for name, _ in gathered if name is not None]
-            _write_summary(summary, entries, outcomes, backends, time.perf_counter() - start)
-            if "statistics" in settings.output.outputs:
-                _write_table(settings.output.path / "statistics.csv", entries, outcomes)
-        ranks.gather(None)  # torchrun stops every rank as soon as one fails, so none leaves before the summary is out.
-
-    if failed := sum(outcome.outcome == "failed" for outcome in outcomes.values()):
-        raise Vista3dError(f"{failed} of {len(entries)} scans failed. {summary} has the causes; a rerun retries them.")
+    if failed := sum(row["outcome"] == "failed" for row in scans):
+        return replace(
+            summary, error=f"{failed} of {len(scans)} scans failed. {path} has the causes; a rerun retries them."
+        )
     return summary
 
 
-def _complete(entries: Sequence[Entry], described: Mapping[str, object], model: Model) -> dict[Entry, Outcome]:
-    weights = model.sha256()
-    return {
-        entry: Outcome("skipped", warnings=found["warnings"])
-        for entry in entries
-        if (found := record.complete_record(entry.label_map, entry.scan, described, weights.result))
-    }
+def rehearse(listing: Listing, prompt: Prompt, model: Model, *, resume: bool) -> Summary:
+    """What a run would do. Nothing is written or downloaded, and no voxel is read."""
+    settings = model.settings
+
+    def weights() -> str | None:
+        return model.sha256().result() if settings.model.checkpoint.is_file() else None
+
+    outcomes = _decide(listing.entries, prompt, settings, cache(weights))
+    if not resume:
+        outcomes = {
+            entry: Outcome("to do", "a scan on its own always runs") if outcome.has_result else outcome
+            for entry, outcome in outcomes.items()
+        }
+    summary = Summary(summarise(outcomes, listing.passed_over))
+    log.info("Scans: %s. Nothing was written.", summary.counts)
+    return summary
+
+
+def job_for(entry: Entry, prompt: Prompt) -> Job:
+    return Job(entry.found.path, prompt, entry.label_map, entry.stem, entry.found.series or entry.found.wanted)
+
+
+def announce(listing: Listing, *, everything: bool = False) -> None:
+    """Warn of what is passed over and may be a scan. With `everything`, which has no summary, name the rest too."""
+    shown = sorted(
+        (other for other in listing.passed_over if other.notable or everything), key=lambda other: not other.notable
+    )
+    for other in shown[:_MOST_ANNOUNCED]:
+        log.log(logging.WARNING if other.notable else logging.INFO, "Passed over %s: %s.", other.path, other.reason)
+    if len(shown) > _MOST_ANNOUNCED:
+        log.warning("Passed over %d more. --dry-run lists them all.", len(shown) - _MOST_ANNOUNCED)
+
+
+def _decide(
+    entries: Sequence[Entry], prompt: Prompt, settings: Settings, weights_sha256: Callable[[], str | None]
+) -> dict[Entry, Outcome]:
+    described = record.describe_settings(settings, prompt)
+
+    def decide(entry: Entry) -> Outcome:
+        found = entry.found
+        if found.error:
+            return Outcome("failed", found.error)
+        wanted = described | {"series": found.wanted}
+        checked = record.check_result(entry.label_map, found.path, found.series, wanted, weights_sha256)
+        if isinstance(checked, str):
+            return Outcome("to do", checked)
+        return Outcome("skipped", "its result is complete", warnings=checked.get("warnings", ()))
+
+    return {entry: decide(entry) for entry in entries}
+
+
+def _report_refused(outcomes: dict[Entry, Outcome], settings: Settings) -> None:
+    for entry, outcome in outcomes.items():
+        if outcome.outcome == "failed":
+            log.error("%s", outcome.reason)
+            set_aside_stale(entry.label_map, entry.found.path, settings.output)
 
 
 def _segment(entries: Sequence[Entry], prompt: Prompt, model: Model, outcomes: dict[Entry, Outcome]) -> None:
-    jobs = {Job(entry.scan, prompt, entry.label_map, entry.stem): entry for entry in entries}
+    jobs = {job_for(entry, prompt): entry for entry in entries}
     counter = itertools.count(1)
 
     def finished(job: Job, result: Result | Exception) -> None:
@@ -89,34 +157,20 @@ def _segment(entries: Sequence[Entry], prompt: Prompt, model: Model, outcomes: d
         if isinstance(result, Result):
             seconds = {stage: value for stage, value in result.seconds.items() if stage != "total"}
             seconds["total"] = sum(seconds.values())  # Without the wait for other scans.
-            outcomes[jobs[job]] = Outcome("done", seconds, result.warnings)
+            outcomes[jobs[job]] = Outcome("done", "", seconds, result.warnings)
             log.info("%s %s, %.2f s", place, job.label_map, seconds["total"])
         else:
             cause = str(result) if isinstance(result, Vista3dError) else f"{type(result).__name__}: {result}"
-            outcomes[jobs[job]] = Outcome("failed", error=cause)
+            outcomes[jobs[job]] = Outcome("failed", cause)
             log.error("%s %s", place, cause if str(job.image) in cause else f"{job.image}: {cause}")
 
     run_jobs(model, jobs, finished)
 
 
-def _write_summary(
-    path: Path, entries: Sequence[Entry], outcomes: Mapping[Entry, Outcome], backends: Sequence[str], seconds: float
-) -> None:
-    rows = []
-    for entry in entries:
-        outcome = outcomes.get(entry, Outcome("not run"))
-        label_map = str(entry.label_map) if outcome.outcome in ("done", "skipped") else None
-        rounded = {stage: round(value, 3) for stage, value in outcome.seconds.items()}
-        rows.append({"image": str(entry.scan), "label_map": label_map, **vars(outcome), "seconds": rounded})
-    document = {"format_version": 1, "backends": backends, "seconds": round(seconds, 3), "scans": rows}
-    write_json(document, path)
-    for backend in backends:
+def _log_end(summary: Summary, path: Path) -> None:
+    for backend in summary.document["backends"]:
         log.info("Backend: %s", backend)
-    counts = Counter(row["outcome"] for row in rows)
-    log.info("Scans: %s, in %.1f s. Summary: %s", ", ".join(f"{n} {kind}" for kind, n in counts.items()), seconds, path)
-
-
-def _write_table(path: Path, entries: Sequence[Entry], outcomes: Mapping[Entry, Outcome]) -> None:
-    whole = [entry for entry in entries if outcomes[entry].outcome != "failed"]
-    write_cohort_table([statistics_path(entry.label_map.parent, entry.stem) for entry in whole], path)
-    log.info("Statistics: %s", path)
+    log.info("Scans: %s, in %.1f s. Summary: %s", summary.counts, summary.document["seconds"], path)
+    for name, title in (("statistics.csv", "Statistics"), ("report.html", "Report")):
+        if path.with_name(name) in summary.paths:
+            log.info("%s: %s", title, path.with_name(name))

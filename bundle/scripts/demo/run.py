@@ -1,15 +1,22 @@
 """Segment a phantom through the product's own path, and say how well that went."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..anatomy.prompts import class_prompt
+from ..common import logs
+from ..config.settings import Settings
+from ..outputs.ownership import FORMAT_VERSION, Place
 from ..outputs.preview import write_preview
+from ..outputs.save import label_map_path
 from ..outputs.structures import find_structures
+from ..runtime.job import Job, run_reported
+from ..runtime.model import Model
 from ..volumes.read import read_volume
 from ..volumes.volume import Volume
 from ..volumes.write import write_labels
@@ -21,19 +28,21 @@ _SEED = 0
 _STEM = "demo_phantom"
 
 
-def run_demo(segment: Callable[[Path, Sequence[int]], Path], output_path: Path) -> None:
-    """Write a phantom under `output_path`, and report on `segment(image, class_ids)`, which returns its label map."""
+def run_demo(settings: Settings) -> list[Path]:
+    """Write a phantom, segment it, and report on the label map that was written. Returns that and its overlay."""
     log.info(
         "Demo: a small demo model segments a generated phantom. It knows only phantoms and is of no use on a patient."
     )
     image, truth, affine = make_phantom(_SEED)
-    phantom, path = Volume(image, affine, _STEM), output_path / f"{_STEM}.nii.gz"
-    write_labels(image, phantom, path)
+    phantom, path = Volume(image, affine, _STEM), settings.output.path / f"{_STEM}.nii.gz"
+    _put(path, lambda staged: write_labels(image, phantom, staged))
 
-    result = segment(path, list(ORGANS))
-    labels = read_volume(result, expect_hu=False).voxels.astype(np.uint8)
-    overlay = result.with_name(f"{_STEM}_overlay.png")
-    write_preview(labels, phantom, find_structures(labels, image, ORGANS), overlay)
+    label_map = label_map_path(settings.output, _STEM)
+    with logs.to_file(settings.output.log_file):
+        run_reported(Model(settings), Job(path, class_prompt(list(ORGANS)), label_map))
+    labels = read_volume(label_map, expect_hu=False).voxels.astype(np.uint8)
+    overlay = label_map.with_name(f"{_STEM}_overlay.png")
+    _put(overlay, lambda staged: write_preview(labels, phantom, find_structures(labels, image, ORGANS), staged))
 
     scores = dice_scores(labels, truth)
     log.info("\nDice of the demo model against the phantom's truth:")
@@ -42,7 +51,16 @@ def run_demo(segment: Callable[[Path, Sequence[int]], Path], output_path: Path) 
     log.info("Mean Dice: %.3f", np.mean(list(scores.values())))
     log.info("Overlay: %s", overlay)
     log.info("\nTo segment a real scan with the real VISTA3D weights, which are downloaded on first use:")
-    log.info("  vista3d infer_everything --image_file scan.nii.gz")
+    log.info("  vista3d segment ct.nii.gz")
+    return [label_map, overlay]
+
+
+def _put(path: Path, write: Callable[[Path], None]) -> None:
+    """Like any file of ours, it has a record, here a hidden one, by which the next demo may replace it."""
+    place = Place(path.with_name(f".{path.name}.json"), path.name)
+    with place.staging() as staged:
+        write(staged / path.name)
+        place.publish(staged, [path.name], {"format_version": FORMAT_VERSION, "demo": True}, lambda _: True)
 
 
 def dice_scores(labels: NDArray[Any], truth: NDArray[Any]) -> dict[str, float]:

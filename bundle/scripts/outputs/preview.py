@@ -58,7 +58,8 @@ def write_preview(
 
     visible = [structure for structure in structures if structure.class_id in shown]
     caption = f"In these planes: {len(visible)} of {len(structures)} structures"
-    picture = _compose(panels, visible, caption if structures else "The result is empty: no structure was found")
+    caption = caption if structures else "The result is empty: no structure was found"
+    picture = _compose(panels, visible, volume.name, caption)
     with replacing(path) as temporary:
         picture.save(temporary, "PNG")
 
@@ -96,23 +97,25 @@ def _overlay(grey: NDArray[Any], ids: NDArray[Any], palette: NDArray[Any]) -> Im
     return Image.fromarray(np.rint(grey[..., None] * (1 - opacity) + palette[ids] * opacity).astype(np.uint8))
 
 
-def _compose(panels: Sequence[Image.Image], legend: Sequence[Structure], caption: str) -> Image.Image:
+def _compose(panels: Sequence[Image.Image], legend: Sequence[Structure], title: str, caption: str) -> Image.Image:
     font = ImageFont.load_default(_FONT_SIZE)
     column = math.ceil(max((font.getlength(structure.name) for structure in legend), default=0)) + 2 * _LINE
     width = max(sum(panel.width + 2 * _MARGIN for panel in panels), _LONGEST_SIDE + _MARGIN, column + _MARGIN)
     columns = (width - _MARGIN) // column
     rows = math.ceil(len(legend) / columns)
     tallest = max(panel.height for panel in panels)
-    legend_top = tallest + 3 * _MARGIN
+    legend_top = tallest + 4 * _MARGIN
     picture = Image.new("RGB", (width, legend_top + (rows + 2) * _LINE), (24, 24, 24))
     draw = ImageDraw.Draw(picture)
 
     left, gap = _MARGIN, _MARGIN / 2
+    # The built-in font has few letters beyond ASCII, and two names must not look alike.
+    draw.text((left, gap), title.encode("unicode_escape").decode(), "white", font, anchor="lm")
     for plane, panel in zip(_PLANES, panels, strict=True):
-        top = 2 * _MARGIN + (tallest - panel.height) // 2
+        top = 3 * _MARGIN + (tallest - panel.height) // 2
         picture.paste(panel, (left, top))
         x, y = left + panel.width / 2, top + panel.height / 2
-        draw.text((x, gap), plane.title, "silver", font, anchor="mm")
+        draw.text((x, _MARGIN + gap), plane.title, "silver", font, anchor="mm")
         places = ((left - gap, y), (left + panel.width + gap, y), (x, top - gap), (x, top + panel.height + gap))
         for place, side in zip(places, _SIDES[plane.across] + _SIDES[plane.down], strict=True):
             draw.text(place, side, "yellow", font, anchor="mm")

@@ -8,22 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..common.atomic import replacing
-from ..volumes.stored import LPS_TO_RAS
 from ..volumes.volume import Volume
+from ..volumes.write import write_labels
 from .structures import Structure
 
 
 def write_slicer(labels: NDArray[Any], volume: Volume, structures: Sequence[Structure], path: Path) -> None:
     """A .seg.nrrd on the scan's grid, in LPS millimetres, whose label values are the class ids."""
-    import nrrd
-
-    lps = LPS_TO_RAS @ volume.affine
     header: dict[str, Any] = {
-        "space": "left-posterior-superior",
-        "space directions": lps[:3, :3].T,
-        "space origin": lps[:3, 3],
-        "kinds": ["domain"] * 3,
-        "encoding": "gzip",
         "Segmentation_MasterRepresentation": "Binary labelmap",
         "Segmentation_ContainedRepresentationNames": "Binary labelmap|",
         "Segmentation_ReferenceImageExtentOffset": "0 0 0",
@@ -42,8 +34,7 @@ def write_slicer(labels: NDArray[Any], volume: Volume, structures: Sequence[Stru
             "Tags": "|",
         }
         header |= {f"Segment{index}_{key}": value for key, value in fields.items()}
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        nrrd.write(file, labels, header, compression_level=1)
+    write_labels(labels, volume, path, nrrd_pairs=header)
 
 
 def write_itksnap(structures: Sequence[Structure], path: Path) -> None:

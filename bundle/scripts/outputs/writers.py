@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,9 +10,8 @@ import numpy as np
 
 from ..common import values
 from ..common.atomic import write_json
-from ..common.errors import ResourceError
 from ..config.settings import OutputSettings
-from ..volumes.formats import NIFTI
+from ..volumes.formats import LABEL_SUFFIXES
 from ..volumes.volume import Volume
 from ..volumes.write import write_labels
 from .statistics import measure, write_table
@@ -26,54 +25,35 @@ class Writer:
     """The names of its files, from the result's folder. With none, `write` is not called."""
     write: Callable[..., None]
     """Takes the labelled scan, and then the path of each file."""
-    check: Callable[[Volume], object] = lambda _: None
-    """Runs before the network, and raises if this output cannot be had for that scan."""
+    check: Callable[[Volume], list[str]] = lambda _: []
+    """Runs before the network. Raises if this output cannot be had for that scan, or else returns warnings."""
 
 
 def check_settings(output: OutputSettings) -> None:
-    values.choice("output_ext", output.ext, NIFTI)
+    values.choice("output_ext", output.ext, LABEL_SUFFIXES)
     for kind in output.outputs:
-        values.choice("outputs", kind, WRITERS)
+        values.choice("outputs", kind, [*WRITERS, "report"])
 
 
-def check_outputs(kinds: Collection[str], volume: Volume) -> None:
-    for kind in kinds:
-        WRITERS[values.choice("outputs", kind, WRITERS)].check(volume)
+def check_outputs(kinds: Collection[str], volume: Volume) -> list[str]:
+    """Raise if one of these cannot be had for this scan, or else return the warnings about them."""
+    writers = [WRITERS[values.choice("outputs", kind, WRITERS)] for kind in per_scan(kinds)]
+    return list(dict.fromkeys(warning for writer in writers for warning in writer.check(volume)))
+
+
+def per_scan(kinds: Collection[str]) -> list[str]:
+    """What each scan gets. A cohort's `report` is made of their statistics and previews."""
+    return sorted({*kinds, *["statistics", "preview"] * ("report" in kinds)} - {"report"})
 
 
 def write_outputs(kinds: Collection[str], scan: Labelled, folder: Path) -> list[Path]:
-    """Write the `kinds` of output into `folder`, and return their files.
-
-    Whatever an earlier run wrote for this scan and this one does not replace gets the suffix `.outdated`, so call this
-    even with no `kinds`.
-    """
-    files = {kind: [folder / name for name in WRITERS[kind].files(scan)] for kind in WRITERS if kind in kinds}
-    written = [path for paths in files.values() for path in paths]
-    others = [folder / name for kind, writer in WRITERS.items() if kind != "masks" for name in writer.files(scan)]
-    _retire([*(folder / f"{scan.volume.name}_masks").glob("*.nii.gz"), *others], written)
-    for kind, paths in files.items():
-        if paths:
-            WRITERS[kind].write(scan, *paths)
+    """Write the `kinds` of output into `folder`, which is empty, and return their files."""
+    written: list[Path] = []
+    for kind, writer in WRITERS.items():
+        if kind in per_scan(kinds) and (paths := [folder / name for name in writer.files(scan)]):
+            writer.write(scan, *paths)
+            written += paths
     return written
-
-
-def statistics_path(folder: Path, stem: str) -> Path:
-    """A scan's statistics JSON, from which `statistics.write_cohort_table` makes a cohort's table."""
-    return folder / f"{stem}_statistics.json"
-
-
-def _retire(earlier: Sequence[Path], replaced: Collection[Path]) -> None:
-    """Before anything is written, so that a run that fails midway leaves no mix of two results."""
-    for path in filter(Path.is_file, earlier):
-        try:
-            if path in replaced:
-                path.unlink()
-            else:
-                path.replace(path.with_name(f"{path.name}.outdated"))
-        except OSError as error:
-            raise ResourceError(
-                f"Cannot set aside {path}, an earlier result: {error.strerror}. Remove it, or choose another folder."
-            ) from error
 
 
 def _named(*endings: str) -> Callable[[Labelled], list[str]]:

@@ -12,9 +12,9 @@ from typing import Any
 
 from ..anatomy.prompts import Prompt
 from ..common import identity
-from ..common.errors import Cancelled
+from ..common.errors import Cancelled, InputError
 from ..outputs.result import Result
-from ..outputs.save import check_destination, save_result
+from ..outputs.save import check_destination, save_result, set_aside_stale
 from ..outputs.writers import check_outputs
 from ..volumes.read import data_files
 from .model import Model
@@ -60,7 +60,12 @@ def run_job(model: Model, job: Job, cancel: Event | None = None, kept: Kept | No
     state, seconds = kept or Kept(), {"read": 0.0, "prepare": 0.0}
     if state.scan is None or state.stamp != stamp:
         state.scan, state.history = None, History()  # The last scan's memory goes before the next one's comes.
-        state.scan, state.stamp = model.open(job.image, name=job.name, series=job.series), stamp
+        try:
+            state.scan, state.stamp = model.open(job.image, name=job.name, series=job.series), stamp
+        except InputError:
+            if job.label_map is not None:
+                set_aside_stale(job.label_map, job.image, output)
+            raise
         seconds = dict(state.scan.seconds)
         _warn(job, state.scan.volume.warnings)
     if job.label_map is not None:

@@ -31,9 +31,6 @@ def is_dicom(file: Path) -> bool:
         return starts_like_dicom(stream.read(DICOM_START_BYTES))
 
 
-has_dicom_mark = is_dicom
-
-
 def named_like_slices(files: list[Path], slices: list[Path]) -> list[Path]:
     """A slice that was emptied, overwritten or compressed has only its name left to show what it was."""
     patterns = set(map(_pattern, slices))

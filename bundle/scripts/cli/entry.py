@@ -1,0 +1,39 @@
+"""Where a command line goes: to the subcommands, or to the verbs of the research scripts."""
+
+import gc
+import os
+import sys
+from collections.abc import Sequence
+
+from ..common import values
+from ..common.paths import INSTALLED
+from . import verbs
+from .arguments import VERBS, is_known_flag
+
+PROGRAM = "vista3d" if INSTALLED else "python -m scripts.infer"
+_OWN_FLAGS = ("-h", "--help", "--install-completion", "--show-completion")
+
+
+def main() -> None:
+    status = run(sys.argv[1:])
+    gc.freeze()  # Spares the interpreter a last walk over everything that torch imported.
+    sys.exit(status)
+
+
+def run(argv: Sequence[str]) -> int:
+    """Carry out a command and return its exit status."""
+    if "_VISTA3D_COMPLETE" not in os.environ and _is_for_verbs(argv):
+        return verbs.run(argv, PROGRAM)
+    from .app import run_subcommand
+
+    return run_subcommand([*argv[1:], "--help"] if argv and argv[0] == "help" else argv, PROGRAM)
+
+
+def _is_for_verbs(argv: Sequence[str]) -> bool:
+    if not argv or "--version" in argv:
+        return True
+    if argv[0] == "classes":  # Both have it.
+        return any(word in ("-", "--") or is_known_flag(word) for word in argv)
+    if argv[0].startswith("-"):
+        return argv[0] not in _OWN_FLAGS
+    return argv[0] != "build" and values.nearest(argv[0], [*VERBS, "build"]) not in (None, "classes", "build")

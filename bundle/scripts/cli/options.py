@@ -1,0 +1,102 @@
+"""The options that several subcommands share, and their way from text to settings."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..anatomy.classes import NAMED_GROUPS, model_classes
+from ..common import values
+from ..common.errors import InputError
+from ..config.load import load_settings, setting_names
+from ..config.settings import Settings
+from .arguments import setting_key
+
+
+class UsageError(InputError):
+    """The command line itself is at fault."""
+
+
+def complete_class(incomplete: str) -> list[str]:
+    before, comma, last = incomplete.rpartition(",")
+    names = (name.replace(" ", "_") for name in (*model_classes(ctmr=False).values(), *NAMED_GROUPS))
+    return [before + comma + name for name in names if name.startswith(last) and "(" not in name]
+
+
+def _complete_key(incomplete: str) -> list[str]:
+    return [f"{key}=" for key in setting_names() if key.startswith(incomplete)]
+
+
+Scan = Annotated[Path, typer.Argument(metavar="SCAN", help="A scan's file, zip or DICOM folder.", show_default=False)]
+Output = Annotated[
+    Path | None, typer.Option("--output", "-o", metavar="DIR", help="Where results go; by default ./prediction.")
+]
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="KIND,...",
+        help="What to write beside the label map: masks, statistics, preview, slicer, itksnap; "
+        "and for a cohort, report.",
+    ),
+]
+Series = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="Which DICOM series: a number, a UID or part of a description.")
+]
+Weights = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A checkpoint, .pt or .safetensors; by default NVIDIA's.")
+]
+Fast = Annotated[bool, typer.Option("--fast", help="Run fewer windows. The labels differ a little.")]
+Device = Annotated[str | None, typer.Option("--device", metavar="DEVICE", help="auto, cpu, cuda or cuda:N.")]
+Config = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="A config file. Later ones override earlier ones.")
+]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as trt=false.", autocompletion=_complete_key),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the summary as JSON, in place of paths.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only errors.")]
+
+_KEYS = {"output": "infer#output_path", "weights": "infer#ckpt_name"}
+
+
+@contextmanager
+def usage() -> Iterator[None]:
+    """What is refused in here is a fault of the command line."""
+    try:
+        yield
+    except InputError as error:
+        raise UsageError(str(error)) from error
+
+
+def overrides(assignments: Sequence[str] | None, **options: object) -> dict[str, str]:
+    """Settings from `--set`, and from the options that stand for one."""
+    pairs = [(_KEYS.get(name, name), joined(value)) for name, value in options.items() if value is not None]
+    for assignment in assignments or ():
+        key, equals, value = assignment.partition("=")
+        if not equals:
+            raise UsageError(f"--set takes KEY=VALUE, such as trt=false, not {assignment!r}.")
+        pairs.append((setting_key(key.strip()), value))
+    settings: dict[str, str] = {}
+    for key, value in pairs:
+        if settings.setdefault(key, value) != value:
+            raise UsageError(f"{key} is given twice, as {settings[key]!r} and {value!r}. Give it once.")
+    return settings
+
+
+def load(config: Sequence[Path] | None, assignments: Sequence[str] | None, **options: object) -> Settings:
+    from ..outputs.writers import check_settings
+
+    with usage():
+        settings = load_settings(config, overrides(assignments, **options))
+        check_settings(settings.output)
+    return settings
+
+
+def joined(value: object) -> str:
+    """An option that takes a list may be repeated, too."""
+    if isinstance(value, list):
+        return ",".join(str(item) for part in value for item in values.items(part))
+    return str(value)

@@ -1,0 +1,208 @@
+"""The subcommands that write results."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..anatomy.prompts import class_prompt
+from ..common import logs, values
+from ..common.logs import log
+from ..common.paths import CONFIGS
+from ..config.settings import OutputSettings
+from . import options
+from .console import Answer
+from .options import Config, Device, Fast, Json, Output, Outputs, Quiet, Scan, Series, Set, UsageError, Weights
+
+if TYPE_CHECKING:
+    from ..cohort.search import PassedOver
+    from ..outputs.result import Result
+
+
+def segment(
+    scans: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="SCAN...",
+            help="Files, zips, DICOM folders, folders of scans, or lists of them: a JSON datalist, CSV or text.",
+            show_default=False,
+        ),
+    ],
+    output: Output = None,
+    classes: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME,...",
+            help="Names, ids and groups, such as liver,kidney_left,ribs; by default all.",
+            autocompletion=options.complete_class,
+        ),
+    ] = None,
+    outputs: Outputs = None,
+    series: Series = None,
+    glob: Annotated[
+        str | None, typer.Option(metavar="PATTERN", help="Take from a folder only what matches, such as '*_ct.nii.gz'.")
+    ] = None,
+    basedir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where a list's paths start; by default its own folder.")
+    ] = None,
+    weights: Weights = None,
+    fast: Fast = False,
+    device: Device = None,
+    config: Config = None,
+    assignments: Set = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be done, and write nothing.")] = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> Answer:
+    """Segment one scan, or a cohort that can be resumed."""
+    from ..cohort import run
+    from ..cohort.listing import list_paths
+    from ..runtime.job import check_job, run_reported
+    from ..runtime.model import Model
+
+    config = [*(config or ()), *[CONFIGS / "fast.yaml"] * fast]
+    given = {"output": output, "outputs": outputs, "series": series, "weights": weights, "device": device}
+    settings = options.load(config, assignments, **given)
+    with options.usage():
+        asked = None if classes is None else options.joined(classes)
+        prompt = class_prompt(asked, settings.model.recipe.ctmr, settings.scan.modality)
+    paths = [values.path("SCAN", scan) for scan in scans]
+    listing, model = list_paths(paths, settings, basedir, glob), Model(settings)
+    alone = listing.is_one_scan and "report" not in settings.output.outputs
+
+    if dry_run:
+        summary = run.rehearse(listing, prompt, model, resume=not alone)
+        rows = [*summary.document["scans"], *summary.document["passed_over"]]
+        lines = (f"{row['outcome']}\t{row['image']}\t{row['reason']}" for row in rows)
+        return Answer(lines, summary.document)
+    if alone:
+        check_job(job := run.job_for(listing.entries[0], prompt))
+    model.check()
+    with logs.to_file(settings.output.log_file):
+        if alone:
+            run.announce(listing, everything=True)
+            return _answer(run_reported(model, job), listing.entries[0].label_map, listing.passed_over)
+        summary = run.segment_cohort(listing, prompt, model)
+    return Answer(summary.paths, summary.document, summary.error)
+
+
+def click(
+    scan: Scan,
+    inside: Annotated[
+        list[str] | None,
+        typer.Option(metavar="I,J,K", help="A point in the structure: indices of the scan's own array, from 0."),
+    ] = None,
+    outside: Annotated[list[str] | None, typer.Option(metavar="I,J,K", help="A point that is not in it.")] = None,
+    mm: Annotated[bool, typer.Option("--mm", help="The points are RAS millimetres, as 3D Slicer shows them.")] = False,
+    structure: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="A class, or a new name such as lesion.", autocompletion=options.complete_class
+        ),
+    ] = None,
+    base: Annotated[
+        Path | None, typer.Option(metavar="LABELS", help="A label map in which to correct or add that structure.")
+    ] = None,
+    output: Output = None,
+    outputs: Outputs = None,
+    series: Series = None,
+    weights: Weights = None,
+    device: Device = None,
+    config: Config = None,
+    assignments: Set = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> Answer:
+    """Segment or correct one structure by points. Writes NAME_click.nii.gz."""
+    import numpy as np
+
+    from ..anatomy.clicking import structure_prompt
+    from ..outputs.writers import check_outputs
+    from ..runtime.model import Model
+    from ..runtime.progress import console_bar
+
+    given = {"output": output, "outputs": outputs, "series": series, "weights": weights, "device": device}
+    settings = options.load(config, assignments, **given)
+    with options.usage():
+        groups = [_points("--inside", inside), _points("--outside", outside)]
+        if not inside and not (outside and (base or structure)):
+            raise UsageError("Give a point in the structure, such as --inside 128,128,16.")
+        structure_prompt(groups[0], groups[1], structure, None)
+    if base is not None and not values.path("--base", base).is_file():
+        raise UsageError(f"--base {base} is not a file. Give a label map of this scan.")
+
+    model, (path, label_map, written) = Model(settings), _destination(scan, settings.output, "click")
+    model.check()
+    with logs.to_file(settings.output.log_file):
+        opened = model.open(path)
+        check_outputs(written.outputs, opened.volume)
+        to_voxels = np.linalg.inv(opened.affine) if mm else np.eye(4)
+        positive, negative = ([(to_voxels @ (*point, 1))[:3] for point in points] for points in groups)
+        with console_bar() as progress:
+            result = opened.click(positive, negative, structure, base, progress=progress)
+        log.info("Backend: %s", result.backend)
+        return _save(replace(result, seconds={**opened.seconds, **result.seconds}), label_map, written)
+
+
+def export(
+    scan: Scan,
+    labels: Annotated[
+        Path, typer.Argument(metavar="LABELS", help="Its label map, which may have been edited.", show_default=False)
+    ],
+    outputs: Outputs = None,
+    output: Output = None,
+    series: Series = None,
+    config: Config = None,
+    assignments: Set = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> Answer:
+    """Write statistics, masks and more for a label map. Runs no network."""
+    from ..outputs.given import given_result
+    from ..runtime.reading import read_scan
+
+    settings = options.load(config, assignments, output=output, outputs=outputs, series=series)
+    if not settings.output.outputs:
+        raise UsageError("Say what to write, such as --outputs statistics,masks.")
+    path, label_map, written = _destination(scan, settings.output, "export")
+    return _save(given_result(*read_scan(path, settings), labels), label_map, written)
+
+
+def _points(name: str, texts: Sequence[str] | None) -> list[tuple[float, float, float]]:
+    for text in texts or ():
+        if len(values.items(text)) != 3:
+            raise values.refusal(name, "three numbers, such as 128,128,16", text)
+    return [values.triple(name, text) for text in texts or ()]
+
+
+def _destination(scan: Path, output: OutputSettings, postfix: str) -> tuple[Path, Path, OutputSettings]:
+    """The scan and its label map. That has a postfix of its own, so that it leaves the result of `segment` in place."""
+    from ..outputs.save import check_destination, label_map_path
+    from ..runtime.reading import check_image
+    from ..volumes.read import stem_of
+
+    check_image(path := values.path("SCAN", scan))
+    output = replace(output, postfix=postfix) if output.postfix == OutputSettings.postfix else output
+    check_destination(label_map := label_map_path(output, stem_of(path)), path)
+    return path, label_map, output
+
+
+def _save(result: "Result", label_map: Path, output: OutputSettings) -> Answer:
+    from ..outputs.save import save_result
+
+    for warning in result.warnings:
+        log.warning("%s: %s", result.volume, warning)
+    start = time.perf_counter()
+    save_result(result, label_map, output)
+    seconds = {**result.seconds, "write": time.perf_counter() - start}
+    return _answer(replace(result, seconds=seconds | {"total": sum(seconds.values())}), label_map)
+
+
+def _answer(result: "Result", label_map: Path, passed_over: Sequence["PassedOver"] = ()) -> Answer:
+    from ..cohort.summary import summarise_one
+
+    summary = summarise_one(result, label_map, passed_over)
+    return Answer(summary.paths, summary.document)

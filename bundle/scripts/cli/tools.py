@@ -1,0 +1,43 @@
+"""The subcommands that need no scan."""
+
+from typing import Annotated
+
+import typer
+
+from ..anatomy import classes as table
+from ..common.logs import log
+from ..config.load import load_settings
+from . import options, verbs
+from .console import Answer
+from .options import Config, Device, Output, Quiet, Set
+
+
+def classes(
+    words: Annotated[
+        list[str] | None, typer.Argument(help="Words of a name, an id or a group.", show_default=False)
+    ] = None,
+    config: Config = None,
+    assignments: Set = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the names by id, as JSON.")] = False,
+) -> Answer:
+    """List the classes, or search them."""
+    with options.usage():
+        ctmr = load_settings(config, options.overrides(assignments)).model.recipe.ctmr
+    found = table.search_classes(" ".join(words or ()), ctmr)
+    if not words:
+        log.info("Groups: %s", ", ".join(name for name in table.NAMED_GROUPS if len(table.find_group(name, ctmr)) > 1))
+    lines = [verbs.class_line(class_id, name, ctmr) for class_id, name in found.items()]
+    return Answer(lines, {str(class_id): name for class_id, name in found.items()})
+
+
+def demo(
+    output: Output = None, device: Device = None, config: Config = None, assignments: Set = None, quiet: Quiet = False
+) -> Answer:
+    """Segment a generated phantom with a small model. Downloads nothing."""
+    given = options.overrides(assignments, output=output, device=device)
+    with options.usage():
+        settings = verbs.demo_settings(config, given)
+
+    from ..demo.run import run_demo
+
+    return Answer(run_demo(settings))

@@ -15,7 +15,7 @@ import monai
 import numpy as np
 import torch
 
-from . import jobs, report, workload
+from . import jobs, paths, report, workload
 from .contenders import CONTENDERS, STOCK, TRUTH, Work
 from .fit import fit
 from .timer import Worker
@@ -38,7 +38,9 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--fit-seconds", type=float, default=90)
     parser.add_argument("--only", nargs="+", metavar="PIPELINE", help="the pipelines to time")
-    parser.add_argument("--quick", action="store_true", help="no long scan, cohort, clicks or whole commands")
+    parser.add_argument(
+        "--quick", action="store_true", help="no long scan, cohort, clicks, whole commands or other paths"
+    )
     parser.add_argument("--folder", type=Path, help="keep scans, weights and engines here; it takes about 6 GB")
     parser.add_argument("--json", type=Path, default=Path("benchmark.json"))
     args = parser.parse_args()
@@ -87,17 +89,17 @@ def compare(work: Work, figures: dict[str, Any], stock_mask: Any) -> None:
 
 
 def run(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    os.environ["TORCHINDUCTOR_CACHE_DIR"], os.environ["TRITON_CACHE_DIR"] = (
-        str(folder / "inductor"),
-        str(folder / "triton"),
-    )
+    for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME", "CUDA_CACHE_PATH"):
+        os.environ[variable] = str(folder / variable.lower())
     gpu, setup = args.device == "cuda", dict[str, str]()
     names = [name for name in CONTENDERS[args.device] if name in (args.only or [name]) and not (gpu and name == TRUTH)]
-    cached = [name for name in names if gpu and name not in (STOCK, "fast.yaml")]
+    cached = [name for name in names if gpu and name not in (STOCK, "trt: false", "fast.yaml")]
+    extras = gpu and not args.quick
     described, labeller, warmers = Worker().run(jobs.describe, args.device), Worker(), [Worker() for _ in cached]
+    whole = Worker()
     work = make_work(args, folder, setup)
     pipelines: dict[str, dict[str, Any]] = {name: {} for name in names}
-    results = {"format_version": 1, "setup": described.result() | setup, "pipelines": pipelines}
+    results: dict[str, Any] = {"format_version": 1, "setup": described.result() | setup, "pipelines": pipelines}
 
     def record(name: str, job: Callable[[], dict[str, Any]]) -> None:
         try:
@@ -109,18 +111,32 @@ def run(args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     say("Stock FP32's labels, engines and compiled kernels, side by side")
     truth, timers = labeller.run(jobs.truth, work), {name: Worker() for name in names}
     warming = {name: worker.run(jobs.warm_up, work, name) for name, worker in zip(cached, warmers, strict=True)}
+    built = whole.run(paths.build_whole_engine, work) if extras else truth
     truth.result()
+    built.exception()  # Measuring that path will say what is wrong.
     for name, job in warming.items():
         record(name, job.result)
+
+    planner, pathfinder = Worker(), Worker()
+    if extras and "trt: false" in names:
+        say("The first command")
+        record("trt: false", partial(jobs.command, work, "trt: false", "first_command_s"))
+    if gpu and "trt: true" in names:
+        say("The plan with engines")
+        record("trt: true", planner.run(jobs.plan, work, "trt: true").result)
 
     stock_mask = None
     for name in names:
         say(f"Timing {name}")
-        record(name, timers[name].run(jobs.measure, work, name, not args.quick).result)
-        if gpu and not args.quick and name in (STOCK, *jobs.OURS):
-            record(name, partial(jobs.command, work, name))
+        record(name, timers[name].run(jobs.measure, work, name, extras).result)
+        if extras and name in (STOCK, *jobs.OURS):
+            record(name, partial(jobs.command, work, name, runs=1 if name == STOCK else 3))
         stock_mask = pipelines[name].get("click_mask") if name == STOCK else stock_mask
         compare(work, pipelines[name], stock_mask)
+        args.json.write_text(json.dumps(results, indent=1) + "\n")
+    if extras:
+        say("The other paths")
+        results["paths"] = pathfinder.run(paths.measure, work).result()
         args.json.write_text(json.dumps(results, indent=1) + "\n")
     return results
 

@@ -1,17 +1,21 @@
 """The pipelines that are compared, behind one interface."""
 
+import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from vista3d_trt import InferClass
 from vista3d_trt.scripts.common.paths import CONFIGS
-from vista3d_trt.scripts.network.features import FeatureNet
-from vista3d_trt.scripts.network.runner import FeatureRunner, placed
+from vista3d_trt.scripts.kernels.values import Features
+from vista3d_trt.scripts.network.features import FeatureNet, InstanceNorm, placed
+from vista3d_trt.scripts.network.runner import FeatureRunner
 
 from trt_wrapper import status, trt_wrap
 
@@ -27,6 +31,13 @@ class Work:
     device: str
     patch: int
     repeats: int
+
+    def window(self) -> Tensor:
+        return torch.rand([self.patch] * 3, generator=torch.Generator().manual_seed(0)).to(self.device)
+
+    def cache(self, name: str) -> AbstractContextManager[Any]:
+        """Other kernels and plans than the run's own. Engines stay shared."""
+        return patch.dict(os.environ, XDG_CACHE_HOME=str(self.folder / "caches" / name))
 
     def settings(self, output: Path, **overrides: Any) -> dict[str, Any]:
         """For `InferClass`, or for its command."""
@@ -104,35 +115,38 @@ class Product:
 class _VarMeanNorm(nn.Module):
     """Instance norm in the form that `torch.compile` fuses, and that keeps channels last."""
 
-    def __init__(self, norm: nn.InstanceNorm3d) -> None:
+    def __init__(self, norm: InstanceNorm) -> None:
         super().__init__()
         self.norm = norm
 
     def forward(self, x: Tensor) -> Tensor:
         variance, mean = torch.var_mean(x.float(), (2, 3, 4), correction=0, keepdim=True)
-        y = (x - mean) * torch.rsqrt(variance + self.norm.eps)
-        if self.norm.affine:
+        y = (x - mean) * torch.rsqrt(variance + 1e-5)
+        if self.norm.weight is not None and self.norm.bias is not None:
             y = y * self.norm.weight[:, None, None, None] + self.norm.bias[:, None, None, None]
         return y.to(x.dtype)
 
 
 class _CompiledRunner(FeatureRunner):
-    def _build(self) -> Callable[[Tensor], Tensor]:
+    def _build(self) -> Callable[[Tensor], Features]:
         net: Any = placed(self._net, self._means.device, self._means.dtype)
         for parent in list(net.modules()):
             for name, child in parent.named_children():
-                if isinstance(child, nn.InstanceNorm3d):
+                if isinstance(child, InstanceNorm):
                     setattr(parent, name, _VarMeanNorm(child))
         layers: FeatureNet = net.to(memory_format=torch.channels_last_3d)
         torch.backends.cudnn.benchmark = True
-        return torch.compile(lambda x: layers(x[None].permute(0, 4, 1, 2, 3))[0].permute(1, 2, 3, 0).contiguous())
+        compiled = torch.compile(
+            lambda x: layers(x[None, ..., None].permute(0, 4, 1, 2, 3))[0].permute(1, 2, 3, 0).contiguous()
+        )
+        return lambda window: Features.of(compiled(window))
 
 
 class Compiled(Product):
     """The rival: our pipeline, with `torch.compile` running the network."""
 
     def __init__(self, work: Work, output: Path) -> None:
-        super().__init__(work, output, trt=False)
+        super().__init__(work, output, trt=False, rewrites={"graph": False})
         self.segmenter.features.__class__ = _CompiledRunner
 
     @property

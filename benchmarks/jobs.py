@@ -15,6 +15,7 @@ from typing import Any
 import monai
 import numpy as np
 import torch
+from vista3d_trt.scripts.network import advice
 from vista3d_trt.scripts.segment.windows import window_boxes
 
 from trt_wrapper import EngineError
@@ -40,10 +41,6 @@ def _unseen(work: Work, folder: str = "copies") -> Path:
     return Path(shutil.copyfile(work.scan, work.folder / folder / f"{uuid.uuid4().hex}{suffix}"))
 
 
-def _window(work: Work) -> torch.Tensor:
-    return torch.rand([work.patch] * 3, generator=torch.Generator().manual_seed(0)).to(work.device)
-
-
 def describe(device: str) -> dict[str, str]:
     setup = {"device": torch.cuda.get_device_name() if device == "cuda" else f"the CPU ({platform.machine()})"}
     setup |= {"CPU threads": str(torch.get_num_threads()), "PyTorch": torch.__version__, "MONAI": monai.__version__}
@@ -58,11 +55,16 @@ def describe(device: str) -> dict[str, str]:
 
 def warm_up(work: Work, name: str) -> Figures:
     """Fill the caches on disk."""
+    with work.cache(name):  # A plan that is measured beside other work is worth nothing.
+        return {"cold_start_s": seconds(partial(_open(work, name).window, work.window()))}
+
+
+def plan(work: Work, name: str) -> Figures:
+    """Make the plan, with the GPU to itself."""
     contender = _open(work, name)
-    if isinstance(contender, Product) and name == "trt: true":
-        contender.model.build_engines()
-        return {"cold_start_s": sum(engine.build_seconds for engine in contender.engines())}
-    return {"cold_start_s": seconds(partial(contender.window, _window(work)))}
+    assert isinstance(contender, Product)
+    contender.model._model.build()
+    return {"plan": advice.describe(contender.model._model.settings.model)}
 
 
 def truth(work: Work) -> Figures:
@@ -75,7 +77,7 @@ def truth(work: Work) -> Figures:
 def measure(work: Work, name: str, extras: bool) -> Figures:
     memory = GpuMemory() if work.device == "cuda" else None
     contender = _open(work, name)
-    figures: Figures = {"warm_start_s": seconds(partial(contender.window, _window(work)))}
+    figures: Figures = {"warm_start_s": seconds(partial(contender.window, work.window()))}
     contender.segment(work.folder / "small.nii.gz")
 
     runs = []
@@ -86,9 +88,10 @@ def measure(work: Work, name: str, extras: bool) -> Figures:
     figures["seconds"] = {stage: statistics.median(run[stage] for run in runs) for stage in runs[0]}
     figures["labels"] = str(written)
     if memory:
+        figures["blended_ms"] = 1000 * figures["seconds"]["windows"] / _window_count(work, work.scan)
         figures["memory_gib"] = memory.peak_gib()
         figures["window_ms"] = milliseconds(
-            partial(contender.window, _window(work)), 5 if isinstance(contender, Baseline) else 40
+            partial(contender.window, work.window()), 5 if isinstance(contender, Baseline) else 40
         )
     if memory and extras and isinstance(contender, Product) and name in OURS:
         figures |= _long_scan(work, contender, figures["seconds"]["windows"]) | {"long_memory_gib": memory.peak_gib()}
@@ -148,14 +151,18 @@ def _clicks(work: Work, contender: Baseline | Product) -> Figures:
     }
 
 
-def command(work: Work, name: str) -> Figures:
+def command(work: Work, name: str, key: str = "command_s", runs: int = 1) -> Figures:
     """The whole command, from the start of its process."""
-    output, scan = work.folder / "results" / uuid.uuid4().hex, _unseen(work)
-    if name == STOCK:
-        words = ["-m", "benchmarks.stock", work.checkpoint, scan, output]
-    else:
-        flags = [f"--{key}={value}" for key, value in work.settings(output, trt=name == "trt: true").items()]
-        entry = "from vista3d_trt.scripts.cli import main; main()"  # All that the `vista3d` script holds.
-        words = ["-c", entry, *flags, "-", "infer_everything", "--image_file", scan]
-    launch = [sys.executable, *map(str, words)]
-    return {"command_s": seconds(lambda: subprocess.run(launch, check=True, stdout=sys.stderr))}
+
+    def run() -> float:
+        output, scan = work.folder / "results" / uuid.uuid4().hex, _unseen(work)
+        if name == STOCK:
+            words = ["-m", "benchmarks.stock", work.checkpoint, scan, output]
+        else:
+            flags = [f"--set={key}={value}" for key, value in work.settings(output, trt=name == "trt: true").items()]
+            entry = "from vista3d_trt.scripts.cli import main; main()"  # All that the `vista3d` script holds.
+            words = ["-c", entry, "segment", scan, *flags]
+        launch = [sys.executable, *map(str, words)]
+        return seconds(lambda: subprocess.run(launch, check=True, stdout=sys.stderr))
+
+    return {key: statistics.median(run() for _ in range(runs))}

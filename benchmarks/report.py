@@ -22,11 +22,13 @@ def table(results: Figures) -> str:
         return lambda f: f"{f['seconds'][key]:.2f}"
 
     rows: dict[str, Callable[[Figures], str]] = {
-        "One window, ms": versus(lambda f: f["window_ms"], 1),
+        "One window, ms": versus(lambda f: f["window_ms"], 2),
+        "A window with its blend, ms": versus(lambda f: f["blended_ms"], 2),
         **{f"{title}, s": stage(key) for key, title in STAGES.items()},
         "File to file, s": versus(lambda f: f["seconds"]["total"], 2),
         "Whole command, s": versus(lambda f: f["command_s"], 1),
-        "Peak GPU memory, GiB": lambda f: f"{f['memory_gib']:.1f}",
+        "The first command, s": lambda f: f"{f['first_command_s']:.1f}",
+        "Peak GPU memory, GiB": lambda f: f"{f['memory_gib']:.2f}",
         "Voxels equal to stock FP32": lambda f: f"{f['agreement']:.3%}",
         "Voxels that differ": lambda f: f"{f['differing']:,}",
         "Ten times as long: GPU memory, GiB": lambda f: f"{f['long_memory_gib']:.1f}",
@@ -42,9 +44,13 @@ def table(results: Figures) -> str:
     for title, row in rows.items():
         if any(cells := [_cell(row, figures) for figures in pipelines.values()]):
             lines.append([title, *cells])
+    if "paths" in results:
+        lines += [[], ["Path", "One window, ms", "Error", "What ran"], ["---"] * 4]
+        for name, path in results["paths"].items():
+            lines.append([name, rows["One window, ms"](path), f"{path['error']:.2%}", path["backend"]])
     ran = [f"- {name}: {f.get('error') or f['backend']}" for name, f in results["pipelines"].items()]
     setup = [f"- {key}: {value}" for key, value in results["setup"].items()]
-    return "\n".join([*(f"| {' | '.join(cells)} |" for cells in lines), "", *ran, *setup])
+    return "\n".join([*(f"| {' | '.join(cells)} |" if cells else "" for cells in lines), "", *ran, *setup])
 
 
 def _cell(row: Callable[[Figures], str], figures: Figures) -> str:

@@ -8,9 +8,6 @@ pytest_plugins = ["tests.study"]
 
 DATA = Path(os.environ.get("VISTA3D_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -21,7 +21,6 @@ def round_to_fp16(network):
     for module in network.modules():
         if not list(module.children()):
             module.register_forward_hook(lambda module, inputs, output: output.half().float())
-    return network
 
 
 def test_the_shipped_weights_segment_a_phantom_they_were_not_fitted_to_even_in_fp16():
@@ -29,7 +28,8 @@ def test_the_shipped_weights_segment_a_phantom_they_were_not_fitted_to_even_in_f
     seed = max(fit.FITTED_SEEDS) + 1
     image, truth, affine = make_phantom(seed)
     settings = load_settings(None, {"trt": False}, demo=True).model
-    segmenter = Segmenter(settings, round_to_fp16(load_network(settings.architecture, DEMO_CHECKPOINT)))
+    segmenter = Segmenter(settings, load_network(settings.architecture, DEMO_CHECKPOINT))
+    round_to_fp16(segmenter.features._net)
     labels = segmenter.label(segmenter.prepare(volume_of(None, image, affine)), list(ORGANS)).labels.numpy()
     scores = list(dice_scores(labels, truth).values())
     assert np.mean(scores) >= 0.94 and min(scores) >= 0.85

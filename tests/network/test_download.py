@@ -62,7 +62,7 @@ def hub(tmp_path, monkeypatch):
         return resolve(host, port, *more, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", only_this_server)
-    monkeypatch.setattr(weights, "build_network", lambda _: architecture.build_network(SMALL))
+    monkeypatch.setattr(weights, "tensor_shapes", lambda _: architecture.tensor_shapes(SMALL))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.chdir(tmp_path)
     save_scan(tmp_path / "ct.nii.gz", SHAPE)

@@ -6,8 +6,9 @@ import pytest
 import torch
 from monai.networks.nets.segresnet_ds import SegResBlock
 from vista3d_trt.scripts.config.settings import REWRITES
-from vista3d_trt.scripts.network.features import ChannelsLast, FeatureNet
+from vista3d_trt.scripts.network.features import Block, ChannelsLast, FeatureNet
 from vista3d_trt.scripts.network.rewrites import for_export
+from vista3d_trt.scripts.network.tensors import Weights
 
 from tests.networks import FULL, relative_error, shared_network
 from tests.trt_wrapper.test_models import ALSO_BUILD_WITH_RTX
@@ -37,7 +38,7 @@ def test_tensorrt_builds_an_fp16_engine_from_the_rewritten_network(tmp_path, mon
 @pytest.mark.parametrize("rewrites", [set(), {"pooled_norm"}], ids=["plain norm", "pooled norm"])
 def test_an_overflow_inside_an_engine_reaches_its_output(tmp_path, rewrites):
     torch.manual_seed(0)
-    block = SegResBlock(3, 32, ("instance", {"affine": True})).requires_grad_(False)
+    block = Block(Weights.of(SegResBlock(3, 32, ("instance", {"affine": True})).requires_grad_(False)))
     block.conv1.weight.mul_(8000)
     fast = TRTWrapper(ChannelsLast(for_export(block, rewrites)), cache_dir=tmp_path, fallback=False)
     x = torch.randn(32, 32, 32, 32, device="cuda").half()

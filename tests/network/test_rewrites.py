@@ -1,28 +1,39 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
 from vista3d_trt.scripts.config.settings import REWRITES
 from vista3d_trt.scripts.network import rewrites
-from vista3d_trt.scripts.network.features import FeatureNet, class_vectors
+from vista3d_trt.scripts.network.features import Conv, FeatureNet, InstanceNorm, class_vectors
+from vista3d_trt.scripts.network.tensors import Weights
 
 from tests.networks import fresh_network, relative_error, shared_network
 
 
 def affine_norm():
-    norm = nn.InstanceNorm3d(6, affine=True)
-    nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
-    return norm
+    return InstanceNorm(Weights({"weight": torch.randn(6), "bias": torch.randn(6)}))
+
+
+def blocks(part):
+    return lambda: copy.deepcopy(FeatureNet(shared_network(), "classes").get_submodule(part))
+
+
+def paired(pooled):
+    return lambda blocks: rewrites.Paired(copy.deepcopy(blocks), pooled)
 
 
 @pytest.mark.parametrize("size", [(4, 4, 4), (3, 5, 2), (7, 1, 10)])
 @pytest.mark.parametrize(
     ("rewrite", "original", "channels"),
     [
-        (rewrites.SubpixelUp, lambda: nn.ConvTranspose3d(6, 3, 3, 2, 1, 1, bias=False), 6),
-        (rewrites.PairedConv, lambda: nn.Conv3d(6, 6, 3, padding=1, bias=False), 6),
-        (rewrites.WideStem, lambda: nn.Conv3d(1, 6, 3, padding=1, bias=False), 1),
-        (rewrites.PooledNorm, affine_norm, 6),
-        (rewrites.PooledNorm, lambda: nn.InstanceNorm3d(6), 6),
+        (rewrites.SubpixelUp, lambda: Conv(torch.randn(6, 3, 3, 3, 3) / 9, "up"), 6),
+        (paired(pooled=True), blocks("top.encode"), 8),
+        (paired(pooled=False), blocks("top.inner.encode"), 16),
+        (paired(pooled=True), blocks("refine"), 8),
+        (rewrites.WideStem, lambda: Conv(torch.randn(6, 1, 3, 3, 3) / 5), 1),
+        (rewrites.WideNorm, affine_norm, 6),
+        (rewrites.WideNorm, InstanceNorm, 6),
         (lambda _: rewrites.StrictRelu(), nn.ReLU, 6),
     ],
 )
@@ -35,7 +46,7 @@ def test_each_rewrite_computes_what_its_original_does(rewrite, original, channel
 def test_the_pooled_norm_keeps_its_statistics_out_of_fp16():
     torch.manual_seed(0)
     norm, x = affine_norm(), (torch.rand(1, 6, 8, 8, 8) * 60000).half()
-    assert relative_error(rewrites.PooledNorm(norm).half()(x), norm(x.float()).detach()) < 2e-3
+    assert relative_error(rewrites.WideNorm(norm).half()(x), norm(x.float()).detach()) < 2e-3
 
 
 def test_features_times_class_vectors_are_monais_logits():
@@ -53,9 +64,9 @@ def test_click_features_are_monais():
     ("name", "kind"),
     [
         ("subpixel", rewrites.SubpixelUp),
-        ("paired", rewrites.PairedConv),
+        ("paired", rewrites.Paired),
         ("stem", rewrites.WideStem),
-        ("pooled_norm", rewrites.PooledNorm),
+        ("pooled_norm", rewrites.WideNorm),
     ],
 )
 def test_each_rewrite_can_be_switched_off_and_leaves_the_network_alone(name, kind):

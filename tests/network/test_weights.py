@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors.torch import save_file
 from vista3d_trt import Vista3dError
 from vista3d_trt.scripts.network.weights import load_network
 
@@ -36,8 +37,15 @@ LAYOUTS = {
 def test_every_layout_gives_the_same_frozen_network(tmp_path, weights, layout):
     network = load(tmp_path, LAYOUTS[layout](weights))
     torch.testing.assert_close(dict(network.state_dict()), weights, rtol=0, atol=0)
-    assert not network.training
-    assert not any(parameter.requires_grad for parameter in network.parameters())
+    assert not any(tensor.requires_grad for tensor in network.state_dict().values())
+
+
+def test_safetensors_load_and_a_damaged_one_is_named(tmp_path, weights):
+    save_file(research_names(weights) | {"weight_mapper.0.weight": torch.zeros(2)}, path := tmp_path / "m.safetensors")
+    torch.testing.assert_close(dict(load_network(SMALL, path).state_dict()), weights, rtol=0, atol=0)
+    (cut := tmp_path / "cut.safetensors").write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(Vista3dError, match=r"cut\.safetensors: it is damaged"):
+        load_network(SMALL, cut)
 
 
 def test_half_precision_in_the_older_file_format_loads_as_fp32(tmp_path, weights):

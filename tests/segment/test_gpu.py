@@ -1,18 +1,35 @@
 """Every way that a scan can run on a GPU, against FP32 on the CPU."""
 
 import logging
+import os
 from dataclasses import replace
+from unittest.mock import Mock
 
 import nibabel as nib
 import numpy as np
 import pytest
+import torch
 from vista3d_trt.scripts.anatomy.prompts import Clicks
 from vista3d_trt.scripts.config.settings import REWRITES, ModelSettings
+from vista3d_trt.scripts.kernels import launch, passes
+from vista3d_trt.scripts.kernels.nvrtc import KernelError
+from vista3d_trt.scripts.network import operations
+from vista3d_trt.scripts.network.advice import describe
+from vista3d_trt.scripts.segment.clicks import Point
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.segment.windows import Sweep
 from vista3d_trt.scripts.volumes.read import read_volume
 
-from tests.networks import SMALL, agreement, fresh_network, overflowing_network, save_scan, shared_network
+from tests.networks import (
+    FULL,
+    SMALL,
+    agreement,
+    fresh_network,
+    overflowing_network,
+    relative_error,
+    save_scan,
+    shared_network,
+)
 from trt_wrapper import EngineError, TRTWrapper, status
 
 pytestmark = pytest.mark.gpu
@@ -29,8 +46,12 @@ WAYS = {
 
 
 @pytest.fixture
-def settings(tmp_path):
-    return ModelSettings(architecture=SMALL, patch_size=(32, 24, 16), engine_cache=tmp_path / "engines")
+def settings(tmp_path, tmp_path_factory, monkeypatch):
+    """A plan of its own, and engines that all the tests and their workers share."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    base = tmp_path_factory.getbasetemp()
+    engines = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "engines"
+    return ModelSettings(architecture=SMALL, patch_size=(32, 24, 16), engine_cache=engines)
 
 
 @pytest.fixture
@@ -66,7 +87,8 @@ def test_classes_and_clicks(settings, volume, way, caplog):
     assert {parameter.device.type for parameter in network.parameters()} == {"cpu"}
 
 
-def test_no_prompt_builds_an_engine_and_other_weights_do(settings, volume, caplog):
+def test_no_prompt_builds_an_engine_and_other_weights_do(settings, volume, tmp_path, caplog):
+    settings = replace(settings, engine_cache=tmp_path / "own", rewrites=REWRITES - {"split"})
     segmenter = Segmenter(settings, shared_network())
     segmenter.build_engines()
     built = set(settings.engine_cache.iterdir())
@@ -84,13 +106,14 @@ def test_no_prompt_builds_an_engine_and_other_weights_do(settings, volume, caplo
 
 
 @pytest.mark.parametrize("way", [way for way in WAYS if way.endswith("FP16")])
-def test_an_overflow_is_redone_in_fp32(settings, tmp_path, way):
+def test_an_overflow_is_redone_in_fp32(settings, tmp_path, way, caplog):
     hu = np.random.default_rng(0).integers(-960, -860, (32, 24, 48), dtype=np.int16)
     hu[..., 40:] += 1800
     nib.save(nib.Nifti1Image(hu, np.diag([1.5, 1.5, 1.5, 1])), tmp_path / "bright.nii")
     network, volume = overflowing_network(), read_volume(tmp_path / "bright.nii")
     segmenter, result = run(replace(settings, **WAYS[way]), network, volume)
     assert_as_on_the_cpu(result, settings, network, volume)
+    assert not warnings(caplog)
     assert "redone in FP32" in result.warnings[0]
     assert segmenter.backend == way
 
@@ -108,16 +131,67 @@ def test_an_engine_that_fails_leaves_the_kernels_with_one_warning(settings, volu
     assert segmenter.backend == "PyTorch with fused kernels on cuda:0, FP16"
 
 
-def test_kernels_that_fail_leave_the_plain_path_with_one_warning(settings, volume, monkeypatch, caplog):
+def test_running_out_of_memory_in_a_build_costs_only_the_engine(settings, volume, monkeypatch, caplog):
     def fail(*_):
-        raise RuntimeError("Failed to find C compiler")
+        raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("vista3d_trt.scripts.network.kernels.ends.stem", fail)
+    monkeypatch.setattr(TRTWrapper, "forward", fail)
+    segmenter, result = run(settings, shared_network(), volume)
+    assert_as_on_the_cpu(result, settings, shared_network(), volume)
+    assert (len(warnings(caplog)), result.warnings) == (1, ())
+    assert segmenter.backend == "PyTorch with fused kernels on cuda:0, FP16"
+
+
+def failing(monkeypatch, *names):
+    load = launch.load
+
+    def unless_named(program, name, device):
+        if program.name in names:
+            raise KernelError("NVRTC was not found")
+        return load(program, name, device)
+
+    monkeypatch.setattr(launch, "load", unless_named)
+
+
+@pytest.mark.parametrize(("names", "kernels"), [(["ring"], " with fused kernels"), (["ring", "norm"], "")])
+def test_kernels_that_fail_leave_their_twins_with_one_warning(settings, volume, monkeypatch, caplog, names, kernels):
+    failing(monkeypatch, *names)
     segmenter, result = run(replace(settings, trt=False), shared_network(), volume)
     assert_as_on_the_cpu(result, settings, shared_network(), volume)
     (warning,) = warnings(caplog)
-    assert "C compiler" in warning
-    assert segmenter.backend == "PyTorch on cuda:0, FP16"
+    assert "NVRTC was not found" in warning
+    assert segmenter.backend == f"PyTorch{kernels} on cuda:0, FP16"
+
+
+def test_a_kernel_with_a_wrong_result_is_not_chosen(settings, volume, monkeypatch, caplog):
+    monkeypatch.setattr(passes.Sums, "normalise", lambda self, x, norm, skip, out: out.copy_(x))
+    assert_as_on_the_cpu(
+        run(replace(settings, trt=False), shared_network(), volume)[1], settings, shared_network(), volume
+    )
+    assert "differs from PyTorch's" in warnings(caplog)[0]
+
+
+def test_a_stored_plan_times_nothing_and_gives_the_same_labels(settings, volume, monkeypatch):
+    settings = replace(settings, trt=False)
+    segmenter, first = run(settings, shared_network(), volume)
+    monkeypatch.setattr(operations, "milliseconds", timed := Mock(side_effect=operations.milliseconds))
+    assert torch.equal(run(settings, shared_network(), volume)[1].labels, first.labels)
+    assert not timed.called
+    assert "Blend and labels on 32x24x16x8" in "\n".join(describe(settings))
+    segmenter.build()
+    assert timed.called
+
+
+@pytest.mark.parametrize(("off", "broken"), [("", ""), ("hopper", ""), ("kernels", ""), ("", "marching")])
+def test_the_full_network_on_a_window_that_is_no_cube(settings, monkeypatch, off, broken):
+    failing(monkeypatch, broken)
+    settings = ModelSettings(trt=False, patch_size=(48, 80, 112), rewrites=REWRITES - {off})
+    segmenter, window = Segmenter(settings, shared_network(FULL)), torch.rand(settings.patch_size, device="cuda")
+    assert relative_error(segmenter.features(window), segmenter.features.exact(window)) < 0.01
+    assert ("fused kernels" in segmenter.backend) == (off != "kernels")
+    branch, points = segmenter._clicks, [Point((3, 4, 5), 1), Point((40, 9, 100), 0)]
+    logits = [branch._head_logits(run(window), points, None) for run in (branch.runner, branch.runner.exact)]
+    assert relative_error(*logits) < 0.02
 
 
 def test_out_of_memory_moves_the_blend_to_the_host(settings, volume, monkeypatch):

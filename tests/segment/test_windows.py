@@ -1,5 +1,6 @@
 import logging
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,7 +8,10 @@ import torch
 from monai.inferers import sliding_window_inference
 from vista3d_trt.scripts.common.errors import Vista3dError
 from vista3d_trt.scripts.config.settings import ModelSettings
-from vista3d_trt.scripts.network.runner import FeatureRunner, Means
+from vista3d_trt.scripts.kernels.values import Features
+from vista3d_trt.scripts.network.means import Means
+from vista3d_trt.scripts.network.operations import Operations
+from vista3d_trt.scripts.network.runner import FeatureRunner
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.segment.windows import Sweep, pad_to_window
 from vista3d_trt.scripts.volumes.read import read_volume
@@ -24,6 +28,9 @@ def toy_features(window):
     return torch.stack([window - window.mean(), window.flip(0, 1, 2) - 0.5, window.cumsum(2).sin()], dim=-1)
 
 
+TOY = SimpleNamespace(prime=lambda: None, features=lambda window: Features.of(toy_features(window)))
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_any_grid_is_blended_as_monai_blends_it(seed):
     rng = np.random.default_rng(seed)
@@ -37,7 +44,7 @@ def test_any_grid_is_blended_as_monai_blends_it(seed):
 
     padded, inner = pad_to_window(image, patch)
     settings = ModelSettings(architecture=SMALL, patch_size=patch, overlap=overlap, pipeline=pipeline)
-    sweep = Sweep(padded, toy_features, Means(CPU, torch.float32, False, False), settings)
+    sweep = Sweep(padded, TOY, Means(Operations(CPU, torch.float32)), settings)
     expected = torch.where(logits.amax(0) > 0, torch.tensor(IDS)[logits.argmax(0)], 0)
     assert agreement(sweep.labels(vectors, torch.tensor(IDS, dtype=torch.uint8))[inner], expected) >= 0.999
     torch.testing.assert_close(sweep.logits(vectors[0])[inner], logits[0], atol=1e-5, rtol=1e-4)
@@ -59,13 +66,26 @@ def test_progress_counts_every_window_and_can_end_the_sweep():
     assert len(calls) == 2
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_the_weights_of_any_grid_add_up_to_less_than_one(seed):
+    """So a blend of features at FP16's limit stays within it."""
+    rng = np.random.default_rng(seed)
+    patch, overlap = tuple(rng.choice([8, 16, 32], 3).tolist()), rng.choice([0, 0.25, 0.625, 0.8]).item()
+    settings = ModelSettings(
+        architecture=SMALL, patch_size=patch, overlap=overlap, pipeline=["research", "zoo"][seed % 2]
+    )
+    ones = SimpleNamespace(prime=lambda: None, features=lambda window: Features.of(torch.ones(*patch, 1)))
+    sweep = Sweep(torch.zeros(*(patch + rng.integers(0, 20, 3))), ones, Means(Operations(CPU, torch.float32)), settings)
+    assert 0.03 < max(slab.max().item() for _, slab in sweep._slabs(1)) < 0.95
+
+
 def test_windows_that_overflow_fp16_are_redone_in_fp32():
     network, image = overflowing_network(), smooth_noise((16, 16, 40)) / 20
     image[..., 32:] += 0.9
     vectors, ids = torch.randn(4, 8), torch.tensor(IDS, dtype=torch.uint8)
     sweeps = []
     for dtype in (torch.float16, torch.float32):
-        means = Means(CPU, dtype, False, False)
+        means = Means(Operations(CPU, dtype))
         sweeps.append(Sweep(image, FeatureRunner(network, "classes", SETTINGS, means), means, SETTINGS))
     assert agreement(*(sweep.labels(vectors, ids) for sweep in sweeps)) > 0.99
     assert [sweep.redone for sweep in sweeps] == [2, 0]
@@ -90,14 +110,14 @@ def test_nan_never_becomes_labels(volume, name):
 
 
 def failing(monkeypatch, errors):
-    original = FeatureRunner.__call__
+    original = FeatureRunner.features
 
     def call(self, window):
         if errors:
             raise errors.pop()
         return original(self, window)
 
-    monkeypatch.setattr(FeatureRunner, "__call__", call)
+    monkeypatch.setattr(FeatureRunner, "features", call)
 
 
 def test_out_of_memory_is_retried_once_and_then_named(volume, monkeypatch):

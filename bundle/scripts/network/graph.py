@@ -1,28 +1,46 @@
-"""Replaying a function of one tensor as a CUDA graph."""
+"""CUDA graphs: of the work on one window, and of any work that is to be timed."""
 
 from collections.abc import Callable
+from itertools import pairwise
+from typing import Generic, TypeVar
 
 import torch
-from torch import Tensor
+
+T = TypeVar("T")
 
 
-class Replayed:
-    """Every input must have the first one's shape. Each call overwrites the previous call's result."""
+class Graph(Generic[T]):
+    """Work that has run before, so that nothing is left to load. Each replay overwrites the previous result."""
 
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
-        self._function = function
-        self._graph: torch.cuda.CUDAGraph | None = None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if self._graph is None:
-            self._input = x.clone()
-            self._function(self._input)  # Kernels compile, and cuDNN plans, outside the capture.
-            graph = torch.cuda.CUDAGraph()
+    def __init__(self, work: Callable[[], T]) -> None:
+        self._work, self._graph = work, torch.cuda.CUDAGraph()  # The work holds the weights that the graph reads.
+        stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        torch.cuda.current_stream().synchronize()
+        torch.cuda.empty_cache()  # The graph takes memory of its own.
+        with torch.cuda.stream(stream):
             # A cohort's reader may use the GPU meanwhile, which the default mode would take for an error.
-            stream = torch.cuda.Stream(x.device)  # type: ignore[no-untyped-call]
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-                self._output = self._function(self._input)
-            self._graph = graph
-        self._input.copy_(x)
+            self._graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                self._result = work()
+            finally:
+                self._graph.capture_end()
+
+    def __call__(self) -> T:
         self._graph.replay()
-        return self._output
+        return self._result
+
+
+def milliseconds(work: Callable[[], object], calls: int = 4, rounds: int = 4) -> float:
+    """The GPU's time for one call, without Python's. The least of several rounds, as others may use the GPU."""
+
+    def repeat() -> None:
+        for _ in range(calls):
+            work()
+
+    graph = Graph(repeat)
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(rounds + 1)]  # type: ignore[no-untyped-call]
+    for mark in marks:
+        graph()
+        mark.record()
+    marks[-1].synchronize()
+    return min(float(start.elapsed_time(end)) for start, end in pairwise(marks)) / calls

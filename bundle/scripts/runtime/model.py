@@ -14,7 +14,6 @@ from ..common.background import in_background
 from ..common.errors import InputError, ResourceError
 from ..config.settings import Settings
 from ..network.download import check_weights, download
-from . import lean
 from .reading import check_image, read_scan
 from .scan import OpenScan
 from .worker import Worker
@@ -73,6 +72,10 @@ class Model:
         segmenter = self.segmenter()
         self._worker.run(lambda _: segmenter.build_engines())
 
+    def build(self) -> None:
+        segmenter = self.segmenter()
+        self._worker.run(lambda _: segmenter.build())
+
     def forget(self) -> None:
         """Give back the memory that would have made further clicks quicker."""
         if (segmenter := self._segmenter) is not None:
@@ -130,7 +133,6 @@ class Model:
         from ..network.weights import load_network
         from ..segment.segmenter import Segmenter
 
-        lean.reveal_optional_packages()
         if settings.transforms is not None:
             log.info("transforms_infer is edited, so it runs through MONAI, on the volume that our reader gives.")
         network = load_network(settings.architecture, settings.checkpoint)

@@ -1,14 +1,16 @@
 """The click decoder and head: one window for each point. What a further click leaves the same is not run again."""
 
 from collections.abc import Hashable
-from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..config.settings import ModelSettings
-from ..network.runner import FeatureRunner, Means, placed
+from ..network.click_head import ClickHead
+from ..network.means import Means
+from ..network.operations import Operations
+from ..network.runner import FeatureRunner
+from ..network.tensors import Network
 from .clicks import Point, Window, window_at
 from .recent import Recent
 from .windows import Box, Progress, not_finite
@@ -17,11 +19,20 @@ from .windows import Box, Progress, not_finite
 class ClickBranch:
     """It reaches the device with the first click."""
 
-    def __init__(self, network: Any, settings: ModelSettings, means: Means) -> None:
+    def __init__(self, network: Network, settings: ModelSettings, means: Means) -> None:
         self.runner = FeatureRunner(network, "clicks", settings, means)
         self.features: Recent[Tensor] = Recent(4)  # 200 MB each
         self.logits: Recent[tuple[Tensor, bool]] = Recent(32)  # 8 MB each
         self._network, self._patch, self._means = network, settings.patch_size, means
+        self._heads: dict[torch.dtype, ClickHead] = {}
+
+    def prime(self) -> None:
+        self.runner.prime()
+        self._head(self._means.dtype)
+
+    def release(self) -> None:
+        self.runner.release()
+        self._heads.clear()
 
     def windows(
         self,
@@ -60,14 +71,12 @@ class ClickBranch:
             raise not_finite()
         return logits, True
 
-    @cached_property
-    def _head(self) -> torch.nn.Module:
-        return placed(self._network.point_head, self._means.device, torch.float32)
+    def _head(self, dtype: torch.dtype) -> ClickHead:
+        if dtype not in self._heads:
+            operations = self._means.operations if dtype == self._means.dtype else Operations(self._means.device, dtype)
+            self._heads[dtype] = ClickHead(self._network, self._patch, operations)
+        return self._heads[dtype]
 
     def _head_logits(self, features: Tensor, points: list[Point], prompt_class: int | None) -> Tensor:
-        places = torch.tensor([[point.place for point in points]], device=features.device)
-        labels = torch.tensor([[point.label for point in points]], device=features.device)
-        prompt = None if prompt_class is None else torch.tensor([[prompt_class]])
-        with torch.autocast(features.device.type, self._means.dtype, enabled=features.dtype != torch.float32):
-            logits: Tensor = self._head(features[None].permute(0, 4, 1, 2, 3), places, labels, class_vector=prompt)
-        return logits[0, 0].float()
+        places, labels = [point.place for point in points], [point.label for point in points]
+        return self._head(features.dtype)(features, places, labels, prompt_class)

@@ -14,11 +14,13 @@ from ..anatomy.prompts import Clicks
 from ..common.errors import DeviceError
 from ..config.settings import ModelSettings
 from ..network.features import class_vectors
-from ..network.runner import FeatureRunner, Means
+from ..network.means import Means
+from ..network.runner import FeatureRunner
+from ..network.tensors import Network
 from ..volumes.label_map import LabelMap
 from ..volumes.volume import Volume
 from .click_branch import ClickBranch
-from .clicks import Window, clicked_pieces, corrected, correction, locate, merge, refines, window_at
+from .clicks import Window, clicked_pieces, corrected, correction, locate, merge, refines
 from .device import attempt, choose_device
 from .grid import WorkingGrid, prepare
 from .recent import Recent
@@ -55,11 +57,11 @@ class Segmentation:
 
 
 class Segmenter:
-    def __init__(self, settings: ModelSettings, network: Any) -> None:
+    def __init__(self, settings: ModelSettings, network: Network) -> None:
         """`network` is on the CPU, where it stays."""
         self.device = choose_device(settings.device)
         self._settings, self._network = settings, network
-        self._means = Means.available(settings, self.device, network.image_encoder.init_filters)
+        self._means = Means.available(settings, self.device, network)
         self.features = FeatureRunner(network, "classes", settings, self._means)
         self._clicks = ClickBranch(network, settings, self._means)
         self._swept: Recent[tuple[Tensor, int]] = Recent(3)
@@ -161,18 +163,25 @@ class Segmenter:
 
         return self._on(scan, work)
 
+    def build(self) -> None:
+        """Time every choice afresh and store the plan, with the engines of both branches if `trt` is on."""
+        self._release()
+        self._means.forget_plan()
+        self._prime()
+
     def build_engines(self) -> None:
         """Build, check and cache the engines of both branches."""
-        window = torch.rand(self._settings.patch_size, generator=torch.Generator().manual_seed(0))
-        runners = [self.features] if self._settings.recipe.ctmr else [self.features, self._clicks.runner]
-
-        def work(_: torch.device) -> None:
-            for runner in runners:
-                runner.prime(window)
-
-        attempt(work, self.device, self._release)
+        self._prime()
         if not self._means.engines:
             raise DeviceError(f"No engines were built. {self._means.engine_failure or 'Set `trt: true`.'}")
+
+    def _prime(self) -> None:
+        def work(_: torch.device) -> None:
+            self.features.prime()
+            if not self._settings.recipe.ctmr:
+                self._clicks.prime()
+
+        attempt(work, self.device, self._release)
 
     def forget(self) -> None:
         """Drop all that is kept to make further clicks quick."""
@@ -190,9 +199,6 @@ class Segmenter:
 
     def _sweep(self, image: Tensor, progress: Progress | None) -> Sweep:
         self._clicks.features.clear()  # The blend needs their memory.
-        # The first window is often air, which would prove nothing about a new engine.
-        centre = [size / 2 for size in image.shape]
-        self.features.prime(image[window_at(centre, image.shape, self._settings.patch_size)])
         return Sweep(image, self.features, self._means, self._settings, progress)
 
     def _class_logits(self, scan: Scan, image: Tensor, class_id: int, progress: Progress | None) -> tuple[Tensor, int]:
@@ -226,7 +232,7 @@ class Segmenter:
     def _release(self) -> None:
         self.forget()
         self.features.release()
-        self._clicks.runner.release()
+        self._clicks.release()
 
 
 def _unsigned(labels: Tensor) -> NDArray[Any]:

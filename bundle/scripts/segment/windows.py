@@ -6,18 +6,23 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from monai.data.utils import compute_importance_map, dense_patch_slices
 from torch import Tensor
 from torch.nn import functional
 
 from ..common.errors import ResourceError
 from ..config.settings import ModelSettings
-from ..network.runner import FeatureRunner, Means
+from ..kernels.plain import Blending, around_ring
+from ..kernels.values import Features
+from ..network.means import Means
+from ..network.runner import FeatureRunner
 
 Box = tuple[slice, ...]
 Progress = Callable[[int, int], None]
 
-LOGITS_AT_ONCE = 1 << 24
+LIGHTEST = 1e-3
+"""MONAI's floor under the weights."""
+HEAVIEST_IN_FP16 = 29
+"""Where more weight than this meets in one voxel, an FP16 ring would lose the lightest windows."""
 
 
 def pad_to_window(image: Tensor, patch: Sequence[int]) -> tuple[Tensor, Box]:
@@ -31,19 +36,18 @@ def pad_to_window(image: Tensor, patch: Sequence[int]) -> tuple[Tensor, Box]:
 
 def window_boxes(shape: Sequence[int], patch: Sequence[int], overlap: float) -> list[Box]:
     """MONAI's windows over a grid that is at least one window large."""
-    return dense_patch_slices(shape, patch, [max(int(size * (1 - overlap)), 1) for size in patch])
+    return list(itertools.product(*(_spans(size, n, overlap) for size, n in zip(shape, patch, strict=True))))
 
 
-def _cut(axis: int, start: int, stop: int, box: Box = (slice(None),) * 3) -> Box:
-    return (*box[:axis], slice(start, stop), *box[axis + 1 :])
+def _spans(size: int, patch: int, overlap: float) -> list[slice]:
+    starts = (*range(0, size - patch, max(int(patch * (1 - overlap)), 1)), size - patch)
+    return [slice(start, start + patch) for start in starts]
 
 
-def _around_ring(start: int, stop: int, length: int) -> Iterator[tuple[int, int, int]]:
-    """Planes `start` to `stop` as stretches that do not wrap: each one's first plane, place in the ring and size."""
-    while start < stop:
-        size = min(stop - start, length - start % length)
-        yield start, start % length, size
-        start += size
+def _profile(size: int, blend: str) -> Tensor:
+    """A window's weights along one axis."""
+    offsets = torch.arange(size) - (size - 1) / 2
+    return torch.exp(offsets**2 / (-2 * (size / 8) ** 2)) if blend == "gaussian" else torch.ones_like(offsets)
 
 
 @dataclass
@@ -60,11 +64,24 @@ class Sweep:
     """How many windows overflowed and ran again in FP32."""
 
     def __post_init__(self) -> None:
-        patch, mode = self.settings.patch_size, self.settings.recipe.blend
-        self._boxes = window_boxes(self.image.shape, patch, self.settings.overlap)
-        self._weights = compute_importance_map(patch, mode, device=self.image.device)
+        shape, patch, overlap = self.image.shape, self.settings.patch_size, self.settings.overlap
+        self._boxes = window_boxes(shape, patch, overlap)
         # The ring is one window thick. It is smallest across the axis that holds the most windows.
-        self._axis = max(range(3), key=lambda axis: self.image.shape[axis] / patch[axis])
+        self._axis = max(range(3), key=lambda axis: shape[axis] / patch[axis])
+
+        profiles = [_profile(size, self.settings.recipe.blend) for size in patch]
+        heaviest = 1.0  # No voxel's weights add up to more.
+        for size, profile in zip(shape, profiles, strict=True):
+            total = torch.zeros(size)
+            for span in _spans(size, len(profile), overlap):
+                total[span] += profile.clamp(min=LIGHTEST ** (1 / 3))
+            heaviest *= float(total.max())
+        # With weights that add up to less than 1, a blend of FP16 features stays within FP16. A power of 2 is exact.
+        x, y, z = (profile.to(self.image.device) for profile in profiles)
+        self._weights = (x[:, None, None] * y[:, None] * z).clamp_(min=LIGHTEST) / 2 ** math.ceil(
+            math.log2(1.1 * heaviest)
+        )
+        self._narrow = self.image.is_cuda and self.means.dtype == torch.float16 and heaviest < HEAVIEST_IN_FP16
 
     def labels(self, vectors: Tensor, ids: Tensor) -> Tensor:
         """The id of each voxel's largest logit, the first on a tie, or 0 where none is above 0."""
@@ -72,7 +89,7 @@ class Sweep:
         labels = ids.new_empty(self.image.shape)
         # Neither the sign nor the order of the logits needs the division by the weights' sum.
         for planes, slab in self._slabs(vectors.shape[1]):
-            self._choose(slab, vectors, ids, labels[planes])
+            labels[planes] = self._blending.choose(slab, vectors, ids)
         return labels
 
     def logits(self, vector: Tensor) -> Tensor:
@@ -81,67 +98,45 @@ class Sweep:
         for box in self._boxes:
             logits[box] += self._weights
         for planes, slab in self._slabs(len(vector)):
-            for plane, result in zip(slab, logits[planes], strict=True):
-                torch.div(plane @ vector, result, out=result)
+            for part, result in zip(torch.split(slab, 8), torch.split(logits[planes], 8), strict=True):
+                torch.div(part.float() @ vector, result, out=result)
         return logits
 
     def _slabs(self, channels: int) -> Iterator[tuple[Box, Tensor]]:
         """Each stretch of planes, with its (X, Y, Z, C) weighted sum of features, once no further window reaches it."""
         axis, shape = self._axis, list(self.image.shape)
         end, shape[axis] = shape[axis], self.settings.patch_size[axis]
-        ring = self.image.new_zeros(*shape, channels)
+        self.runner.prime()  # Setting up takes memory too, so it comes before the ring.
+        self._blending = self.means.operations.blending if self._narrow else Blending()
+        self._ring = self.image.new_zeros(*shape, channels, dtype=torch.float16 if self._narrow else torch.float32)
         starts = sorted({box[axis].start for box in self._boxes})
         done = itertools.count(1)
         for start, stop in itertools.pairwise([*starts, end]):
-            self._add_row(ring, [box for box in self._boxes if box[axis].start == start], done)
-            for first, place, size in _around_ring(start, stop, shape[axis]):
-                slab = ring[_cut(axis, place, place + size)]
-                yield _cut(axis, first, first + size), slab
+            self._add_row([box for box in self._boxes if box[axis].start == start], done)
+            for planes, place in around_ring(start, stop - start, shape[axis]):
+                slab = self._ring[(slice(None),) * axis + (place,)]
+                yield (slice(None),) * axis + (slice(start + planes.start, start + planes.stop),), slab
                 slab.zero_()
+        del self._ring
 
-    def _add_row(self, ring: Tensor, boxes: list[Box], done: Iterator[int]) -> None:
+    def _add_row(self, boxes: list[Box], done: Iterator[int]) -> None:
         checks = []
         for box in boxes:
-            checks.append(self._add(ring, box, self.runner(self.image[box])))
+            self._add(box, features := self.runner.features(self.image[box]))
+            checks.append(features.check.clone())
             if self.progress:
                 self.progress(next(done), len(self._boxes))
         # Reading the checks waits for the device, so it happens once a row.
         for box, check in zip(boxes, torch.stack(checks).tolist(), strict=True):
             if not math.isfinite(check):
                 self.redone += 1
-                if not self._add(ring, box, self.runner.exact(self.image[box])).isfinite():
+                if not (features := Features.of(self.runner.exact(self.image[box]))).check.isfinite():
                     raise not_finite()
+                self._ring, self._blending = self._ring.float(), Blending()  # FP16 may not hold these features.
+                self._add(box, features)
 
-    def _add(self, ring: Tensor, box: Box, features: Tensor) -> Tensor:
-        """Blend a window in, if its features are all finite. The scalar that comes back is finite if they are."""
-        check = features.sum(dtype=torch.float32)
-        axis, start = self._axis, box[self._axis].start
-        features = features.to(ring.device)
-        for first, place, size in _around_ring(start, box[axis].stop, ring.shape[axis]):
-            part = _cut(axis, first - start, first - start + size)
-            slab = ring[_cut(axis, place, place + size, box)]
-            if self._fused:
-                from ..network.kernels.slab import blend
-
-                blend(slab, features[part], self._weights[part], check)
-            elif check.isfinite():
-                slab.addcmul_(features[part], self._weights[part][..., None])
-        return check
-
-    def _choose(self, slab: Tensor, vectors: Tensor, ids: Tensor, labels: Tensor) -> None:
-        if self._fused:
-            from ..network.kernels.slab import choose
-
-            choose(slab, vectors, ids, labels)
-            return
-        planes = max(LOGITS_AT_ONCE // (labels[0].numel() * len(ids)), 1)
-        for features, result in zip(torch.split(slab, planes), torch.split(labels, planes), strict=True):
-            top, index = (features @ vectors.T).max(dim=-1)
-            result.copy_(torch.where(top > 0, ids[index], 0))
-
-    @property
-    def _fused(self) -> bool:
-        return self.means.kernels and self.image.device == self.means.device
+    def _add(self, box: Box, features: Features) -> None:
+        self._blending.blend(self._ring, features, self._weights, [span.start for span in box])
 
 
 def not_finite() -> ResourceError:

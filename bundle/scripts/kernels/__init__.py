@@ -1,0 +1,1 @@
+"""Our CUDA kernels, compiled by NVRTC on first use, and their twins in plain PyTorch."""

@@ -1,0 +1,82 @@
+// Blending a window into an FP16 ring, and turning a slab of the ring into labels. The compiler is given C.
+
+constexpr int THREADS = 384, CELLS = C / 8;
+static_assert(THREADS % CELLS == 0, "a thread must keep its channels");
+
+struct Blend {
+  Norm norm;                  // the network's last, which is taken here
+  const uint4 *input, *skip;  // skip may be null
+  const float *check, *weights;
+  uint4* ring;
+  int X, Y, Z, ring_X, ring_Y, ring_Z, x, y, z;  // the window starts at (x, y, z) of the ring, and wraps round
+};
+
+extern "C" __global__ __launch_bounds__(THREADS) void blend(const Blend a) {
+  SHARED_CELLS(cells);
+  if (*a.check - *a.check != 0) return;
+  float2* const table = reinterpret_cast<float2*>(cells);
+  if (threadIdx.x < C) table[threadIdx.x] = a.norm.line(threadIdx.x, C, a.X * a.Y * a.Z);
+  __syncthreads();
+  const int own = threadIdx.x % CELLS;
+  float2 lines[8];
+  UNROLL for (int i = 0; i < 8; ++i) lines[i] = table[8 * own + i];
+  const auto wrap = [](int index, int size) { return index < size ? index : index - size; };
+  for (int line = a.X * a.Y - 1 - blockIdx.x; line >= 0; line -= gridDim.x) {
+    const long long row = wrap(a.x + line / a.Y, a.ring_X) * a.ring_Y + wrap(a.y + line % a.Y, a.ring_Y);
+    for (int z = threadIdx.x / CELLS; z < a.Z; z += THREADS / CELLS) {
+      const int voxel = line * a.Z + z;
+      uint4* const target = a.ring + (row * a.ring_Z + wrap(a.z + z, a.ring_Z)) * CELLS + own;
+      const Eight x = Eight::of(a.input[voxel * CELLS + own]), skip = Eight::of(a.skip ? a.skip[voxel * CELLS + own] : uint4{});
+      const float weight = a.weights[voxel];
+      Eight sum = Eight::of(*target);
+      const Eight features = x.normalised(a.norm, lines, skip);
+      UNROLL for (int i = 0; i < 8; ++i) sum.v[i] += weight * features.v[i];
+      *target = sum.cell();
+    }
+  }
+}
+
+struct Choice {
+  const uint4* slab;
+  const float4* vectors;  // (classes, C)
+  const short* ids;
+  short* labels;          // dense
+  int X, Y, Z, ring_Y, ring_Z, classes;
+};
+
+// Each voxel gets the id of its largest logit, the first on a tie, or 0 where none is above 0.
+extern "C" __global__ __launch_bounds__(THREADS) void choose(const Choice a) {
+  constexpr int AT_ONCE = 2, ROUND = 128;  // voxels of a thread, and classes in shared memory
+  SHARED_CELLS(cells);
+  float4* const vectors = reinterpret_cast<float4*>(cells);
+  const int voxels = a.X * a.Y * a.Z, first = blockIdx.x * AT_ONCE * THREADS + threadIdx.x;
+  Eight features[AT_ONCE][CELLS];
+  float best[AT_ONCE] = {};
+  int winner[AT_ONCE];
+  UNROLL for (int n = 0; n < AT_ONCE; ++n) {
+    const int voxel = min(first + n * THREADS, voxels - 1), line = voxel / a.Z;
+    const long long row = line / a.Y * a.ring_Y + line % a.Y;
+    UNROLL for (int c = 0; c < CELLS; ++c) features[n][c] = Eight::of(a.slab[(row * a.ring_Z + voxel % a.Z) * CELLS + c]);
+    winner[n] = -1;
+  }
+  for (int start = 0; start < a.classes; start += ROUND) {
+    const int count = min(ROUND, a.classes - start);
+    __syncthreads();
+    for (int i = threadIdx.x; i < count * (C / 4); i += THREADS) vectors[i] = a.vectors[start * (C / 4) + i];
+    __syncthreads();
+    for (int k = 0; k < count; ++k) {
+      float logits[AT_ONCE] = {};
+      UNROLL for (int i = 0; i < C / 4; ++i) {
+        const float4 w = vectors[k * (C / 4) + i];
+        UNROLL for (int n = 0; n < AT_ONCE; ++n) {
+          const float* f = features[n][i / 2].v + i % 2 * 4;
+          logits[n] = fmaf(f[3], w.w, fmaf(f[2], w.z, fmaf(f[1], w.y, fmaf(f[0], w.x, logits[n]))));
+        }
+      }
+      UNROLL for (int n = 0; n < AT_ONCE; ++n)
+        if (logits[n] > best[n]) best[n] = logits[n], winner[n] = start + k;
+    }
+  }
+  UNROLL for (int n = 0; n < AT_ONCE; ++n)
+    if (first + n * THREADS < voxels) a.labels[first + n * THREADS] = winner[n] < 0 ? 0 : a.ids[winner[n]];
+}

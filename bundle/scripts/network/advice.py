@@ -1,0 +1,60 @@
+"""What will run the network on this machine and why, for `vista3d doctor`. Loads no weights."""
+
+import torch
+
+from trt_wrapper import EngineError
+from trt_wrapper.backends import BACKENDS
+
+from ..config.settings import ModelSettings
+from ..kernels import launch, nvrtc, passes
+from .plan import Plan
+
+
+def describe(settings: ModelSettings) -> list[str]:
+    if settings.device == "cpu":
+        return ["Device: the CPU, as the setting `device` asks. A scan takes minutes there, and seconds on a GPU."]
+    if not torch.cuda.is_available():
+        cause = "PyTorch sees no NVIDIA GPU. Check the driver" if torch.version.cuda else "This PyTorch has no CUDA"
+        return [f"Device: the CPU. {cause}. For seconds in place of minutes, use a GPU and a CUDA build of PyTorch."]
+    index = int(settings.device.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():
+        return [f"Device: there is no {settings.device}. PyTorch sees {torch.cuda.device_count()} CUDA GPUs."]
+    device = torch.device("cuda", index)
+    gpu = torch.cuda.get_device_properties(device)
+    return [
+        f"Device: {gpu.name}, compute capability {gpu.major}.{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB.",
+        f"Kernels: {_kernels(settings, launch.capability(device))}",
+        f"TensorRT: {_tensorrt(settings)}",
+        *_plan(Plan.of(device)),
+    ]
+
+
+def _kernels(settings: ModelSettings, capability: nvrtc.Capability) -> str:
+    if not settings.amp or "kernels" not in settings.rewrites:
+        return "switched off. They need `amp` and `rewrites#kernels`."
+    if not passes.NORM.runs_on(capability):
+        return "none. They need compute capability 7.5 or later."
+    try:
+        nvrtc.compile_for(passes.NORM, capability)
+    except nvrtc.KernelError as error:
+        return f"none. {error}"
+    return "norms, sums and the blend" + (", and convolutions." if capability >= (8, 0) else "; cuDNN convolves.")
+
+
+def _tensorrt(settings: ModelSettings) -> str:
+    try:
+        library = BACKENDS["tensorrt"].library()
+    except EngineError as error:
+        return f"{error} Without it, PyTorch and our kernels do the job."
+    return f"{library}." if settings.trt else f"{library}, but `trt` is false."
+
+
+def _plan(plan: Plan) -> list[str]:
+    if not plan.decisions:
+        return ["Plan: none yet. The first scan times the choices on this GPU, or `vista3d build` does."]
+    lines = [f"Plan: {plan.path}"]
+    for key, decision in plan.decisions.items():
+        times = sorted(decision.milliseconds.items(), key=lambda item: item[1])
+        lines.append(f"  {key.partition(':')[0]}: {'; then '.join(f'{way}, {ms:.3f} ms' for way, ms in times)}")
+        lines += [f"    Failed, {way}: {cause}" for way, cause in decision.failures.items()]
+    return lines

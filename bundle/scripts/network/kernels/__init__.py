@@ -1,1 +1,0 @@
-"""Triton kernels. Import them only where Triton can run."""

@@ -1,0 +1,53 @@
+"""Kernels run on the GPU where there is one. Elsewhere g++ compiles their source against `ptx_on_cpu.h`."""
+
+import ctypes
+import re
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from vista3d_trt.scripts.kernels import launch
+from vista3d_trt.scripts.kernels.nvrtc import SOURCES
+
+HEADER = Path(__file__).with_name("ptx_on_cpu.h")
+
+
+@pytest.fixture(scope="session")
+def emulated(tmp_path_factory):
+    @cache
+    def library(program):
+        if not shutil.which("g++"):
+            pytest.skip("needs a CUDA GPU, or g++")
+        source = program.source().replace((SOURCES / "ptx.cuh").read_text(), "")
+        source = f'#include "{HEADER}"\n{source}\nextern "C" {{ const void* arguments; }}\n'
+        for name, kind in re.findall(r"__global__ .* void (\w+)\(const (\w+) a\)", source):
+            source += f'extern "C" void start_{name}() {{ {name}(*static_cast<const {kind}*>(arguments)); }}\n'
+        path = tmp_path_factory.mktemp("kernel") / "kernel.so"
+        flags = ["-O1", "-march=native", "-std=c++17", "-w", "-fno-strict-aliasing", "-shared", "-fPIC"]
+        subprocess.run(["g++", *flags, "-xc++", "-", "-o", path], input=source.encode(), check=True)
+        return ctypes.CDLL(path)
+
+    def load(program, name, device):
+        def run(grid, threads, shared_bytes, *arguments):
+            assert shared_bytes <= program.shared_bytes
+            packed = launch.packed(arguments)
+            ctypes.c_char_p.in_dll(code, "arguments").value = packed
+            assert code.run_grid(code[f"start_{name}"], *(*grid, 1)[:2], threads, shared_bytes) & 1
+
+        code = library(program)
+        return run
+
+    return load
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    torch.manual_seed(0)
+    if torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    monkeypatch.setattr(launch, "load", request.getfixturevalue("emulated"))
+    monkeypatch.setattr(launch, "processors", lambda device: 2)
+    return torch.device("cpu")

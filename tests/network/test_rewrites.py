@@ -74,6 +74,6 @@ def test_each_rewrite_can_be_switched_off_and_leaves_the_network_alone(name, kin
     net, before = FeatureNet(network, "classes"), str(network)
     for chosen in (REWRITES, REWRITES - {name}):
         rewritten = rewrites.for_export(net, chosen)
-        assert any(isinstance(module, kind) for module in rewritten.modules()) == (name in chosen)
+        assert any(isinstance(m, kind) and getattr(m, "pooled", True) for m in rewritten.modules()) == (name in chosen)
         assert relative_error(rewritten(x), net(x)) < 1e-5
     assert str(network) == before

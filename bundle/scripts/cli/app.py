@@ -10,6 +10,7 @@ from ..config.load import setting_names
 from .arguments import setting_key
 from .console import reporting
 from .scans import click, export, segment
+from .serve import serve
 from .tools import classes, demo
 
 _EXAMPLES = """\b
@@ -27,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for _command in (segment, click, export, classes, demo):
+for _command in (segment, click, export, classes, demo, serve):
     app.command()(reporting(_command))
 
 

@@ -37,7 +37,7 @@ class OpenScan:
     def __init__(
         self, prepared: "Scan", origin: Origin, segmenter: "Segmenter", worker: Worker, seconds: dict[str, float]
     ) -> None:
-        self._prepared, self._origin, self._segmenter, self._worker = prepared, origin, segmenter, worker
+        self._prepared, self.origin, self._segmenter, self._worker = prepared, origin, segmenter, worker
         self.volume: Volume = prepared.volume
         self.seconds = seconds
         """What opening took, by stage."""
@@ -86,12 +86,12 @@ class OpenScan:
         `structure` is a class or a new name. `base` is a result, a label map file or an array of labels: the points
         correct that structure in it. Another structure loses voxels only if an inside point lies on it.
         """
-        if self._origin.settings.model.recipe.ctmr:
+        if self.origin.settings.model.recipe.ctmr:
             raise InputError("The CT+MR model takes no clicks. Use the CT model.")
         if isinstance(base, Result):
             check_same_grid(base.label_map.shape, base.affine, self.volume, f"The result for {base.volume}")
         elif base is not None:
-            base = given_result(self.volume, self._origin, base)
+            base = given_result(self.volume, self.origin, base)
         prompt = structure_prompt(inside, outside, structure, None if base is None else base.names)
         return self.answer(prompt, progress, cancel, base=base)
 
@@ -129,8 +129,8 @@ class OpenScan:
         if labels.is_empty():
             cause = "the clicks lie on the object" if clicks else "the scan shows the classes that were asked for"
             warnings += (f"The result is empty: no voxel got a label. Check that {cause}.",)
-        return Result(self.volume, labels, prompt, self._origin, segmenter.backend, warnings, made.seconds)
+        return Result(self.volume, labels, prompt, self.origin, segmenter.backend, warnings, made.seconds)
 
     def _class_prompt(self, classes: Any) -> Prompt:
-        settings = self._origin.settings
+        settings = self.origin.settings
         return class_prompt(classes, settings.model.recipe.ctmr, settings.scan.modality)

@@ -1,0 +1,89 @@
+"""The JSON of our own routes."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, StrictInt
+
+Point = tuple[FiniteFloat, FiniteFloat, FiniteFloat]
+Name = StrictInt | Annotated[str, Field(max_length=200)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Classes(Strict):
+    classes: list[Name] | None = Field(
+        None, description="Names, ids and groups. By default, everything.", max_length=512
+    )
+
+
+class Click(Strict):
+    structure: Name = Field(description="A class, a structure of this scan, or a new name.")
+    point: Point = Field(description="Voxel indices of the scan's own array.")
+    inside: bool = Field(True, description="False for a point that lies outside the structure.")
+
+
+class Choice(Strict):
+    index: int = Field(description="Of the scan's `choices`, from 0.", ge=0)
+
+
+class Structure(BaseModel):
+    id: int
+    name: str
+    colour: tuple[int, int, int]
+
+
+class Info(BaseModel):
+    version: str
+    backend: str
+    demo: bool
+    clicks: bool = Field(description="Whether the model takes clicks.")
+    classes: list[Structure]
+    groups: dict[str, list[int]]
+    outputs: list[str]
+    upload_bytes: int
+    keep_days: float
+
+
+class Series(BaseModel):
+    number: int | None
+    description: str
+    summary: str
+
+
+class Points(BaseModel):
+    structure: int
+    inside: list[Point]
+    outside: list[Point]
+
+
+class Progress(BaseModel):
+    state: str = Field(description="waiting, running, done, cancelled or failed.")
+    done: int = Field(description="Windows.")
+    total: int
+    error: str | None
+
+
+class Scan(BaseModel):
+    id: str = Field(description="Whoever has it can see and delete the scan.")
+    name: str
+    dicom: bool
+    choices: list[Series] = Field(description="The DICOM series, if there are several.")
+    shape: list[int] | None = Field(description="Null until a series is chosen.")
+    affine: list[list[float]] | None = Field(description="From voxel indices to RAS millimetres.")
+    warnings: list[str]
+    structures: list[Structure] = Field(description="All that were asked for or clicked, found or not.")
+    points: Points | None = Field(description="Of the structure that the last step clicked on.")
+    revision: int = Field(description="Rises by one with each change to the labels.")
+    can_undo: bool
+    can_redo: bool
+    progress: Progress | None = Field(description="Of the last segmentation.")
+
+
+class Change(BaseModel):
+    scan: Scan
+    start: list[int] = Field(description="The first voxel of the box outside which nothing changed.")
+    size: list[int]
+    dtype: str = Field(description="uint8, or uint16 for the CT+MR model.")
+    labels: str = Field(description="Base64 of the gzip of the box's labels, with the first index running fastest.")

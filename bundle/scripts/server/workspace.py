@@ -1,0 +1,158 @@
+"""One stored scan and its labels. Hold `lock` for anything that touches the labels."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..anatomy.classes import LIES_INSIDE
+from ..anatomy.clicking import find_label
+from ..anatomy.prompts import Prompt
+from ..common.atomic import write_json
+from ..common.errors import InputError
+from ..outputs.result import Result
+from ..runtime.model import Model
+from ..runtime.scan import OpenScan
+from ..volumes.label_map import LabelMap
+from ..volumes.read import survey
+from .history import Box, History, hull
+from .store import read_json
+from .uploads import calling
+
+MOST_POINTS = 32
+"""Each point costs a window. After this many on one structure, what they made becomes the base for the next ones."""
+
+
+@dataclass
+class Task:
+    """A segmentation that runs while its client polls."""
+
+    cancel: threading.Event = field(default_factory=threading.Event)
+    state: str = "waiting"
+    done: int = 0
+    total: int = 0
+    error: str | None = None
+
+    @property
+    def active(self) -> bool:
+        return self.state in ("waiting", "running")
+
+    def advance(self, done: int, total: int) -> None:
+        self.state, self.done, self.total = "running", done, total
+
+
+class Workspace:
+    def __init__(self, folder: Path, model: Model) -> None:
+        self.folder, self.id, self.facts = folder, folder.name, read_json(folder / "scan.json")
+        self.upload: Path = folder / self.facts["upload"]
+        self.lock = threading.RLock()
+        self.history = History(folder / "history")
+        self.task: Task | None = None
+        self._model = model
+        self._scan: OpenScan | None = None
+        self._base: tuple[int, Result] | None = None
+        """The labels before the present structure's first point, with the number of that point's step."""
+
+    @property
+    def nbytes(self) -> int:
+        scan, labels = self._scan, self.history.labels
+        return (scan.nbytes if scan else 0) + (0 if labels is None else labels.nbytes * (2 if self._base else 1))
+
+    @property
+    def is_precious(self) -> bool:
+        """Whether somebody has worked on its labels."""
+        return self.history.clicked or (self.folder / "labels").exists()
+
+    def note(self, **facts: Any) -> None:
+        write_json(self.facts | facts, self.folder / "scan.json")
+        self.facts = self.facts | facts
+
+    def scan(self) -> OpenScan:
+        with self.lock:
+            if self._scan is None:
+                with calling(self.upload, self.facts["name"]):
+                    self._scan = self._model.open(self.upload, name=self.facts["name"], series=self._series())
+                volume = self._scan.volume
+                grid = {"shape": volume.voxels.shape, "affine": volume.affine.tolist()}
+                self.note(**grid, dicom=volume.series is not None, warnings=volume.warnings)
+            return self._scan
+
+    def close(self) -> None:
+        """Give back its memory. All of it can be had again from the disk."""
+        self._scan = self._base = self.history.labels = None
+
+    def offer_series(self) -> bool:
+        """Note the DICOM volumes that could be meant, and say whether there are several."""
+        with calling(self.upload, self.facts["name"]):
+            found = self._usable()
+        if len(found) > 1:
+            self.note(choices=[{"number": s.number, "description": s.description, "summary": s.summary} for s in found])
+        return len(found) > 1
+
+    def labels(self) -> NDArray[Any]:
+        shape = self.facts.get("shape") or self.scan().shape
+        return self.history.load(tuple(shape), np.uint16 if self.facts["ctmr"] else np.uint8)
+
+    def add_classes(self, result: Result) -> None:
+        """The result's classes replace themselves. Others stay, except where a tumour or the like lies inside them."""
+        labels, names, new = self.labels(), dict(self.history.step().names), result.labels
+        if names.keys() - result.names.keys():
+            kept = np.arange(max(names) + 1, dtype=labels.dtype)
+            kept[list(names.keys() & result.names.keys())] = 0
+            yields = np.isin(kept, [0, *(outer for inner in result.names for outer in LIES_INSIDE.get(inner, ()))])
+            new = np.stack(
+                [np.where(yields[old] & (now > 0), now, kept[old]) for old, now in zip(labels.T, new.T, strict=True)]
+            ).T
+        self._add(result, result.label_map.box, new, names | result.names)
+
+    def click(self, structure: int | str, point: Sequence[float], inside: bool) -> Box:
+        """Add a point to the present structure's, or start on another structure. Returns the box that changed."""
+        labels, last = self.labels(), self.history.step()
+        points: dict[str, list[Any]] = {"inside": [], "outside": []}
+        names, steps = dict(last.names), []
+        if last.clicks and find_label(structure, names) == last.clicks["structure"]:
+            structure, count = names[last.clicks["structure"]], len(last.clicks["inside"] + last.clicks["outside"])
+            if count < MOST_POINTS:
+                points, steps = {side: last.clicks[side] for side in points}, [*map(self.history.step, range(count))]
+        points["inside" if inside else "outside"].append(list(point))
+
+        first = steps[-1].number if steps else self.history.revision + 1
+        if self._base is None or self._base[0] != first:
+            before = labels.copy("F")
+            for step in steps:
+                self.history.toggle(step, before)
+            known = dict(self.history.step(len(steps)).names)
+            prompt = Prompt(tuple(known), names=tuple(known.values()))
+            self._base = first, Result(self.scan().volume, LabelMap.of(before), prompt, self.scan().origin)
+        base = self._base[1]
+        result = self.scan().click(points["inside"], points["outside"], structure, base)
+        if result.label_map.values.dtype != labels.dtype:
+            raise InputError("There is no id left for that structure: the server's labels end at 255.")
+
+        made = result.label_map
+        box = hull([made.box, *(step.box for step in steps)])
+        values = base.labels[box].copy("F")
+        values[tuple(slice(s.start - b.start, s.stop - b.start) for s, b in zip(made.box, box, strict=True))] = (
+            made.values
+        )
+        assert result.prompt.clicks is not None
+        return self._add(result, box, values, result.names, {"structure": result.prompt.clicks.foreground, **points})
+
+    def _add(self, result: Result, box: Box, values: NDArray[Any], names: dict[int, str], clicks: Any = None) -> Box:
+        warnings = [warning for warning in result.warnings if warning not in result.volume.warnings]
+        return self.history.add(box, values, names=sorted(names.items()), warnings=warnings, clicks=clicks)
+
+    def _series(self) -> Any:
+        if "choices" not in self.facts:
+            return self.facts.get("series")
+        if "choice" not in self.facts:
+            raise InputError(f"{self.upload} holds several series. Choose one of them first.")
+        return self._usable()[self.facts["choice"]]
+
+    def _usable(self) -> list[Any]:
+        found = survey(self.upload, "CT" if self._model.settings.scan.expects_hu else "MR")
+        return found.select(None) if found else []

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
+from monai.networks.nets.dynunet import DynUNet
+from monai.networks.nets.segresnet import SegResNet
 from monai.networks.nets.swin_unetr import SwinUNETR
 from monai.networks.nets.unet import UNet
 from monai.networks.nets.vista3d import vista3d132
@@ -75,11 +78,36 @@ class PillarFeatures(nn.Module):
         return features.amax(3)
 
 
+@torch.library.custom_op("benchmarks::unit_pairs", mutates_args=())
+def unit_pairs(pairs: Tensor) -> Tensor:
+    """L2 normalisation over a last axis of 2: an operator with no ONNX form, and on a GPU a CUDA kernel of its own."""
+    if not pairs.is_cuda:
+        return F.normalize(pairs, dim=-1)
+    return torch.stack(_unit_pairs_kernel()(*pairs.unbind(-1)), -1)
+
+
+@unit_pairs.register_fake
+def _(pairs: Tensor) -> Tensor:
+    return pairs.new_empty(pairs.shape)
+
+
+@cache
+def _unit_pairs_kernel() -> Callable[..., tuple[Tensor, Tensor]]:
+    """PyTorch compiles it with NVRTC, and launches it on the current stream."""
+    source = """template <typename T> void unit_pairs(T x, T y, T& u, T& v) {
+        float scale = 1.0f / fmaxf(hypotf(float(x), float(y)), 1e-12f);
+        u = T(float(x) * scale);
+        v = T(float(y) * scale);
+    }"""
+    return torch.cuda.jiterator._create_multi_output_jit_fn(source, num_outputs=2)
+
+
 class BoxRegressor(nn.Module):
     """From images (B, 3, H, W) to a 3D box: dimensions (B, 3), unit orientations (B, 2, 2), confidences (B, 2)."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, own_kernel: bool = False) -> None:
         super().__init__()
+        self.own_kernel = own_kernel
         self.backbone = nn.Sequential()
         channels = [3, width, 2 * width, 4 * width, 8 * width, 8 * width]
         for before, after in pairwise(channels):
@@ -95,7 +123,8 @@ class BoxRegressor(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         features = self.backbone(images).flatten(1)
-        orientation = F.normalize(self.orientation(features).view(-1, 2, 2), dim=2)
+        pairs = self.orientation(features).view(-1, 2, 2)
+        orientation = unit_pairs(pairs) if self.own_kernel else F.normalize(pairs, dim=2)
         return self.dimensions(features), orientation, self.confidence(features).softmax(1)
 
 
@@ -104,6 +133,7 @@ class Case:
     module: nn.Module
     inputs: tuple[Tensor, ...]
     shapes: dict[str, list[tuple[int, ...]]] = field(default_factory=dict)
+    partition: bool = False
 
 
 def _operators(small: bool) -> Case:
@@ -125,9 +155,26 @@ def _boxes(small: bool) -> Case:
     return Case(BoxRegressor(4 if small else 64), (torch.rand(2 if small else 16, 3, 224, 224),), {"images": shapes})
 
 
+def _boxes_with_kernel(small: bool) -> Case:
+    return Case(BoxRegressor(4 if small else 64, own_kernel=True), _boxes(small).inputs, partition=True)
+
+
 def _unet(small: bool) -> Case:
     channels, side = ((4, 8, 16), 16) if small else ((16, 32, 64, 128, 256), 96)
     network = UNet(3, 1, 2, channels, strides=(2,) * (len(channels) - 1), num_res_units=2)
+    return Case(network, (torch.rand(1, 1, side, side, side),))
+
+
+def _segresnet(small: bool) -> Case:
+    if small:
+        return Case(SegResNet(blocks_down=(1, 1), blocks_up=(1,)), (torch.rand(1, 1, 16, 16, 16),))
+    return Case(SegResNet(init_filters=16), (torch.rand(1, 1, 96, 96, 96),))
+
+
+def _dynunet(small: bool) -> Case:
+    filters, side = ([4, 8, 16], 16) if small else ([32, 64, 128, 256, 320], 96)
+    strides = [1] + [2] * (len(filters) - 1)
+    network = DynUNet(3, 1, 2, [3] * len(filters), strides, strides[1:], filters)
     return Case(network, (torch.rand(1, 1, side, side, side),))
 
 
@@ -149,7 +196,10 @@ CASES: dict[str, Callable[[bool], Case]] = {
     "operators": _operators,
     "pointpillars": _pillars,
     "box-regressor": _boxes,
+    "box-own-kernel": _boxes_with_kernel,
     "unet": _unet,
+    "segresnet": _segresnet,
+    "dynunet": _dynunet,
     "swin-unetr": _swin,
     "vista3d-encoder": _vista3d_part(0, 1),
     "vista3d-class-head": _vista3d_part(1, 48),

@@ -1,62 +1,120 @@
-"""Time FP16 engines against PyTorch in FP16, on a GPU: `python -m benchmarks.wrapper_models [NAME ...]`."""
+"""Time engines against PyTorch: `python -m benchmarks.wrapper_models [NAME ...]`.
+
+TensorRT runs on the GPU in FP16. The other backends run on one CPU thread in FP32, and are measured in CPU time.
+"""
 
 import argparse
 import copy
+import logging
+import multiprocessing
 import sys
 import tempfile
+import time
+import timeit
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from trt_wrapper import EngineError, TRTWrapper, status
 from trt_wrapper.backends import BACKENDS
 from trt_wrapper.calls.arguments import tensors_in
-from trt_wrapper.modules.reference import relative_error
+from trt_wrapper.modules.measure import relative_error
 
-from .models import CASES, make_case
+from .models import CASES, Case, make_case
 from .timer import milliseconds
 
-COLUMNS = "Model", "Input", "PyTorch FP16, ms", "Engine, ms", "Ratio", "PyTorch's error", "Engine's error", "Build, s"
+COLUMNS = (
+    "Model | Input | PyTorch, ms | Engine, ms | Ratio | With `refit=False`, ms | PyTorch's error | Engine's error"
+    " | Build, s | New weights, s"
+)
 
 
-def measure(name: str, cache_dir: str) -> list[str]:
-    case = make_case(name, small=False)
-    inputs = [tensor.cuda() for tensor in case.inputs]
-    halves = [tensor.half() if tensor.is_floating_point() else tensor for tensor in inputs]
-    full, half = copy.deepcopy(case.module).cuda(), case.module.half().cuda()
-    engine = TRTWrapper(half, cache_dir=cache_dir, precision="fp16", shapes=case.shapes, fallback=False)
-    with torch.inference_mode():
-        truth = tensors_in(full(*inputs))
-        errors = [relative_error(tensors_in(module(*halves)), truth) for module in (half, engine)]
-        before, after = (milliseconds(partial(module, *halves)) for module in (half, engine))
-    return [
-        name,
-        "x".join(map(str, inputs[0].shape)),
-        f"{before:.2f}",
-        f"{after:.2f}",
-        f"{before / after:.2f}",
-        *(f"{error:.1e}" for error in errors),
-        f"{status(engine)[0].build_seconds:.0f}",
-    ]
+@dataclass(frozen=True)
+class Bench:
+    backend: str
+    small: bool
+    cache_dir: str
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.backend == "tensorrt" else "cpu"
+
+    def place(self, case: Case) -> tuple[nn.Module, list[Tensor]]:
+        torch.set_num_threads(1)
+        logging.getLogger("trt_wrapper").setLevel(logging.ERROR)
+        dtype = torch.float16 if self.device == "cuda" else torch.float32
+        inputs = [x.to(self.device, dtype if x.is_floating_point() else None) for x in case.inputs]
+        return copy.deepcopy(case.module).to(self.device, dtype), inputs
+
+    def wrap(self, module: nn.Module, case: Case, **options: Any) -> nn.Module:
+        precision = "fp16" if self.device == "cuda" else "fp32"
+        options |= {"shapes": case.shapes, "partition": case.partition, "fallback": False}
+        return TRTWrapper(module, cache_dir=self.cache_dir, backend=self.backend, precision=precision, **options)
+
+    @torch.no_grad()
+    def build(self, name: str) -> list[str]:
+        """Fill the cache. Returns the times of a build and of a change of weights, neither with Python's imports."""
+        first = Case(nn.Linear(4, 4).eval(), (torch.rand(1 + list(CASES).index(name), 4),))  # a shape of its own
+        module, inputs = self.place(first)
+        self.wrap(module, first)(*inputs)
+        module, inputs = self.place(case := make_case(name, self.small))
+        (engine := self.wrap(original := copy.deepcopy(module), case))(*inputs)
+        (built,) = status(engine)
+        for weight in module.parameters():
+            weight.mul_(1 + 0.1 * torch.randn_like(weight))
+        (engine := self.wrap(module, case))(*inputs)
+        (changed,) = status(engine)
+        self.wrap(original, case, refit=False)(*inputs)
+        return [f"{built.build_seconds:.1f}", f"{changed.build_seconds:.1f}{'' if changed.refitted else ' (built)'}"]
+
+    @torch.no_grad()
+    def measure(self, name: str) -> list[str]:
+        module, inputs = self.place(case := make_case(name, self.small))
+        contenders = module, self.wrap(module, case), self.wrap(module, case, refit=False)
+        truth = tensors_in(case.module.to(self.device)(*(x.to(self.device) for x in case.inputs)))
+        errors = [relative_error(tensors_in(contender(*inputs)), truth) for contender in contenders]
+        timer = milliseconds if self.device == "cuda" else _cpu_milliseconds
+        before, after, fixed = (timer(partial(contender, *inputs)) for contender in contenders)
+        figures = [f"{figure:.2f}" for figure in (before, after, before / after, fixed)]
+        return [name, "x".join(map(str, inputs[0].shape)), *figures, *(f"{error:.1e}" for error in errors[:2])]
+
+
+def _cpu_milliseconds(call: Callable[[], object]) -> float:
+    return min(timeit.repeat(call, timer=time.process_time, number=5, repeat=5)) * 200
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(CASES)}; by default, all")
-    parser.add_argument("--cache-dir", help="keep the engines here; by default they are built afresh")
+    parser.add_argument("--backend", choices=BACKENDS, default="tensorrt")
+    parser.add_argument("--small", action="store_true", help="use the small networks and inputs of the tests")
+    parser.add_argument("--workers", type=int, default=len(CASES), help="how many models are built side by side")
     args = parser.parse_args()
     if unknown := set(args.names) - set(CASES):
         parser.error(f"There is no model named {min(unknown)}. Choose from {', '.join(CASES)}.")
-    try:
-        BACKENDS["tensorrt"].require(torch.device("cuda"))
+    names, backend = args.names or list(CASES), BACKENDS[args.backend]
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(args.backend, args.small, folder)
+        try:
+            backend.require(device := torch.device(bench.device))
+        except EngineError as error:
+            sys.exit(str(error))
         torch.backends.cudnn.benchmark = True  # PyTorch gets its fastest convolutions
-        print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {BACKENDS['tensorrt'].library()}\n")
-        print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
-        with tempfile.TemporaryDirectory() as folder:
-            for name in args.names or CASES:
-                print(f"| {' | '.join(measure(name, args.cache_dir or folder))} |", flush=True)
-    except EngineError as error:
-        sys.exit(str(error))
+        print(f"{backend.hardware(device)}, PyTorch {torch.__version__}, {backend.library()}\n")
+        print(f"| {COLUMNS} |\n{'|---' * (COLUMNS.count('|') + 1)}|", flush=True)
+        with ProcessPoolExecutor(min(args.workers, len(names)), multiprocessing.get_context("spawn")) as pool:
+            builds = [pool.submit(bench.build, name) for name in names]
+        for name, build in zip(names, builds, strict=True):  # with the machine quiet again
+            row = (
+                [name, f"failed: {failure}"] if (failure := build.exception()) else bench.measure(name) + build.result()
+            )
+            print(f"| {' | '.join(row)} |", flush=True)
+        sys.exit(any(build.exception() for build in builds))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,19 @@
 """Run any PyTorch module through lazily built, cached and checked TensorRT engines."""
 
+from .backends.tensorrt.installation import Installation, tensorrt_installation
+from .bundles import trt_compile
 from .errors import EngineError
 from .status import EngineStatus, Status
 from .wrapper import TRTWrapper, status, trt_wrap
 
-__all__ = ["EngineError", "EngineStatus", "Status", "TRTWrapper", "status", "trt_wrap"]
+__all__ = [
+    "EngineError",
+    "EngineStatus",
+    "Installation",
+    "Status",
+    "TRTWrapper",
+    "status",
+    "tensorrt_installation",
+    "trt_compile",
+    "trt_wrap",
+]

@@ -18,12 +18,13 @@ from .engines.cache import Cache
 def check() -> int:
     """Build and run a small engine with each backend. The exit status is 0 if TensorRT can."""
     print(f"PyTorch {torch.__version__}, CUDA {torch.version.cuda or 'absent'}")
-    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("onnx", "onnxscript", "polygraphy")))
+    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("onnx", "onnxscript")))
     gpu = torch.cuda.is_available()
     print(f"GPU: {torch.cuda.get_device_name() if gpu else 'none'}")
     print(f"Cache: {Cache(None).folder}")
     tensorrt_runs = _try_backend("tensorrt", "cuda" if gpu else "cpu")
-    _try_backend("onnxruntime", "cpu")
+    for backend in ("onnxruntime", "tvm"):
+        _try_backend(backend, "cpu")
     return 0 if tensorrt_runs else 1
 
 

@@ -9,6 +9,14 @@ class LastingError(EngineError):
     """The same module, call and libraries would fail again, so the cache remembers it."""
 
 
+class UnsupportedError(LastingError):
+    """A part of the module does not convert, whatever its weights."""
+
+    def __init__(self, message: str, path: str = "") -> None:
+        super().__init__(message)
+        self.path = path  #: Of the submodule at fault.
+
+
 class InputOverflowError(EngineError):
     """PyTorch's own result is not finite, so this input cannot check an engine. The next input may."""
 

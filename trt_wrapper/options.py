@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .backends import BACKENDS
-
 Shape = tuple[int, ...]
+BACKEND_NAMES = ("tensorrt", "onnxruntime", "tvm")
 
 
 class Precision(NamedTuple):
@@ -53,9 +52,13 @@ class Options:
     translations: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)
     tolerance: float | None = None
     timeout: float = 3600
+    batch: Sequence[int] | None = None
+    partition: bool = False
+    refit: bool = True
+    keep: str = "always"
 
     def __post_init__(self) -> None:
-        for name, choices in (("precision", PRECISIONS), ("backend", BACKENDS)):
+        for name, choices in (("precision", PRECISIONS), ("backend", BACKEND_NAMES), ("keep", ("always", "faster"))):
             if getattr(self, name) not in choices:
                 raise ValueError(f"Unknown {name} {getattr(self, name)!r}. Choose one of: {', '.join(choices)}.")
         for name in ("max_engines", "timeout", "tolerance"):
@@ -63,10 +66,19 @@ class Options:
                 raise ValueError(f"{name} is {value!r}. Give a number above 0.")
         if self.descend and not self.fallback:
             raise ValueError("descend=True leaves part of the module on PyTorch, so it needs fallback=True.")
+        if self.keep == "faster" and not self.fallback:
+            raise ValueError("keep='faster' leaves some calls on PyTorch, so it needs fallback=True.")
+        if self.batch is not None and not _is_batch_range(self.batch):
+            raise ValueError(f"batch is {self.batch!r}. Give three sizes, with 1 <= min <= opt <= max.")
         self.ranges()
 
     def ranges(self) -> dict[str, ShapeRange]:
         return {name: _parse_range(name, shapes) for name, shapes in self.shapes.items()}
+
+
+def _is_batch_range(sizes: Any) -> bool:
+    whole = isinstance(sizes, Sequence) and all(isinstance(size, int) for size in sizes)
+    return whole and len(sizes) == 3 and 1 <= sizes[0] <= sizes[1] <= sizes[2]
 
 
 def _parse_range(name: str, shapes: Sequence[Sequence[int]]) -> ShapeRange:

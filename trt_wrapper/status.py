@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class EngineStatus:
-    """One loaded engine."""
+    """One checked engine, or the engines of one partitioned call."""
 
     signature: str  #: The calls that it serves.
     library: str  #: Such as "TensorRT-RTX 1.4.0.76".
@@ -14,6 +14,10 @@ class EngineStatus:
     library_load_seconds: float  #: The library's own load: deserialising and making an execution context.
     overhead_seconds: float  #: The rest of getting it ready, build apart: imports, hashing, reading, checksums.
     error: float  #: Relative L2 error against PyTorch in the check, for the worst output.
+    speedup: float = 1.0  #: PyTorch's time over the engine's, in the check. Below 1, the engine is the slower.
+    refitted: bool = False  #: Whether it came from an earlier engine, by a change of weights.
+    pieces: int = 1  #: How many engines a partitioned call runs.
+    pytorch_operators: tuple[str, ...] = ()  #: The operators that PyTorch runs between them.
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Status:
     """One wrapper. The properties sum up its engines."""
 
     name: str  #: Its path in the model; "" for the model itself.
-    backend: str  #: What ran the latest call: "tensorrt", "onnxruntime" or "pytorch".
+    backend: str  #: What ran the latest call: "tensorrt", "onnxruntime", "tvm" or "pytorch".
     reason: str | None  #: Why that was PyTorch; None when it was an engine.
     precision: str
     engines: tuple[EngineStatus, ...]
@@ -33,6 +37,14 @@ class Status:
     @property
     def from_cache(self) -> bool:
         return bool(self.engines) and all(engine.from_cache for engine in self.engines)
+
+    @property
+    def refitted(self) -> bool:
+        return any(engine.refitted for engine in self.engines)
+
+    @property
+    def speedup(self) -> float | None:
+        return min((engine.speedup for engine in self.engines), default=None)
 
     @property
     def build_seconds(self) -> float:

@@ -1,7 +1,9 @@
 """The public surface: a module that stands in for another."""
 
+import copy
 import difflib
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any, Self
 
 import torch
@@ -25,13 +27,17 @@ class TRTWrapper(nn.Module):
         cache_dir: Where engines are kept; by default, in the user's cache. An engine is code: use only folders
             that you trust.
         precision: "fp16" (the default), "bf16", "tf32" or "fp32". Results keep the module's own dtypes.
-        backend: "tensorrt" (the default) or "onnxruntime".
+        backend: "tensorrt" (the default), "onnxruntime" or "tvm".
         fallback: Whether a call that no engine can serve goes to PyTorch (the default) or raises `EngineError`.
         shapes: `{argument: (min, opt, max)}`, for one engine over a range of shapes. Name a nested tensor by its
             path, such as "batch.image". Other tensors get one engine per shape.
+        batch: `(min, opt, max)` for the first axis of every tensor that `shapes` does not name.
         max_engines: How many shapes and sets of Python arguments get an engine; 8 by default.
+        partition: Run operators that do not convert, such as your own kernels, in PyTorch between engines.
         descend: When the module does not convert, wrap those of its children that do.
         translations: `{torch.ops overload: ONNX Script function}`, for operators that do not convert.
+        keep: "always" (the default), or "faster" to leave in PyTorch the calls whose engine is slower than the module.
+        refit: Whether new weights go into an earlier engine (the default), in place of a new build.
         tolerance: The largest relative L2 error that an engine may show; by default, set by the precision.
         timeout: Seconds allowed for building and checking one engine; 3600 by default.
     """
@@ -107,27 +113,51 @@ class TRTWrapper(nn.Module):
         return f"TRTWrapper({self._trt_module!r})"
 
 
+def wrap_in_place(model: nn.Module, **options: Any) -> nn.Module:
+    """Turn this very object into a wrapper, and one that is still an instance of its class. Its state moves inside."""
+    module: Any = model._trt_module if isinstance(model, TRTWrapper) else copy.copy(model)
+    state = vars(TRTWrapper(module, **options))
+    vars(model).clear()
+    vars(model).update(state)
+    object.__setattr__(model, "__class__", _wrapper_class(module.__class__))
+    return model
+
+
+@cache
+def _wrapper_class(kind: type) -> Any:
+    def reduce(self: TRTWrapper, protocol: int) -> tuple[Any, ...]:
+        return _blank_wrapper, (kind,), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    return type(kind.__name__, (TRTWrapper, kind), {"__reduce_ex__": reduce, "__module__": __name__})
+
+
+def _blank_wrapper(kind: type) -> Any:
+    return object.__new__(_wrapper_class(kind))
+
+
 def trt_wrap(model: nn.Module, submodules: Iterable[str], **options: Any) -> nn.Module:
     """Replace the submodules at these dotted paths with wrappers, in place, and return the model.
 
     The keywords are those of `TRTWrapper`. A submodule that is already wrapped gets the new ones. If any path is
     wrong, nothing is replaced.
     """
-    found = dict(model.named_modules(remove_duplicate=False))
     wrappers = {}
     for path in [submodules] if isinstance(submodules, str) else submodules:
-        if not path or path not in found:
-            nearest = difflib.get_close_matches(path, list(found)[1:], n=1, cutoff=0)
-            remedy = (
-                f"Did you mean {nearest[0]!r}?" if path and nearest else "To wrap all of it, use TRTWrapper(model)."
-            )
-            raise ValueError(f"{type(model).__name__} has no submodule {path!r}. {remedy}")
-        module = found[path]
-        wrappers[path] = TRTWrapper(module._trt_module if isinstance(module, TRTWrapper) else module, **options)
-    for path, wrapper in wrappers.items():
-        parent, _, name = path.rpartition(".")
-        setattr(found[parent], name, wrapper)
+        parent, module = path.rpartition(".")[0], find_submodule(model, path)
+        wrapper = TRTWrapper(module._trt_module if isinstance(module, TRTWrapper) else module, **options)
+        wrappers[path] = model.get_submodule(parent), wrapper
+    for path, (owner, wrapper) in wrappers.items():
+        setattr(owner, path.rpartition(".")[2], wrapper)
     return model
+
+
+def find_submodule(model: nn.Module, path: str) -> nn.Module:
+    found: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
+    if not path or path not in found:
+        nearest = difflib.get_close_matches(path, list(found)[1:], n=1, cutoff=0)
+        remedy = f"Did you mean {nearest[0]!r}?" if path and nearest else "To wrap all of it, use TRTWrapper(model)."
+        raise ValueError(f"{type(model).__name__} has no submodule {path!r}. {remedy}")
+    return found[path]
 
 
 def status(model: nn.Module) -> list[Status]:

@@ -1,7 +1,5 @@
 """What the bundle hands to the wrapper: run by ONNX Runtime, and built by TensorRT-RTX, which needs no GPU for it."""
 
-import sys
-
 import pytest
 import torch
 from monai.networks.nets.segresnet_ds import SegResBlock
@@ -11,9 +9,8 @@ from vista3d_trt.scripts.network.rewrites import for_export
 from vista3d_trt.scripts.network.tensors import Weights
 
 from tests.networks import FULL, relative_error, shared_network
-from tests.trt_wrapper.test_models import ALSO_BUILD_WITH_RTX
+from tests.trt_wrapper.rtx import also_build_with_rtx
 from trt_wrapper import TRTWrapper
-from trt_wrapper.engines import build
 
 
 def test_the_rewritten_network_survives_export(tmp_path):
@@ -26,7 +23,7 @@ def test_the_rewritten_network_survives_export(tmp_path):
 
 def test_tensorrt_builds_an_fp16_engine_from_the_rewritten_network(tmp_path, monkeypatch):
     pytest.importorskip("tensorrt_rtx")
-    monkeypatch.setattr(build, "CHILD", [sys.executable, "-c", ALSO_BUILD_WITH_RTX])
+    also_build_with_rtx(monkeypatch)
     net, window = FeatureNet(shared_network(FULL), "classes"), torch.rand(32, 32, 32, 1)
     options = {"backend": "onnxruntime", "precision": "fp16", "fallback": False, "cache_dir": tmp_path}
     with torch.no_grad():

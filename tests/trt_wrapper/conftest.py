@@ -1,3 +1,5 @@
+import functools
+import importlib.util
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,7 +8,8 @@ import pytest
 import torch
 
 from trt_wrapper import TRTWrapper, status
-from trt_wrapper.engines import build
+from trt_wrapper.engines import process
+from trt_wrapper.engines.cache import Cache, Entry
 
 from .networks import small_net
 
@@ -29,15 +32,48 @@ class Rig:
         return torch.randn(*shape).to(self.device)
 
 
-@pytest.fixture(
-    scope="session",
-    params=[
-        pytest.param(("onnxruntime", "cpu"), id="onnxruntime"),
-        pytest.param(("tensorrt", "cuda"), id="tensorrt", marks=pytest.mark.gpu),
-    ],
+TARGETS = [
+    pytest.param(("onnxruntime", "cpu"), id="onnxruntime"),
+    pytest.param(("tensorrt", "cuda"), id="tensorrt", marks=pytest.mark.gpu),
+]
+TVM = pytest.param(
+    ("tvm", "cpu"), id="tvm", marks=pytest.mark.skipif(not importlib.util.find_spec("tvm"), reason="needs apache-tvm")
 )
-def target(request):
-    return request.param
+
+
+def pytest_generate_tests(metafunc):
+    """The files that test the four promises set `WITH_TVM`."""
+    if "target" in metafunc.fixturenames:
+        metafunc.parametrize("target", TARGETS + [TVM] * getattr(metafunc.module, "WITH_TVM", False))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_operator_table():
+    """The exporter parses all of ONNX Script's operators again for each export, which is half of a small one's time."""
+    from torch.onnx._internal.exporter import _registration
+
+    with pytest.MonkeyPatch.context() as patch:
+        apis = _registration.onnxscript_apis
+        patch.setattr(apis, "get_torchlib_ops", functools.cache(apis.get_torchlib_ops))
+        yield
+
+
+_traces = {}
+_small_net_entries = {}
+
+
+@pytest.fixture(autouse=True)
+def _shared_traces(monkeypatch):
+    """A test finds the graphs that earlier ones have traced, as if they had shared its cache."""
+    read, write = Cache.read, Cache.write
+
+    def remember(self, name, header, payload=b""):
+        if name.endswith(".graph"):
+            _traces[name] = Entry(header, memoryview(payload))
+        write(self, name, header, payload)
+
+    monkeypatch.setattr(Cache, "write", remember)
+    monkeypatch.setattr(Cache, "read", lambda self, name: read(self, name) or _traces.get(name))
 
 
 @pytest.fixture(autouse=True)
@@ -53,35 +89,40 @@ def rig(target, tmp_path):
     return Rig(*target, tmp_path / "engines")
 
 
-@pytest.fixture(scope="session")
-def _small_net_entries(target, tmp_path_factory):
-    rig = Rig(*target, tmp_path_factory.mktemp("engines"))
-    with torch.no_grad():
-        rig.wrap(small_net())(rig.randn(2, 4))
-    return {path.name: path.read_bytes() for path in rig.cache.iterdir()}
-
-
 @pytest.fixture
-def warm(rig, _small_net_entries):
+def warm(rig):
     """A rig whose cache holds the engine of `small_net()` for the shape (2, 4)."""
-    rig.cache.mkdir()
-    for name, data in _small_net_entries.items():
+    if rig.backend not in _small_net_entries:
+        rig.wrap(small_net())(rig.randn(2, 4))
+        _small_net_entries[rig.backend] = {path.name: path.read_bytes() for path in rig.cache.iterdir()}
+    rig.cache.mkdir(exist_ok=True)
+    for name, data in _small_net_entries[rig.backend].items():
         (rig.cache / name).write_bytes(data)
     return rig
 
 
 @pytest.fixture
+def traced(warm):
+    """A rig whose cache holds no engine, but spares another process the tracing of `small_net()`."""
+    for path in warm.cache.iterdir():
+        path.unlink()
+    for name, entry in list(_traces.items()):
+        Cache(warm.cache).write(name, *entry)
+    return warm
+
+
+@pytest.fixture
 def children(monkeypatch):
-    """The folders of the child processes started so far."""
-    started, run = [], build._run_child
-    monkeypatch.setattr(build, "_run_child", lambda folder, options: started.append(folder) or run(folder, options))
-    return started
+    """The tasks given to child processes so far."""
+    tasks, run = [], process.Child.run
+    monkeypatch.setattr(process.Child, "run", lambda self, task, *rest: tasks.append(task) or run(self, task, *rest))
+    return tasks
 
 
 @pytest.fixture
 def sabotage(monkeypatch):
     """Make the child process run this code instead of its own."""
-    return lambda code: monkeypatch.setattr(build, "CHILD", [sys.executable, "-c", code])
+    return lambda code: monkeypatch.setattr(process, "CHILD", [sys.executable, "-c", code])
 
 
 def record(model):

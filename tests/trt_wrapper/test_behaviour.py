@@ -15,6 +15,7 @@ from trt_wrapper import EngineError, TRTWrapper, status, trt_wrap
 from .conftest import close, record
 from .networks import Apply, small_net
 
+WITH_TVM = True
 Pair = namedtuple("Pair", "values flags")
 
 
@@ -209,6 +210,9 @@ def test_a_compiled_model_still_uses_its_engines(warm):
         ({"max_engines": 0}, "above 0"),
         ({"shapes": {"x": [(2, 4), (1, 4), (3, 4)]}}, "min <= opt <= max"),
         ({"shapes": {"y": [(1, 4), (2, 4), (3, 4)]}}, "x, negate"),
+        ({"keep": "fast"}, "always, faster"),
+        ({"keep": "faster", "fallback": False}, "needs fallback=True"),
+        ({"batch": (4, 2, 8)}, "min <= opt <= max"),
         ({"descend": True, "fallback": False}, "needs fallback=True"),
     ],
 )

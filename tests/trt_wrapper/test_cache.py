@@ -17,6 +17,7 @@ from trt_wrapper.engines.cache import Cache
 from .conftest import close, record
 from .networks import small_net
 
+WITH_TVM = True
 #: A user's script, with no `__main__` guard.
 SCRIPT = """
 import json, sys, torch, trt_wrapper
@@ -26,7 +27,8 @@ module, x = small_net().to({rig.device!r}), torch.ones(2, 4, device={rig.device!
 fast = trt_wrapper.TRTWrapper(module, backend={rig.backend!r}, cache_dir=sys.argv[1], precision="fp32", fallback=False)
 with torch.no_grad():
     torch.testing.assert_close(fast(x), module(x), atol=2e-3, rtol=2e-3)
-print(json.dumps([trt_wrapper.status(fast)[0].from_cache, list(sys.modules)]))
+found = sorted({{"onnx", "onnxscript", "polygraphy", "monai", "torch._dynamo"}} & set(sys.modules))
+sys.stdout.write(json.dumps([trt_wrapper.status(fast)[0].from_cache, found]) + "\\n")
 """
 
 
@@ -42,18 +44,25 @@ def start(rig, prelude=""):
 def finish(process):
     output, _ = process.communicate()
     assert process.returncode == 0
-    return json.loads(output.splitlines()[-1])
+    return [json.loads(line) for line in output.splitlines() if line.startswith((b"[true", b"[false"))]
 
 
 def test_another_process_hits_the_cache_and_imports_no_exporter(warm):
-    from_cache, modules = finish(start(warm))
-    assert from_cache
-    assert not {"onnx", "onnxscript", "polygraphy", "torch._dynamo"} & set(modules)
+    assert finish(start(warm)) == [[True, []]]
 
 
-def test_eight_processes_that_start_together_build_once(rig):
-    processes = [start(rig) for _ in range(8)]
-    assert sorted(finish(process)[0] for process in processes) == [False] + [True] * 7
+BECOME_EIGHT = """
+import os
+if {0.backend!r} == "tvm":
+    import tvm
+for _ in range(3):
+    os.fork()
+"""
+
+
+def test_eight_processes_that_start_together_build_once(traced):
+    reports = finish(start(traced, BECOME_EIGHT.format(traced)))
+    assert sorted(from_cache for from_cache, _ in reports) == [False] + [True] * 7
 
 
 KILL_AT_RENAME = """
@@ -63,7 +72,8 @@ pathlib.Path.replace = lambda old, new: os.kill(os.getpid(), 9) if str(new).ends
 """
 
 
-def test_a_build_killed_while_writing_leaves_nothing_trusted_and_no_lock(rig):
+def test_a_build_killed_while_writing_leaves_nothing_trusted_and_no_lock(traced):
+    rig = traced
     with start(rig, KILL_AT_RENAME) as process:
         assert process.wait() == -signal.SIGKILL
     assert list(rig.cache.glob("*.partial"))
@@ -75,20 +85,22 @@ def test_a_build_killed_while_writing_leaves_nothing_trusted_and_no_lock(rig):
 
 
 KILL_DURING_BUILD = """
-from trt_wrapper.engines import build
-build.CHILD = [sys.executable, "-c", '''
+import os
+from trt_wrapper.engines import process
+process.CHILD = [sys.executable, "-c", f'''
 import os, time
 from trt_wrapper.engines import child
-child._build_and_check = lambda folder: (os.kill(os.getppid(), 9), time.sleep(600))
+child.perform = lambda task: (os.kill({os.getpid()}, 9), time.sleep(600))
 child.main()
 ''']
 """
 
 
-def test_a_killed_caller_takes_its_child_its_lock_and_its_files_with_it(rig):
+def test_a_killed_caller_takes_its_child_its_lock_and_its_files_with_it(traced):
+    rig = traced
     with start(rig, KILL_DURING_BUILD) as process:
         assert process.wait() == -signal.SIGKILL
-    (lock,) = rig.cache.iterdir()
+    (lock,) = rig.cache.glob("*.lock")
     with filelock.FileLock(lock, blocking=False):
         for _ in range(600):
             if not list(rig.cache.parent.glob("trt_wrapper-*")):

@@ -6,11 +6,12 @@ import pytest
 import torch
 from torch import nn
 
-from trt_wrapper import TRTWrapper
+from benchmarks.models import make_case
+from trt_wrapper import EngineError, TRTWrapper
 from trt_wrapper.backends import tensorrt
 
 from .conftest import close, record
-from .networks import small_net
+from .networks import Apply, small_net
 
 pytestmark = pytest.mark.gpu
 
@@ -43,7 +44,7 @@ def test_tensorrt_keeps_its_compiled_kernels_or_timings_beside_the_engine(tmp_pa
 
 def test_a_dead_cuda_context_in_the_tensorrt_child_leaves_ours_alive(tmp_path, sabotage):
     sabotage(
-        "import torch; from trt_wrapper.engines import child; from trt_wrapper.backends.tensorrt import Runner\n"
+        "import torch; from trt_wrapper.engines import child; from trt_wrapper.backends.tensorrt.runner import Runner\n"
         "Runner.__call__ = lambda self, inputs: inputs[0][torch.tensor([10**6], device='cuda')].cpu()\n"
         "child.main()"
     )
@@ -52,3 +53,55 @@ def test_a_dead_cuda_context_in_the_tensorrt_child_leaves_ours_alive(tmp_path, s
     close(fast(x.cuda()).cpu(), module(x))
     assert "CUDA error" in record(fast).reason
     assert not module.linear.weight.is_cuda
+
+
+def capture(fast, x, **options):
+    fast(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), **options):
+        result = fast(x)
+    return graph, result
+
+
+@pytest.mark.parametrize("ranged", [False, True])
+def test_cuda_graphs_of_one_wrapper_replay_side_by_side_and_outlive_its_weights(tmp_path, ranged):
+    case = make_case("box-regressor" if ranged else "unet", small=True)
+    module = case.module.cuda()
+    fast = TRTWrapper(module, cache_dir=tmp_path, fallback=False, shapes=case.shapes)
+    inputs = [torch.rand(rows if ranged else 1, *case.inputs[0].shape[1:], device="cuda") for rows in (2, 5)]
+    graphs = [
+        capture(fast, x, capture_error_mode=mode) for x, mode in zip(inputs, ("global", "thread_local"), strict=True)
+    ]
+    streams = [torch.cuda.Stream() for _ in graphs]
+
+    def replay():
+        torch.cuda.synchronize()
+        for (graph, _), stream in zip(graphs, streams, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+        torch.cuda.synchronize()
+        return [result for _, result in graphs]
+
+    for _ in range(20):
+        want = [fast(x.uniform_()) for x in inputs]
+        close(replay(), want, tolerance=0)
+    next(module.parameters()).neg_()
+    fast(inputs[0])
+    gc.collect()
+    close(replay(), want, tolerance=0)
+
+
+def test_a_capture_with_no_call_before_it_is_refused_and_harms_nothing(tmp_path):
+    module, x = small_net(), torch.randn(2, 4, device="cuda")
+    fast = TRTWrapper(module, cache_dir=tmp_path, fallback=False)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(EngineError, match="before the capture"):
+        fast(x + 1)
+    close(fast(x).cpu(), module(x.cpu()), tolerance=3e-2)
+
+
+def test_running_out_of_memory_in_a_build_gives_the_memory_back(tmp_path):
+    module = nn.Sequential(nn.Linear(4096, 4096), Apply(lambda x: x.new_empty(2**40))).eval()
+    before = torch.cuda.memory_allocated()
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        TRTWrapper(module, cache_dir=tmp_path, fallback=False)(torch.randn(2, 4096, device="cuda"))
+    gc.collect()
+    assert caught.tb and torch.cuda.memory_allocated() - before < module[0].weight.nbytes

@@ -2,34 +2,32 @@
 
 import importlib.util
 
+import nibabel
+import numpy as np
 import pytest
 import torch
+from monai.data import list_data_collate
+from monai.inferers import SlidingWindowInferer
 from monai.networks.nets import vista3d132
+from monai.transforms import Compose, LoadImage, ScaleIntensity
 
 from benchmarks.models import VISTA3D_PARTS, make_case
-from trt_wrapper import status, trt_wrap
+from trt_wrapper import status, trt_compile, trt_wrap
 from trt_wrapper.calls.arguments import tensors_in
-from trt_wrapper.modules.reference import relative_error
+from trt_wrapper.modules.measure import relative_error
 
-from .conftest import record
-
-#: With no GPU, TensorRT-RTX can still build each graph that ONNX Runtime goes on to run.
-ALSO_BUILD_WITH_RTX = """
-import os, pathlib, sys, torch
-from trt_wrapper.engines import child
-from trt_wrapper.backends import tensorrt
-os.environ.update(tensorrt.environment())
-folder = pathlib.Path(sys.argv[1])
-ranges = torch.load(folder / "job.pt")["ranges"]
-assert len(tensorrt.build(folder / "model.onnx", ranges, False, folder / "unused")) > 0
-child.main()
-"""
+from .conftest import TVM, Rig, record
+from .rtx import also_build_with_rtx
 
 
 @pytest.fixture(autouse=True)
-def _rtx(rig, sabotage):
-    if rig.backend == "onnxruntime" and importlib.util.find_spec("tensorrt_rtx"):
-        sabotage(ALSO_BUILD_WITH_RTX)
+def _rtx(request, monkeypatch):
+    if (
+        "target" in request.fixturenames
+        and request.getfixturevalue("target")[0] == "onnxruntime"
+        and importlib.util.find_spec("tensorrt_rtx")
+    ):
+        also_build_with_rtx(monkeypatch)
 
 
 def assert_matches(got, want):
@@ -37,13 +35,42 @@ def assert_matches(got, want):
     assert relative_error(tensors_in(got), tensors_in(want)) < 0.03
 
 
-@pytest.mark.parametrize("name", ["operators", "pointpillars", "unet", "swin-unetr"])
+@pytest.mark.parametrize("name", ["operators", "pointpillars"])
 def test_a_model_matches_on_another_input_than_it_was_checked_on(rig, name):
-    case = make_case(name, small=rig.device == "cpu" or name == "swin-unetr")
+    case = make_case(name, small=rig.device == "cpu")
     fast = rig.wrap(case.module, precision="fp16")
     first, *rest = (tensor.to(rig.device) for tensor in case.inputs)
     for x in first, 0.9 * first.flip(-2):
         assert_matches(fast(x, *rest), case.module(x, *rest))
+
+
+@pytest.mark.parametrize("name", ["unet", "segresnet", "dynunet", "swin-unetr"])
+def test_a_monai_network_runs_from_monai_s_transforms_through_trt_compile(rig, tmp_path, name):
+    case = make_case(name, small=True)
+    module, window = case.module.to(rig.device), case.inputs[0].shape[2:]
+    volume = np.random.default_rng(0).random([2 * window[0], *window[1:]], np.float32)
+    nibabel.save(nibabel.Nifti1Image(volume, np.diag([2, 3, 4, 1])), tmp_path / "scan.nii")
+    scan = Compose([LoadImage(ensure_channel_first=True), ScaleIntensity()])(tmp_path / "scan.nii")
+    batch = list_data_collate([scan]).to(rig.device)
+    windows = batch[:, :, : window[0]]
+    windows = list_data_collate([windows[0], windows[0].flip(1)])
+    slide = SlidingWindowInferer(window, sw_batch_size=2, overlap=0.5)  # three windows
+    want = module(windows), slide(batch, module)
+    assert trt_compile(module, tmp_path / "model.pt", {"backend": rig.backend, "fallback": False}) is module
+    for got, expected in zip((module(windows), slide(batch, module)), want, strict=True):
+        assert_matches(got.as_tensor(), expected.as_tensor())
+        assert (got.affine.tolist(), got.is_batch) == (expected.affine.tolist(), expected.is_batch)
+        assert got.meta["filename_or_obj"] == expected.meta["filename_or_obj"]
+    assert (record(module).backend, len(record(module).engines)) == (rig.backend, 1)
+
+
+@pytest.mark.parametrize("place", [TVM])
+@pytest.mark.parametrize("precision", ["fp32"])
+def test_tvm_runs_the_29_operators(tmp_path, place, precision):
+    case = make_case("operators", small=True)
+    fast, (x, index) = Rig(*place, tmp_path).wrap(case.module, precision=precision), case.inputs
+    for inputs in (x, index), (x.flip(2), index + 1):
+        assert_matches(fast(*inputs), case.module(*inputs))
 
 
 def test_the_box_regressor_serves_every_batch_from_one_engine_and_normalises_zeros(rig):

@@ -10,8 +10,11 @@ from torch import nn
 
 from trt_wrapper import TRTWrapper
 from trt_wrapper.calls.arguments import Call
-from trt_wrapper.export.trace import Flat, export
+from trt_wrapper.export.flat import Flat
+from trt_wrapper.export.graph import fill, outline
+from trt_wrapper.export.trace import to_onnx, tracing
 from trt_wrapper.modules import reference
+from trt_wrapper.modules.contents import named_weights
 from trt_wrapper.options import Options
 
 from .conftest import close
@@ -62,13 +65,13 @@ def test_norms_and_reductions_keep_their_range_and_their_epsilon_in_an_fp16_engi
 @pytest.mark.parametrize("function", FRAGILE)
 def test_the_same_holds_in_true_16_bit_arithmetic(function):
     module, x = Apply(lambda x: function(x.relu())).eval(), extremes()
-    flat = Flat(module, *prepared(module, x, Options()), "fp16", x.device)
+    flat = Flat.converted(module, *prepared(module, x, Options()), "fp16", "cpu")
     close(flat(x), (module(x),))
 
 
 def test_a_write_through_a_view_is_not_lost():
     module, x = Apply(written_through_a_view).eval(), torch.ones(2, 8)
-    close(Flat(module, *prepared(module, x, Options()), "fp16", x.device)(x), (module(x),), tolerance=0)
+    close(Flat.converted(module, *prepared(module, x, Options()), "fp16", "cpu")(x), (module(x),), tolerance=0)
 
 
 class ExplicitRegion(nn.Module):
@@ -87,7 +90,11 @@ def test_an_explicit_fp32_region_stays_and_no_other_cast_is_added(tmp_path, prec
     options = Options(precision=precision)
     x = torch.randn(1, 2, 4, 4, 4, dtype=getattr(torch, element.lower()))
     module = ExplicitRegion().eval()
-    export(module, *prepared(module, x, options), {}, options, tmp_path / "model.onnx")
+    call, expected = prepared(module, x, options)
+    flat = Flat.converted(module, call, expected, precision, "cpu")
+    with tracing(flat, call):
+        weights = named_weights(flat.module)
+        fill(outline(to_onnx(flat, call, {}, options), weights), weights, lambda _: None, tmp_path / "model.onnx")
     graph = onnx.load(tmp_path / "model.onnx").graph
     types = {value.name: value.type.tensor_type.elem_type for value in [*graph.value_info, *graph.output]}
     nodes = [(node.op_type, onnx.TensorProto.DataType.Name(types[node.output[0]])) for node in graph.node]

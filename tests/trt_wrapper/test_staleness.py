@@ -11,15 +11,18 @@ import torch
 from torch import nn
 
 from trt_wrapper import EngineError, TRTWrapper
-from trt_wrapper.backends import onnxruntime
+from trt_wrapper.backends import onnxruntime, tensorrt
 from trt_wrapper.calls.arguments import Call
-from trt_wrapper.engines import build, engine
-from trt_wrapper.modules.fingerprint import fingerprint
+from trt_wrapper.engines import key as naming
+from trt_wrapper.engines import process
+from trt_wrapper.modules.fingerprint import Digests, digests, fingerprint
 from trt_wrapper.modules.watch import Watch
 from trt_wrapper.options import Options
 
 from .conftest import close, record
-from .networks import SmallNet, small_net
+from .networks import Apply, SmallNet, small_net
+
+WITH_TVM = True
 
 
 def step(kind, module, **options):
@@ -127,9 +130,23 @@ def test_an_edit_that_goes_unnoticed_never_enters_the_cache_under_the_old_key_an
     close(fast(rows), old(rows))
 
 
+TABLES = {}
+
+
+def with_table(x):
+    return x * TABLES.setdefault(len(x), 2.0)
+
+
+def test_a_global_cache_that_the_module_fills_costs_it_no_engine(rig):
+    fast = rig.wrap(Apply(with_table))
+    for rows in 2, 3, 2:
+        close(fast(x := rig.randn(rows)), 2 * x)
+    assert len(record(fast).engines) == 2
+
+
 def test_weights_that_change_during_a_build_are_not_cached(rig, monkeypatch):
-    module, run = small_net(), build._run_child
-    monkeypatch.setattr(build, "_run_child", lambda *args: (module.offset.add_(1), run(*args))[1])
+    module, run = small_net(), process.Child.run
+    monkeypatch.setattr(process.Child, "run", lambda *args: (module.offset.add_(1), run(*args))[1])
     with pytest.raises(EngineError, match="changed while"):
         rig.wrap(module)(rig.randn(2, 4))
     assert not list(rig.cache.glob("*.engine"))
@@ -199,7 +216,7 @@ def test_comments_unread_globals_and_the_import_name_are_not_in_the_key():
 
 def key(*args, options=None, **kwargs):
     call = Call(inspect.signature(lambda x, extra=None: x), args, kwargs)
-    return engine.cache_key("digest", call, {}, Options(backend="onnxruntime", **options or {}))
+    return naming.Request(None, Digests("a", "b"), call, {}, Options(backend="onnxruntime", **options or {})).key
 
 
 def test_the_key_covers_the_call_the_precision_and_the_libraries(monkeypatch):
@@ -214,9 +231,30 @@ def test_the_key_covers_the_call_the_precision_and_the_libraries(monkeypatch):
     monkeypatch.setattr(onnxruntime, "library", lambda: "a later version")
     keys.append(key(x))
     monkeypatch.setattr(torch, "__version__", "9.9")
-    monkeypatch.setattr(engine, "_toolchain", engine._toolchain.__wrapped__)
+    monkeypatch.setattr(naming, "toolchain", naming.toolchain.__wrapped__)
     keys.append(key(x))
     assert len(set(keys)) == len(keys)
+
+
+def test_a_comment_in_the_package_changes_no_key_and_its_code_does(tmp_path):
+    source, found = (naming.PACKAGE / "export" / "precision.py").read_text(), []
+    for index, text in enumerate(
+        [source, "# More\n" + source.replace("# FP32 ends", "# It ends"), source.replace("65504", "9")]
+    ):
+        (tmp_path / str(index)).mkdir()
+        (tmp_path / str(index) / "precision.py").write_text(text)
+        found.append(naming.code_digest(tmp_path / str(index)))
+    assert found[0] == found[1] != found[2]
+
+
+def test_weights_and_structure_have_digests_of_their_own():
+    first, second, tied = small_net(0), small_net(1), small_net(0)
+    tied.norm.bias = tied.linear.bias
+    assert digests(first).structure == digests(second).structure != digests(tied).structure
+    assert digests(first).weights != digests(second).weights
+    for module in first, second:
+        module.alias = [module.linear.weight]  # a trace would take this for a constant
+    assert digests(first).structure != digests(second).structure
 
 
 def test_the_key_covers_the_gpu(monkeypatch):
@@ -224,7 +262,7 @@ def test_the_key_covers_the_gpu(monkeypatch):
     for name, capability in ("A", (8, 0)), ("B", (8, 0)), ("B", (9, 0)):
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _, name=name: name)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, capability=capability: capability)
-        platforms.add(engine._platform(torch.device("cuda:0"), Options(backend="onnxruntime")))
+        platforms.add(tensorrt.hardware(torch.device("cuda:0")))
     assert len(platforms) == 3
 
 

@@ -2,19 +2,22 @@
 
 import importlib.util
 import logging
+import re
 
 import pytest
 import torch
 from onnxscript import opset20 as op
 from torch import nn
 
-from trt_wrapper import EngineError, TRTWrapper, dispatch
-from trt_wrapper.engines import build
-from trt_wrapper.modules.reference import relative_error
+from trt_wrapper import EngineError, TRTWrapper, router
+from trt_wrapper.engines import process, progress
+from trt_wrapper.modules import reference
+from trt_wrapper.modules.measure import relative_error
 
 from .conftest import close, record
 from .networks import Apply, small_net
 
+WITH_TVM = True
 COS = torch.ops.aten.cos.default
 
 
@@ -66,15 +69,15 @@ def test_a_crash_or_a_hang_leaves_the_caller_on_pytorch(rig, sabotage, children,
 
 
 def test_out_of_memory_is_raised_as_such_and_not_remembered(rig, sabotage, monkeypatch):
-    healthy, module, x = build.CHILD, small_net(), rig.randn(2, 4)
+    healthy, module, x = process.CHILD, small_net(), rig.randn(2, 4)
     sabotage("import os; os.write(2, b'[E] Error Code 2: OutOfMemory (Requested size was 9 bytes.)'); os.abort()")
     with pytest.raises(torch.OutOfMemoryError):
         rig.wrap(module)(x)
-    monkeypatch.setattr(dispatch, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(router, "RETRY_SECONDS", 0)
     fast = rig.wrap(module, fallback=True)
     close(fast(x), module(x))
     assert "out of memory" in record(fast).reason
-    monkeypatch.setattr(build, "CHILD", healthy)
+    monkeypatch.setattr(process, "CHILD", healthy)
     close(fast(x), module(x))
     assert record(fast).backend == rig.backend
 
@@ -91,7 +94,7 @@ def test_an_input_that_overflows_is_not_held_against_the_engine(rig, children, d
 
 
 @pytest.mark.parametrize(
-    ("missing", "remedy"), [(True, r"pip install 'vista3d-trt\[trt\]'"), (False, "GPU|not installed")]
+    ("missing", "remedy"), [(True, r'pip install "tensorrt-.*cu1[23]'), (False, "GPU|not installed")]
 )
 def test_without_tensorrt_or_a_gpu_nothing_is_exported(monkeypatch, tmp_path, missing, remedy):
     if missing:
@@ -119,3 +122,25 @@ def test_without_tensorrt_or_a_gpu_nothing_is_exported(monkeypatch, tmp_path, mi
 def test_the_error_is_that_of_the_worst_output(got, want, error):
     large = torch.full((100,), 1e6)
     assert relative_error([large, torch.tensor(got)], [large, torch.tensor(want)]) == pytest.approx(error, rel=1e-5)
+
+
+def test_a_long_build_shows_signs_of_life_even_where_only_warnings_are_shown(rig, monkeypatch, caplog):
+    monkeypatch.setattr(progress, "FIRST_SECONDS", 0)
+    monkeypatch.setattr(progress, "LATER_SECONDS", 0.01)
+    caplog.set_level(logging.WARNING, "trt_wrapper")
+    rig.wrap(small_net())(rig.randn(2, 4))
+    assert re.search(r"Still making the engine for SmallNet, after \d+ s: building and checking", caplog.text)
+
+
+@pytest.mark.parametrize("keep", ["always", "faster"])
+@pytest.mark.parametrize(("seconds", "slower"), [(1e-9, True), (9.0, False)])
+def test_a_slower_engine_gets_a_warning_or_is_left_out(rig, monkeypatch, caplog, keep, seconds, slower):
+    monkeypatch.setattr(reference, "seconds_per_call", lambda *_: seconds)  # PyTorch's time
+    module, x = small_net(), rig.randn(2, 4)
+    for from_cache in False, True:
+        fast = rig.wrap(module, keep=keep, fallback=True)
+        close([fast(x), fast(x)], [module(x)] * 2)
+        report = record(fast)
+        assert (report.speedup < 1, report.from_cache) == (slower, from_cache)
+        assert report.backend == ("pytorch" if slower and keep == "faster" else rig.backend)
+    assert caplog.text.count("slower than the module") == 2 * slower

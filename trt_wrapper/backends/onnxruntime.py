@@ -1,14 +1,15 @@
 """ONNX Runtime, on the CPU or on CUDA. Its engine is the ONNX model itself."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.utils.dlpack import from_dlpack
 
 from ..errors import EngineError, summarise
+from .protocol import Job
 
+PRELOAD: Sequence[str] = ("onnx",)
 _PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 _ELEMENT_TYPES = {  # onnx.TensorProto's numbers, which a cache hit must not import
     torch.float32: 1,
@@ -22,15 +23,17 @@ _ELEMENT_TYPES = {  # onnx.TensorProto's numbers, which a cache hit must not imp
     torch.float64: 11,
     torch.bfloat16: 16,
 }
+_OLDEST = (1, 26)  # earlier ones cannot hand their outputs to PyTorch
+_INSTALL = 'Run `pip install "onnxruntime>=1.26"`, or onnxruntime-gpu for CUDA.'
 
 
 def _ort() -> Any:
     try:
         import onnxruntime
     except ImportError as error:
-        raise EngineError(
-            "ONNX Runtime is not installed. Install it with `pip install 'vista3d-trt[onnxruntime]'`."
-        ) from error
+        raise EngineError(f"ONNX Runtime is not installed. {_INSTALL}") from error
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < _OLDEST:
+        raise EngineError(f"ONNX Runtime {onnxruntime.__version__} is too old. {_INSTALL}")
     return onnxruntime
 
 
@@ -43,16 +46,25 @@ def require(device: torch.device) -> None:
         raise EngineError(f"{library()} cannot run on {device}. Install onnxruntime-gpu for CUDA, or use the CPU.")
 
 
-def environment() -> dict[str, str]:
-    return {}
+def hardware(device: torch.device) -> str:
+    """A model runs on any device, but its check and its speed hold for one kind."""
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
-def build(onnx_path: Path, ranges: Mapping[str, Sequence[Sequence[int]]], tf32: bool, timings: Path) -> memoryview:
+def adapt(graph: Any, ranged: bool) -> None:
+    """ONNX Runtime rewrites the graph itself, as it loads it."""
+
+
+def build(job: Job) -> bytes:
+    """One byte that says whether TF32 is allowed, and the model."""
     import onnx
 
-    model = onnx.load(onnx_path)
-    model.metadata_props.add(key="use_tf32", value=str(int(tf32)))
-    return memoryview(model.SerializeToString())
+    return bytes([job.tf32]) + bytes(onnx.load(job.model).SerializeToString())
+
+
+def refit(job: Job, plan: bytes) -> bytes:
+    """The job's model is the earlier one with other weights in it."""
+    return build(job)
 
 
 def load(plan: memoryview, kernels: memoryview | None, device: torch.device) -> "Runner":
@@ -65,12 +77,11 @@ class Runner:
         options.intra_op_num_threads = torch.get_num_threads()
         options.log_severity_level = 3
         self._device = device
-        self._session = _ort().InferenceSession(bytes(plan), options, providers=[_PROVIDERS["cpu"]])
-        if device.type == "cuda":
-            tf32 = self._session.get_modelmeta().custom_metadata_map["use_tf32"]
-            self._session.set_providers([_PROVIDERS["cuda"]], [{"device_id": device.index, "use_tf32": tf32}])
-            if _PROVIDERS["cuda"] not in self._session.get_providers():
-                raise EngineError(f"{library()} cannot start CUDA. Install the CUDA and cuDNN that it was built for.")
+        provider = _PROVIDERS[device.type]
+        settings = {"device_id": device.index, "use_tf32": plan[0]} if device.type == "cuda" else {}
+        self._session = _ort().InferenceSession(bytes(plan[1:]), options, [provider], [settings])
+        if provider not in self._session.get_providers():
+            raise EngineError(f"{library()} cannot start CUDA. Install the CUDA and cuDNN that it was built for.")
         self._inputs = [(int(port.name.rpartition("_")[2]), port.name) for port in self._session.get_inputs()]
         self._outputs = [port.name for port in self._session.get_outputs()]
 
@@ -95,6 +106,8 @@ class Runner:
     def _synchronize(self) -> None:
         """ONNX Runtime works on a stream of its own, and knows nothing of PyTorch's."""
         if self._device.type == "cuda":
+            if torch.cuda.is_current_stream_capturing():
+                raise EngineError("ONNX Runtime cannot run inside a CUDA graph. Use the backend 'tensorrt'.")
             torch.cuda.current_stream(self._device).synchronize()
 
     def kernels(self) -> bytes:

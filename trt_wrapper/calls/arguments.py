@@ -1,16 +1,18 @@
 """One call, taken apart into its tensors and everything else."""
 
+import difflib
 import enum
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import is_namedtuple_instance, tree_leaves, tree_map_only
 
 from ..errors import EngineError
-from ..options import ShapeRange
+from ..options import Options, ShapeRange
+from . import metadata
 
 _CONSTANTS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, enum.Enum, type(...))
 
@@ -22,13 +24,17 @@ def tensors_in(*trees: Any) -> list[torch.Tensor]:
 class Call:
     """Calls with equal keys run the same graph on tensors of the same shapes.
 
-    A tensor passed twice is listed once, because a module may test `query is key`.
+    A tensor passed twice is listed once, because a module may test `query is key`. Of a `MetaTensor`, only the
+    values are in `tensors`.
     """
 
     def __init__(self, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
         self.tensors: list[torch.Tensor] = []
+        self.given: list[torch.Tensor] = []  # the same, as the caller passed them
         self.names: list[str] = []  # such as "x" or "batch.image"
+        self.carriers: list[Hashable] = []  # for each tensor with metadata, what decides how that is passed on
+        self._aliases: list[str] = []
         self._structure = ", ".join(
             f"{name}={self._visit(value, name)}"
             for name, value in signature.bind(*args, **kwargs).arguments.items()
@@ -40,19 +46,17 @@ class Call:
         kind = self.device.type
         autocast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
         self.autocast = torch.get_autocast_dtype(kind) if autocast else None
-        self.key: Hashable = (self._structure, self.device, self.autocast, *((t.dtype, t.shape) for t in self.tensors))
+        self.shapes = [tuple(tensor.shape) for tensor in self.tensors]
+        self.form: Hashable = (self._structure, self.device, self.autocast, *(t.dtype for t in self.tensors))
+        self.key: Hashable = (self.form, *self.shapes, *self.carriers)
 
     def _visit(self, value: Any, name: str) -> str:
         kind = type(value)
         if kind is torch.Tensor or kind is torch.nn.Parameter:
-            if value.layout != torch.strided or value.is_nested or value.numel() == 0:
-                raise EngineError(f"Argument {name} is empty, sparse or nested. Engines need dense tensors.")
-            for known, tensor in zip(self.names, self.tensors, strict=True):
-                if tensor is value:
-                    return f"<{known}>"
-            self.tensors.append(value)
-            self.names.append(name)
-            return f"<{name}>"
+            return self._add(value, value, name)
+        if metadata.is_carried_by(value):
+            self.carriers.append((name, metadata.manner(value)))
+            return self._add(value, value.as_subclass(torch.Tensor), name)
         if isinstance(value, _CONSTANTS):
             return repr(value)
         if kind in (tuple, list, torch.Size) or is_namedtuple_instance(value):
@@ -61,21 +65,52 @@ class Call:
             items = [f"{self._visit(key, name)}: {self._visit(item, f'{name}.{key}')}" for key, item in value.items()]
         else:
             raise EngineError(
-                f"Argument {name} is a {kind.__name__}. Pass plain tensors (x.as_subclass(torch.Tensor)), numbers, "
-                "strings and None, or tuples, lists and dicts of them."
+                f"Argument {name} is a {kind.__name__}. Pass plain tensors (x.as_subclass(torch.Tensor)), "
+                "MetaTensors, numbers, strings and None, or tuples, lists and dicts of them."
             )
         return f"{kind.__name__}({', '.join(items)})"
 
-    def ranges(self, declared: Mapping[str, ShapeRange]) -> dict[int, ShapeRange]:
+    def _add(self, given: torch.Tensor, plain: torch.Tensor, name: str) -> str:
+        if plain.layout != torch.strided or plain.is_nested or plain.numel() == 0:
+            raise EngineError(f"Argument {name} is empty, sparse or nested. Engines need dense tensors.")
+        for known, tensor in zip(self.names, self.given, strict=True):
+            if tensor is given:
+                self._aliases.append(name)
+                return f"<{known}>"
+        self.tensors.append(plain)
+        self.given.append(given)
+        self.names.append(name)
+        return f"<{name}>"
+
+    def ranges(self, options: Options) -> dict[int, ShapeRange]:
         """The declared ranges that apply to this call, by tensor index."""
-        ranges = {index: declared[name] for index, name in enumerate(self.names) if name in declared}
-        for index, allowed in ranges.items():
-            if not allowed.holds(shape := tuple(self.tensors[index].shape)):
+        declared, ranges = options.ranges(), {}
+        self._require_named(declared)
+        for index, (name, shape) in enumerate(zip(self.names, self.shapes, strict=True)):
+            if name in declared:
+                allowed, option = declared[name], "shapes"
+            elif options.batch and shape:
+                allowed, option = ShapeRange(*((size, *shape[1:]) for size in options.batch)), "batch"
+            else:
+                continue
+            if not allowed.holds(shape):
                 raise EngineError(
-                    f"Argument {self.names[index]} has shape {shape}, outside its range of {allowed.min} to "
-                    f"{allowed.max}. Widen it in `shapes`."
+                    f"Argument {name} has shape {shape}, outside its range of {allowed.min} to {allowed.max}. "
+                    f"Widen it in `{option}`."
                 )
+            if allowed.free_axes():
+                ranges[index] = allowed
         return ranges
+
+    def _require_named(self, declared: Collection[str]) -> None:
+        """A name may be absent from a call. It counts as misspelt if a tensor of its argument is left with no range."""
+        for name in sorted(set(declared) - {*self.names, *self._aliases}):
+            argument = name.partition(".")[0]
+            spare = [other for other in self.names if other.partition(".")[0] == argument and other not in declared]
+            if nearest := difflib.get_close_matches(name, spare, n=1, cutoff=0):
+                raise EngineError(
+                    f"`shapes` names {name!r}, which is no tensor of this call. Did you mean {nearest[0]!r}?"
+                )
 
     def describe(self, ranges: Mapping[int, ShapeRange]) -> str:
         """All that an engine needs to know of this call, the device apart, as text."""
@@ -88,7 +123,7 @@ class Call:
 
     def apply(self, module: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
         """Make the same call with other tensors."""
-        swap = {id(old): new for old, new in zip(self.tensors, tensors, strict=True)}
+        swap = {id(old): new for old, new in zip(self.given, tensors, strict=True)}
         args, kwargs = tree_map_only(
             torch.Tensor, lambda tensor: swap.get(id(tensor), tensor), (self.args, self.kwargs)
         )

@@ -1,136 +1,164 @@
-"""Building one engine: the reference and the export here, the build and its check in a child process."""
+"""Making one engine: the reference and the export here; the build or refit, and its check, in a child process."""
 
-import base64
-import gc
 import io
-import json
-import math
-import os
+import logging
 import re
-import signal
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import nn
 
-from ..backends import BACKENDS
-from ..calls.arguments import Call
-from ..errors import EngineError, LastingError, summarise
-from ..export.trace import blame, export
-from ..modules.reference import Reference
-from ..options import Options, ShapeRange
+from ..backends.protocol import Job
+from ..errors import EngineError, LastingError, UnsupportedError, summarise
+from ..export.flat import Flat, require_fp16_range
+from ..export.trace import blame, to_onnx, tracing
+from ..modules import reference
+from ..modules.contents import named_weights
+from ..modules.fingerprint import fingerprint
+from ..modules.measure import mismatch
+from . import process
+from .engine import Header, Interface
+from .key import Request
+from .progress import Progress
+from .task import Failure, Task, Verdict
 
-CHILD = [sys.executable, "-P", "-m", "trt_wrapper.engines.child"]
+log = logging.getLogger("trt_wrapper")
 _OUT_OF_MEMORY = re.compile(
-    r"out ?of ?memory|MemoryAllocation|bad_alloc|ALLOC_FAILED|failed to allocate", re.IGNORECASE
+    r"out ?of ?memory|MemoryAllocation|MemoryError|bad_alloc|ALLOC_FAILED|failed to allocate", re.IGNORECASE
 )
 _COMPLAINT = re.compile(r"^.*\[E\].*$", re.MULTILINE)
 
 
 class Built(NamedTuple):
-    header: dict[str, Any]
+    header: Header
     plan: bytes
     kernels: bytes
-    timings: bytes
+    by_products: dict[str, bytes]  # cache entries that will speed up other builds, by name
 
 
-def build(
-    module: nn.Module,
-    call: Call,
-    reference: Reference,
-    ranges: Mapping[int, ShapeRange],
-    options: Options,
-    timings: memoryview | None,
-) -> Built:
+def build(request: Request, progress: Progress) -> Built:
     """An engine that has matched the reference, with all that is needed to call it."""
-    start = time.perf_counter()
     try:
-        with tempfile.TemporaryDirectory(prefix="trt_wrapper-") as name:
-            folder = Path(name)
-            export(module, call, reference, ranges, options, folder / "model.onnx")
-            job = {
-                "backend": options.backend,
-                "device": str(call.device),
-                "tf32": options.precision == "tf32",
-                "ranges": {f"input_{index}": tuple(shapes) for index, shapes in ranges.items()},
-                "inputs": [tensor.detach().to("cpu", copy=True) for tensor in call.tensors],
-                "outputs": reference.outputs,
-            }
-            torch.save(job, buffer := io.BytesIO())  # torch.save would report a full disk as a RuntimeError
-            (folder / "job.pt").write_bytes(buffer.getbuffer())
-            if timings:
-                (folder / "timings").write_bytes(timings)
-            error = _judge(_run_child(folder, options), module, options)
-            if not error <= reference.tolerance:
-                raise LastingError(mismatch(error, reference.tolerance))
-            files = [folder / name for name in ("plan", "kernels", "timings")]
-            blobs = [file.read_bytes() if file.exists() else b"" for file in files]
+        with (
+            process.borrow(request.options.backend) as child,
+            tempfile.TemporaryDirectory(prefix="trt_wrapper-") as folder,
+        ):
+            return _Build(request, child, Path(folder), progress).run()
     except OSError as failure:
         raise EngineError(
             f"The build's temporary files cannot be written ({summarise(failure)}). Point TMPDIR at a folder with room."
         ) from failure
-    header = {
-        "template": base64.b64encode(reference.template).decode(),
-        "dtypes": [str(tensor.dtype).removeprefix("torch.") for tensor in reference.outputs],
-        "writes": reference.writes,
-        "checked_shapes": [list(tensor.shape) for tensor in call.tensors],
-        "error": error,
-        "build_seconds": time.perf_counter() - start,
-    }
-    return Built(header, *blobs)
 
 
-def mismatch(error: float, tolerance: float) -> str:
-    found = f"differs from PyTorch's by {error:.3g} (relative L2), above the tolerance of {tolerance:g}"
-    if not math.isfinite(error):
-        found = "differs from PyTorch's by a NaN, an infinity or its shape"
-    return f"The engine's result {found}. Choose a higher precision, and make sure that the module is deterministic."
+class _Build:
+    def __init__(self, request: Request, child: process.Child, folder: Path, progress: Progress) -> None:
+        self._start = time.perf_counter()
+        self._request, self._child, self._progress = request, child, progress
+        module, call, options = request.module, request.call, request.options
+        ranges = {f"input_{index}": tuple(shapes) for index, shapes in request.ranges.items()}
+        self._job = Job(folder, call.device, ranges, options.precision == "tf32", options.refit)
+        self._by_products: dict[str, bytes] = {}
+        progress.stage = "running the module in PyTorch"
+        self._expected = reference.compute(module, call, options, timed=True)
+        if options.precision == "fp16":
+            require_fp16_range(module, call, self._expected)
 
+    def run(self) -> Built:
+        request, folder = self._request, self._job.folder
+        name, precision, library = type(request.module).__name__, request.options.precision, request.backend.library()
+        log.info("Building a %s engine for %s with %s. Later runs will reuse it.", precision, name, library)
+        layout = self._export()
+        inputs = [tensor.detach().to("cpu", copy=True) for tensor in request.call.tensors]
+        torch.save((inputs, self._expected.outputs), buffer := io.BytesIO())  # it calls a full disk a RuntimeError
+        (folder / "tensors").write_bytes(buffer.getbuffer())
+        refitted = self._refit(layout)
+        verdict = refitted or self._build()
+        header = Header(
+            module=name,
+            signature=request.signature,
+            precision=precision,
+            library=library,
+            interface=Interface.of(request.call, self._expected),
+            layout=layout,
+            error=verdict.error,
+            speedup=self._expected.seconds / verdict.seconds,
+            refitted=refitted is not None,
+            build_seconds=time.perf_counter() - self._start,
+        )
+        return Built(header, (folder / "plan").read_bytes(), (folder / "kernels").read_bytes(), self._by_products)
 
-def _run_child(folder: Path, options: Options) -> dict[str, Any]:
-    """The child's verdict, with its log."""
-    paths = os.pathsep.join([*map(str, sys.path), str(Path(__file__).parents[2])])
-    environment = os.environ | BACKENDS[options.backend].environment() | {"PYTHONPATH": paths}
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        gc.collect()
-        torch.cuda.empty_cache()  # the child needs the memory that the reference used
-    with (
-        (folder / "log").open("wb") as log,
-        subprocess.Popen([*CHILD, folder], stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment) as child,
-    ):
+    def _export(self) -> str:
+        """Write the job's model, from an earlier trace if there is one. Returns its layout."""
+        self._progress.stage = "exporting to ONNX"
+        from ..export import graph
+
+        request, call, options = self._request, self._request.call, self._request.options
+        flat = Flat.converted(request.module, call, self._expected, options.precision, "cpu")
+        weights = named_weights(flat.module)
+        # A weight that FP16 cannot hold stays in FP32, so values can change a dtype.
+        name = f"{fingerprint(request.trace_key, [tensor.dtype for tensor in weights.values()])}.graph"
+        with tracing(flat, call):
+            if known := request.store.read(name):
+                request.store.mark_used(name)
+                outline = bytes(known.payload)
+            else:
+                model = to_onnx(flat, call, request.ranges, options)
+                bound = graph.holds_weights(
+                    model, weights, [*weights.values(), *named_weights(request.module).values()]
+                )
+                outline = graph.outline(model, weights)
+                self._by_products |= {} if bound else {name: outline}
+            return graph.fill(
+                outline, weights, lambda g: request.backend.adapt(g, bool(request.ranges)), self._job.model
+            )
+
+    def _refit(self, layout: str) -> Verdict | None:
+        """From the latest engine that differs only in its weights. After any mishap, a build is still to be tried."""
+        request, store, folder = self._request, self._request.store, self._job.folder
+        latest = store.read(f"{request.family_key}.latest") if request.options.refit else None
+        earlier = latest and store.read(f"{latest.header['key']}.engine")
+        if not latest or not earlier or (header := Header.from_json(earlier.header)).layout != layout:
+            return None
+        self._progress.stage = "refitting an earlier engine"
+        kernels = store.read(f"{latest.header['key']}.kernels")
+        (folder / "plan").write_bytes(earlier.payload)
+        (folder / "kernels").write_bytes(kernels.payload if kernels else b"")
+        tolerance = self._expected.tolerance
         try:
-            code = child.wait(options.timeout)
-        except subprocess.TimeoutExpired:
-            raise LastingError(
-                f"Building and checking the engine timed out after {options.timeout:g} s. Raise `timeout`."
-            ) from None
-        finally:
-            child.kill()
-    text = (folder / "log").read_text(errors="replace")
-    if code == 0 and (folder / "verdict.json").exists():
-        return {**json.loads((folder / "verdict.json").read_text()), "log": text}
-    cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-    # SIGHUP, SIGINT, SIGKILL and SIGTERM come from outside, and status 1 is Python failing to start or to write.
-    lasting = code not in (1, -1, -2, -9, -15)
-    return {"failure": f"the process crashed ({cause}). {text.strip()[-300:]}", "lasting": lasting, "log": text}
+            # After a small update the old weights would pass the tolerance too, so the bar is the earlier engine's.
+            return self._check(refit=True, tolerance=min(tolerance, max(4 * header.error, tolerance / 50)))
+        except EngineError as error:
+            log.info("An earlier engine cannot be refitted, so a new one is built: %s", error)
+            return None
 
+    def _build(self) -> Verdict:
+        self._progress.stage = "building and checking"
+        name, file = f"{fingerprint(self._request.platform)}.timings", self._job.tuning
+        if tuning := self._request.store.read(name):
+            file.write_bytes(tuning.payload)
+        verdict = self._check(refit=False, tolerance=self._expected.tolerance)
+        self._by_products |= {name: file.read_bytes()} if file.exists() else {}
+        return verdict
 
-def _judge(verdict: dict[str, Any], module: nn.Module, options: Options) -> float:
-    if "error" in verdict:
-        return float(verdict["error"])
-    complaints = _COMPLAINT.findall(verdict["log"])
-    evidence = "\n".join([*complaints, verdict["failure"]])
-    if _OUT_OF_MEMORY.search(evidence):
-        raise torch.OutOfMemoryError("Ran out of memory while building an engine. Free some GPU memory and retry.")
-    detail = " ".join(" ".join([verdict["failure"][:500], *(line[:400] for line in complaints[:1])]).split())
-    remedy = blame(evidence, module) or "Try another precision, or another version of the library."
-    kind = LastingError if verdict["lasting"] else EngineError
-    raise kind(
-        f"{BACKENDS[options.backend].library()} failed to build or run the engine: {detail.rstrip('.')}. {remedy}"
-    )
+    def _check(self, refit: bool, tolerance: float) -> Verdict:
+        options = self._request.options
+        outcome = self._child.run(Task(self._job, refit, torch.get_num_threads()), options.timeout)
+        if isinstance(outcome, Failure):
+            raise self._explain(outcome)
+        if not outcome.error <= tolerance:
+            raise LastingError(mismatch(outcome.error, tolerance))
+        return outcome
+
+    def _explain(self, failure: Failure) -> Exception:
+        complaints = _COMPLAINT.findall(failure.log)
+        evidence = "\n".join([*complaints, failure.cause])
+        if _OUT_OF_MEMORY.search(evidence):
+            return torch.OutOfMemoryError("Ran out of memory while building an engine. Free some GPU memory and retry.")
+        detail = " ".join(" ".join([failure.cause[:500], *(line[:400] for line in complaints[:1])]).split())
+        message = f"{self._request.backend.library()} failed to build or run the engine: {detail.rstrip('.')}."
+        if failure.lasting and (blamed := blame(evidence, self._request.module)):
+            return UnsupportedError(f"{message} {blamed[0]}", blamed[1])
+        kind = LastingError if failure.lasting else EngineError
+        return kind(f"{message} Try another precision, or another version of the library.")

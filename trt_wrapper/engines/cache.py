@@ -16,7 +16,7 @@ import platformdirs
 import xxhash
 
 log = logging.getLogger("trt_wrapper")
-_FILE_NAME = re.compile(r"[0-9a-f]{32}\.(engine|failed|kernels|timings|lock)(\.\w+\.partial)?")
+_FILE_NAME = re.compile(r"[0-9a-f]{32}\.(engine|failed|kernels|timings|graph|latest|steps|lock)(\.\w+\.partial)?")
 
 
 class Entry(NamedTuple):

@@ -1,56 +1,84 @@
-"""The process that builds an engine and tries it, so that a crash or a dead CUDA context stays out of the caller's.
+"""The process that builds engines and tries them, so that a crash or a dead CUDA context stays out of the caller's.
 
-It works in the folder named on its command line: job.pt and model.onnx in; plan, kernels and verdict.json out.
+Its argument names the backend, and each line on its standard input a job's folder. On Linux a fresh fork does each
+job, so that PyTorch is imported once for all of them. Elsewhere the process does one job and ends.
 """
 
+import importlib
 import json
 import os
+import pickle
 import shutil
 import sys
 import threading
 from pathlib import Path
-from typing import Any
+from typing import NoReturn
 
+import filelock
 import torch
 
 from ..backends import BACKENDS
-from ..modules.reference import relative_error
+from ..modules.measure import relative_error, seconds_per_call
+from .task import EXIT, LOCK, OUTCOME, TASK, Failure, Task, Verdict
+
+FORKS = sys.platform == "linux"
 
 
-def _build_and_check(folder: Path) -> float:
-    job = torch.load(folder / "job.pt", mmap=True, weights_only=True)
-    backend, device = BACKENDS[job["backend"]], torch.device(job["device"])
+def perform(task: Task) -> Verdict | Failure:
+    backend, job, folder, device = BACKENDS[sys.argv[1]], task.job, task.job.folder, task.job.device
+    torch.set_num_threads(task.threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.synchronize()  # creates the context that TensorRT builds in
-    plan = backend.build(folder / "model.onnx", job["ranges"], job["tf32"], folder / "timings")
+    plan = backend.refit(job, (folder / "plan").read_bytes()) if task.refit else backend.build(job)
+    if plan is None:
+        return Failure("it cannot refit this engine", lasting=False)
     (folder / "plan").write_bytes(plan)
-    runner = backend.load(plan, None, device)
-    error = relative_error(runner([tensor.to(device) for tensor in job["inputs"]]), job["outputs"])
+    kernels = memoryview((folder / "kernels").read_bytes()) if task.refit else None
+    runner = backend.load(memoryview(plan), kernels, device)
+    inputs, expected = torch.load(folder / "tensors", mmap=True, weights_only=True)
+    inputs = [tensor.to(device) for tensor in inputs]
+    error = relative_error(runner(inputs), expected)
+    seconds = seconds_per_call(lambda: runner(inputs), device)
     (folder / "kernels").write_bytes(runner.kernels())
-    return error
+    return Verdict(error, seconds)
 
 
-def _leave_with_parent(folder: Path) -> None:
-    os.read(0, 1)  # the parent never writes, so this returns when it is gone
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(1)
+def _leave_with_caller(folder: Path) -> None:
+    """Waits for a lock. To wait on standard input would hang Windows while it loads a library."""
+    with filelock.FileLock(folder / LOCK):
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(1)
 
 
-def _finish(folder: Path, **verdict: Any) -> None:
-    (folder / "verdict.json").write_text(json.dumps(verdict))
-    sys.stdout.flush()
-    os._exit(0)  # with a dead CUDA context, a library's teardown would crash and hide the verdict
+def _work(folder: Path) -> NoReturn:
+    code = 1
+    try:
+        threading.Thread(target=_leave_with_caller, args=(folder,), daemon=True).start()
+        try:
+            outcome = perform(pickle.loads((folder / TASK).read_bytes()))
+        except Exception as error:
+            lasting = not isinstance(error, OSError | ImportError | MemoryError)
+            outcome = Failure(f"{type(error).__name__}: {error}", lasting)
+        (folder / OUTCOME).write_bytes(pickle.dumps(outcome))
+        sys.stdout.flush()
+        code = 0
+    finally:
+        os._exit(code)  # with a dead CUDA context, a library's teardown would crash and hide the outcome
 
 
 def main() -> None:
-    folder = Path(sys.argv[1])
-    threading.Thread(target=_leave_with_parent, args=(folder,), daemon=True).start()
-    try:
-        _finish(folder, error=_build_and_check(folder))
-    except Exception as error:
-        lasting = not isinstance(error, OSError | ImportError | MemoryError)
-        _finish(folder, failure=f"{type(error).__name__}: {error}", lasting=lasting)
+    for module in BACKENDS[sys.argv[1]].PRELOAD:
+        importlib.import_module(module)
+    for line in sys.stdin:
+        name, environment = json.loads(line)
+        os.environ.clear()
+        os.environ.update(environment)
+        if not FORKS or not (worker := os.fork()):
+            _work(Path(name))
+        code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+        (partial := Path(name, "exit.partial")).write_text(str(code))
+        partial.replace(Path(name, EXIT))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ _POINTWISE = _names(
 )
 _VIEWS = _names(
     "view view_as reshape expand expand_as squeeze unsqueeze flatten permute transpose getitem contiguous clone "
-    "detach repeat"
+    "detach repeat select slice"
 )
 
 
@@ -54,15 +54,15 @@ class MixedPrecision(TorchFunctionMode):
     that nothing reads drop out of the graph, and what the module itself computes in FP32 is left alone.
     """
 
-    def __init__(self, dtype: torch.dtype, emulate: bool = False) -> None:
-        """`emulate` computes products in FP32 and rounds them, since 16-bit convolutions crawl on a CPU."""
+    def __init__(self, dtype: torch.dtype | None, emulate: bool = False) -> None:
+        """With no dtype, nothing changes. `emulate` rounds FP32 products, since 16-bit convolutions crawl on a CPU."""
         super().__init__()
         self._dtype, self._emulate = dtype, emulate
         self._twins = WeakIdKeyDictionary()
 
     def narrow(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor in the engine's precision, with the original as its twin."""
-        if not tensor.is_floating_point() or tensor.dtype == self._dtype:
+        if not tensor.is_floating_point() or self._dtype in (None, tensor.dtype):
             return tensor
         return self._pair(tensor.to(self._dtype), tensor.float())
 
@@ -95,7 +95,7 @@ class MixedPrecision(TorchFunctionMode):
             new_args, new_kwargs = tree_map_only(torch.Tensor, convert, (args, kwargs))
             return function(*new_args, **new_kwargs)
 
-        full_name = getattr(func, "__name__", "")
+        full_name = getattr(func, "__name__", "").partition(".")[0]  # an ATen operator ends in its overload
         name, first = full_name.strip("_"), tensors[0]
         extreme = any(map(_is_extreme, leaves)) or any(t.dtype == torch.float32 and not t.dim() for t in tensors)
         explicit = any(tensor.dtype == torch.float32 and tensor.dim() for tensor in tensors)

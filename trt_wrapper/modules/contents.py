@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Callable
 from enum import Enum
+from itertools import chain
 from types import MethodType, SimpleNamespace
 from typing import Any
 
@@ -61,6 +62,11 @@ def _has_plain_attributes(value: Any) -> bool:
         return False
     package = type(value).__module__.partition(".")[0]
     return isinstance(value, SimpleNamespace | Namespace) or package not in {*sys.stdlib_module_names, "torch"}
+
+
+def named_weights(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters and buffers, under each of their names."""
+    return dict(chain(module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False)))
 
 
 def replicate(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:

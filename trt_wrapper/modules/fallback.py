@@ -16,7 +16,7 @@ from .reference import place, run_matching
 class Fallback:
     def __init__(self, module: nn.Module, options: Options, wrap: Callable[..., nn.Module]) -> None:
         self._module, self.wrap = module, wrap
-        self._child_options = vars(dataclasses.replace(options, shapes={}))
+        self._child_options = vars(dataclasses.replace(options, shapes={}, batch=None))
         self._stand_ins: dict[tuple[torch.device, torch.dtype | None, bool], nn.Module] = {}
 
     def reset(self) -> None:

@@ -1,23 +1,40 @@
 """Digests of weights, attributes and code that are equal from one process to the next."""
 
 import dis
+import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from enum import Enum
 from functools import cache, cached_property
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 from torch import nn
 
-from .contents import BOOKKEEPING
+from .contents import BOOKKEEPING, Contents, named_weights
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, type(...), torch.dtype, torch.device)
 #: Packages whose code is named and not read. Their versions stand for it.
 _FOUNDATIONS = frozenset({*sys.stdlib_module_names, "torch", "numpy", "onnx", "onnxscript", "triton", "trt_wrapper"})
+
+
+class Digests(NamedTuple):
+    structure: str  #: Code and attributes, with only the names, shapes and dtypes of parameters and buffers.
+    weights: str  #: The values of all its tensors.
+
+
+def digests(module: nn.Module) -> Digests:
+    outlines = {id(t): (name, t.dtype, tuple(t.shape)) for name, t in named_weights(module).items()}
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # xxHash runs without the GIL
+        # Weights on a GPU are read by this thread, since its stream may still be writing them.
+        jobs = [pool.submit(_hash, t) if t.is_cpu and t.numel() > 2**16 else t for t in Contents(module).tensors]
+        structure = _digest((module,), outlines)
+        values = [job.result() if isinstance(job, Future) else _hash(job) for job in jobs]
+    return Digests(structure, fingerprint(values))
 
 
 def fingerprint(*values: Any) -> str:
@@ -26,6 +43,11 @@ def fingerprint(*values: Any) -> str:
     Code is read from its bytecode, not from files. That covers notebooks and patched classes, and gives one digest
     for a package that is imported under two names.
     """
+    return _digest(values, {})
+
+
+def _digest(values: tuple[Any, ...], outlines: Mapping[int, Any]) -> str:
+    """`outlines` stand for tensors, by id, where a module has registered them. Anywhere else, they count whole."""
     digest = xxhash.xxh3_128()
     seen: dict[int, tuple[int, Any]] = {}  # holds each value, so that its id is not reused
     pending = [values]
@@ -38,19 +60,31 @@ def fingerprint(*values: Any) -> str:
         else:
             if not isinstance(value, tuple | frozenset | CodeType):  # Python shares these as it pleases
                 seen[id(value)] = len(seen), value
-            parts = list(_parts(value))
+            parts = list(_module_parts(value, outlines) if isinstance(value, nn.Module) else _parts(value))
             digest.update(f"{type(value).__name__}/{len(parts)};".encode())
             pending.extend(reversed(parts))
     return digest.hexdigest()
 
 
+def _hash(tensor: torch.Tensor) -> bytes:
+    dense = tensor.detach().to_dense().cpu().contiguous().reshape(-1)
+    digest = xxhash.xxh3_128()
+    digest.update(torch.as_strided(dense, dense.shape, (1,)).view(torch.uint8).numpy().data)
+    return digest.digest()
+
+
+def _module_parts(module: nn.Module, outlines: Mapping[int, Any]) -> Iterator[Any]:
+    yield type(module)
+    for name, value in sorted(vars(module).items()):
+        if name in ("_parameters", "_buffers"):
+            yield tuple((key, outlines.get(id(tensor), tensor)) for key, tensor in value.items())
+        elif name not in BOOKKEEPING:
+            yield name, value
+
+
 def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, torch.Tensor):
-        dense = value.detach().to_dense().cpu().contiguous().reshape(-1)
-        data = torch.as_strided(dense, dense.shape, (1,)).view(torch.uint8).numpy()
-        return value.dtype, tuple(value.shape), xxhash.xxh3_128_digest(data.data)
-    if isinstance(value, nn.Module):
-        return type(value), *(item for item in sorted(vars(value).items()) if item[0] not in BOOKKEEPING)
+        return value.dtype, tuple(value.shape), _hash(value)
     if isinstance(value, np.ndarray):
         return str(value.dtype), value.shape, value.tolist() if value.dtype.hasobject else value.tobytes()
     if isinstance(value, dict):

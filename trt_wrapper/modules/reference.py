@@ -1,7 +1,8 @@
 """What PyTorch makes of a call: the result that an engine has to match."""
 
+import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..calls import results
+from ..calls import metadata, results
 from ..calls.arguments import Call
 from ..errors import InputOverflowError, LastingError, StatefulError
 from ..options import PRECISIONS, Options
 from .contents import replicate
+from .measure import seconds_per_call
 from .watch import Watch
 
 _thread = threading.local()
@@ -25,6 +27,8 @@ class Reference:
     outputs: list[torch.Tensor]  # on the CPU: the result's tensors, then other inputs that were written to
     writes: list[tuple[int, int]]  # (input, output) for each input that the module changes in place
     tolerance: float
+    sources: list[int | None]  # for each output, the input whose metadata it carries
+    seconds: float  # for one call, if it was timed
 
 
 def is_probing() -> bool:
@@ -58,12 +62,23 @@ def place(module: nn.Module, device: torch.device, dtype: torch.dtype | None) ->
     return replicate(module, lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
 
 
-def compute(module: nn.Module, call: Call, options: Options) -> Reference:
+def compute(
+    module: nn.Module, call: Call, options: Options, *, timed: bool = False, with_metadata: bool = False
+) -> Reference:
     """Run a temporary copy of the module on the call's device. The module and the inputs are left untouched."""
-    with probing(), _without_tf32(options.precision == "fp32" and call.device.type == "cuda"):
-        result, inputs = run_matching(module, call.tensors, lambda dtype: _run(place(module, call.device, dtype), call))
+    tracker = metadata.Tracker(call.given if with_metadata else call.tensors)
+    with probing():
+        with without_tf32(options.precision == "fp32" and call.device.type == "cuda"):
+            copy, result, written = run_matching(
+                module, call.tensors, lambda dtype: _run(place(module, call.device, dtype), call, tracker)
+            )
         template, outputs = results.split(result)
-        writes = [(index, results.slot(outputs, tensor)) for index, tensor in inputs]
+        writes = [(index, results.slot(outputs, tensor)) for index, tensor in written]
+        outputs, sources = tracker.strip(outputs)
+        seconds = math.nan
+        if timed:
+            inputs = [tensor.detach().clone() for tensor in call.tensors]
+            seconds = seconds_per_call(lambda: call.apply(copy, inputs), call.device)
     if not outputs or any(type(t) not in (torch.Tensor, nn.Parameter) or t.device != call.device for t in outputs):
         raise LastingError(f"The module does not return plain tensors on {call.device}. Wrap a part of it that does.")
     dtypes = {call.autocast, *(tensor.dtype for tensor in (*module.parameters(), *call.tensors, *outputs))}
@@ -71,7 +86,7 @@ def compute(module: nn.Module, call: Call, options: Options) -> Reference:
         raise overflow_error()
     coarse = [PRECISIONS[name].tolerance for name in ("fp16", "bf16") if PRECISIONS[name].dtype in dtypes]
     tolerance = options.tolerance or max([PRECISIONS[options.precision].tolerance, *coarse])
-    return Reference(template, [tensor.detach().cpu() for tensor in outputs], writes, tolerance)
+    return Reference(template, [tensor.detach().cpu() for tensor in outputs], writes, tolerance, sources, seconds)
 
 
 def overflow_error() -> InputOverflowError:
@@ -81,21 +96,23 @@ def overflow_error() -> InputOverflowError:
     )
 
 
-def _run(copy: nn.Module, call: Call) -> tuple[Any, list[tuple[int, torch.Tensor]]]:
-    """The result, and the inputs that were written to."""
+def _run(
+    copy: nn.Module, call: Call, tracker: metadata.Tracker
+) -> tuple[nn.Module, Any, list[tuple[int, torch.Tensor]]]:
+    """The copy, its result, and the inputs that were written to."""
     for _ in range(2):  # a module may fill a cache on its first call
-        watch, inputs = Watch(copy), [tensor.detach().clone() for tensor in call.tensors]
+        watch, inputs = Watch(copy), tracker.mark([tensor.detach().clone() for tensor in call.tensors])
         versions = [tensor._version for tensor in inputs]
         result = call.apply(copy, inputs)
         if not watch.changed():
-            return result, [(i, tensor) for i, tensor in enumerate(inputs) if tensor._version != versions[i]]
+            return copy, result, [(i, tensor) for i, tensor in enumerate(inputs) if tensor._version != versions[i]]
     raise StatefulError(
         "The module changes its own buffers or attributes on every call. Wrap the submodules that hold no state."
     )
 
 
 @contextmanager
-def _without_tf32(enabled: bool) -> Iterator[None]:
+def without_tf32(enabled: bool) -> Iterator[None]:
     backends: Any = torch.backends
     switches = [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul] if enabled else []
     switches = [switch for switch in switches if switch.fp32_precision == "tf32"]
@@ -106,22 +123,3 @@ def _without_tf32(enabled: bool) -> Iterator[None]:
     finally:
         for switch in switches:
             switch.fp32_precision = "tf32"
-
-
-def relative_error(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
-    """The worst output's relative L2 error; for integers, the share that differ. Infinite for NaN or a wrong shape."""
-    if [tensor.shape for tensor in actual] != [tensor.shape for tensor in expected]:
-        return torch.inf
-    return max(_error(got, want.to(got.device)) for got, want in zip(actual, expected, strict=True))
-
-
-def _error(got: torch.Tensor, want: torch.Tensor) -> float:
-    if not want.is_floating_point():
-        return int((got != want).sum()) / max(want.numel(), 1)
-    got, want = got.float(), want.float()
-    difference = (got - want).masked_fill_(got == want, 0)  # equal infinities agree
-    want = want.nan_to_num(posinf=0, neginf=0)
-    peak = float(want.abs().max()) if want.numel() else 0
-    if not peak:  # nothing to be relative to
-        return float(difference.norm().nan_to_num(torch.inf, torch.inf))
-    return float((difference.div_(peak).norm() / want.div_(peak).norm()).nan_to_num(torch.inf, torch.inf))

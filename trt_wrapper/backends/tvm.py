@@ -1,0 +1,86 @@
+"""Apache TVM, on the CPU. Its engine is a shared library, with the weights compiled in."""
+
+import importlib
+import platform
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from ..errors import EngineError
+from .protocol import Job
+
+PRELOAD: Sequence[str] = ("tvm.relax.frontend.onnx",)
+_INSTALL = 'Run `pip install "apache-tvm>=0.27"`.'
+
+
+def _tvm() -> Any:
+    try:
+        return importlib.import_module("tvm")
+    except ImportError as error:
+        raise EngineError(f"TVM is not installed. {_INSTALL}") from error
+
+
+def library() -> str:
+    return f"TVM {_tvm().__version__}"
+
+
+def require(device: torch.device) -> None:
+    name = library()
+    if device.type != "cpu":
+        raise EngineError(
+            f"{name} runs here only on the CPU, and the inputs are on {device}. Use the backend 'tensorrt'."
+        )
+
+
+def hardware(device: torch.device) -> str:
+    """The code uses every instruction of the processor that it was built on."""
+    return f"{platform.system()} {_target()}"
+
+
+def _target() -> Any:
+    return _tvm().target.Target({"kind": "llvm", "mcpu": _tvm().target.codegen.llvm_get_system_cpu()})
+
+
+def adapt(graph: Any, ranged: bool) -> None:
+    """TVM takes the graph as it is."""
+
+
+def build(job: Job) -> bytes:
+    import onnx
+
+    module = importlib.import_module(PRELOAD[0]).from_onnx(onnx.load(job.model))
+    file = job.folder / "engine.so"
+    _tvm().compile(module, _target()).export_library(str(file))
+    return file.read_bytes()
+
+
+def refit(job: Job, plan: bytes) -> None:
+    return None
+
+
+def load(plan: memoryview, kernels: memoryview | None, device: torch.device) -> "Runner":
+    return Runner(plan)
+
+
+class Runner:
+    def __init__(self, plan: memoryview) -> None:
+        tvm = _tvm()
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            (file := Path(folder, "engine.so")).write_bytes(plan)
+            self._main = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(file)), tvm.cpu())["main"]
+        self._lock = threading.Lock()
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        runtime = _tvm().runtime
+        dense = [runtime.from_dlpack(x.detach().clone(memory_format=torch.contiguous_format)) for x in inputs]
+        with self._lock:
+            result = self._main(*dense)
+            return [from_dlpack(value).clone() for value in (result if isinstance(result, Sequence) else [result])]
+
+    def kernels(self) -> bytes:
+        return b""

@@ -1,0 +1,51 @@
+"""How far apart two results are, and how long a call takes."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+
+def relative_error(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
+    """The worst output's relative L2 error; for integers, the share that differ. Infinite for NaN or a wrong shape."""
+    if [tensor.shape for tensor in actual] != [tensor.shape for tensor in expected]:
+        return torch.inf
+    return max(_error(got, want.to(got.device)) for got, want in zip(actual, expected, strict=True))
+
+
+def _error(got: torch.Tensor, want: torch.Tensor) -> float:
+    if not want.is_floating_point():
+        return int((got != want).sum()) / max(want.numel(), 1)
+    got, want = got.float(), want.float()
+    difference = (got - want).masked_fill_(got == want, 0)  # equal infinities agree
+    want = want.nan_to_num(posinf=0, neginf=0)
+    peak = float(want.abs().max()) if want.numel() else 0
+    if not peak:  # nothing to be relative to
+        return float(difference.norm().nan_to_num(torch.inf, torch.inf))
+    return float((difference.div_(peak).norm() / want.div_(peak).norm()).nan_to_num(torch.inf, torch.inf))
+
+
+def mismatch(error: float, tolerance: float) -> str:
+    found = f"differs from PyTorch's by {error:.3g} (relative L2), above the tolerance of {tolerance:g}"
+    if not math.isfinite(error):
+        found = "differs from PyTorch's by a NaN, an infinity or its shape"
+    return f"The engine's result {found}. Choose a higher precision, and make sure that the module is deterministic."
+
+
+def seconds_per_call(run: Callable[[], object], device: torch.device) -> float:
+    """The best of five short rounds, or one call if that is long. `run` must have been called before."""
+
+    def lap(calls: int) -> float:
+        start = now()
+        for _ in range(calls):
+            run()
+        return (now() - start) / calls
+
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        return time.perf_counter()
+
+    first = lap(1)
+    return first if first > 0.2 else min(lap(min(10, math.ceil(0.01 / first))) for _ in range(5))

@@ -50,7 +50,8 @@ def make_labels() -> NDArray[np.uint8]:
 def save_series(folder: Path) -> None:
     from pydicom import uid
     from pydicom.dataset import FileMetaDataset
-    from vista3d_trt.scripts.outputs.dicom_parts import REQUIRED_IDENTITY, dataset
+    from vista3d_trt.scripts.outputs.dicom_parts import dataset
+    from vista3d_trt.scripts.outputs.dicom_source import REQUIRED_IDENTITY
 
     uids = {f"{name}UID": uid.generate_uid() for name in ("StudyInstance", "SeriesInstance", "FrameOfReference")}
     image = dataset(**dict.fromkeys(REQUIRED_IDENTITY), **uids, SOPClassUID=uid.CTImageStorage, Modality="CT")

@@ -255,6 +255,10 @@ def test_what_cannot_be_referred_to_is_found_by_the_check(tmp_path, monkeypatch)
         check_source(read_volume(save_nifti(tmp_path / "ct.nii")))
     with pytest.raises(InputError, match="without a series, class or instance UID"):
         check_source(read_volume(save_dicom(tmp_path / "a", dicom_slices(SeriesInstanceUID=None))))
+    for file in save_dicom(tmp_path / "c").iterdir():
+        file.write_bytes(file.read_bytes().replace(b"\x10\0\x30\0DA", b"\x10\0\x30\0D9"))
+    with pytest.raises(InputError, match="damaged PatientBirthDate"):
+        check_source(read_volume(tmp_path / "c"))
     volume = read_volume(save_dicom(tmp_path / "b", dicom_slices(StudyInstanceUID="1.2")))
     (warning,) = check_source(volume)
     assert "no Frame of Reference UID" in warning

@@ -91,6 +91,15 @@ def test_what_itk_reads_is_read_alike(tmp_path, case):
     assert set(data_files(path)) == set(tmp_path.iterdir()) - {path, tmp_path / "ct.raw"}
 
 
+@pytest.mark.parametrize("more", [{}, {"axis mins": "4, 5, 6"}, {"axis mins": "4 5 6", "centers": "node node node"}])
+def test_a_nrrd_without_a_space_lies_where_itk_puts_it(tmp_path, more):
+    path = save(
+        tmp_path, "nrrd", dict.fromkeys(("space", "space directions", "space origin")) | {"spacings": "1 2 3"} | more
+    )
+    place = sitk.ReadImage(path).TransformIndexToPhysicalPoint((1, 1, 1))
+    assert np.allclose((LPS @ read_volume(path).affine @ np.ones(4))[:3], place)
+
+
 def test_bzip2_is_read(tmp_path):
     assert np.array_equal(read_volume(save(tmp_path, "nrrd", {"encoding": "bz2"}, bz2.compress(RAW))).voxels, HU)
 
@@ -124,6 +133,7 @@ def test_a_metaimage_without_its_geometry_gets_a_warning(tmp_path, field, said):
         (("nrrd", {"type": "block"}), "block values"),
         (("nrrd", {"Sizes": "24 28 18"}), "'sizes' twice"),
         (("nrrd", {"sizes": "28 20 18"}), "cover only 83%"),
+        (("nrrd", {}, bytes(352) + RAW), "cover only 98%"),
         (("nrrd", {"type": "uchar"}), "cover only 50%"),
         (("nrrd", {"data file": "s%d.raw 1 2000000000 1"}, {}), "100,000 data files"),
         (("nrrd", {"space directions": "(1e30,0,0) (0,1,0) (0,0,1)"}), "spacing of 1e+30 x 1 x 1"),

@@ -73,6 +73,7 @@ def patched(content, marker, offset, kind, value):
     [
         (lambda content: content[:-500], "truncated"),
         (lambda content: content[:2000] + b"?" + content[2001:], "Bad CRC"),
+        (lambda content: patched(content, b"PK\5\6", 10, "<H", 19), "lists 18 of its 19 members"),
         (lambda content: patched(content, b"PK\1\2", 8, "<H", 1), "password"),
         (lambda content: patched(content, b"PK\1\2", 10, "<H", 9), "compression method is not supported"),
     ],

@@ -21,6 +21,7 @@ from ..anatomy.codes import ClassCodes, Code
 from ..version import __version__
 from ..volumes.series import Frame
 from ..volumes.volume import DicomSource
+from .dicom_source import IDENTITY, REQUIRED_IDENTITY
 from .structures import Structure
 
 PRODUCT = "vista3d-trt"
@@ -31,16 +32,6 @@ EQUIPMENT: dict[str, Any] = {
     "software_versions": __version__,
     "device_serial_number": "0",
 }
-REQUIRED_IDENTITY = (
-    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyDate", "StudyTime", "StudyID"),
-    *("AccessionNumber", "ReferringPhysicianName", "PositionReferenceIndicator"),
-)
-"""Tags that must be there, if only empty."""
-_OPTIONAL_IDENTITY = (
-    *("IssuerOfPatientID", "IssuerOfPatientIDQualifiersSequence", "OtherPatientIDsSequence", "PatientAge"),
-    *("PatientSize", "PatientWeight", "StudyDescription", "IssuerOfAccessionNumberSequence"),
-    *("PatientIdentityRemoved", "DeidentificationMethod", "DeidentificationMethodCodeSequence"),
-)
 _LONG_STRING_BYTES = 64
 
 
@@ -55,7 +46,7 @@ def identity(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
     """The scan's patient, study and frame of reference, as it spells them: a PACS files the result by these."""
     tags, facts = source.tags, source.series.facts
     found = Dataset()
-    for keyword in (*REQUIRED_IDENTITY, *_OPTIONAL_IDENTITY, "SpecificCharacterSet"):
+    for keyword in IDENTITY:
         if keyword in tags:
             found.add(copy.deepcopy(tags[keyword]))
         elif keyword in REQUIRED_IDENTITY:

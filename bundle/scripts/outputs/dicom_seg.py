@@ -20,7 +20,7 @@ from ..volumes.series import Frame
 from ..volumes.volume import DicomSource, Volume
 from . import dicom_parts as parts
 from .dicom_parts import dataset
-from .dicom_source import dicom_source
+from .dicom_source import REQUIRED_IDENTITY, dicom_source
 from .structures import Structure
 
 _MAX_PIXEL_BYTES = 2**32 - 2
@@ -60,7 +60,7 @@ def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
     first, identity = source.series.places[0][0], parts.identity(source, structures)
     spacing, gaps = np.linalg.norm(first.steps, axis=1), np.diff(heights(source.series.places))
     stand_in = dataset(
-        **dict.fromkeys(parts.REQUIRED_IDENTITY),
+        **dict.fromkeys(REQUIRED_IDENTITY),
         SOPClassUID=uid.CTImageStorage,
         SOPInstanceUID=uid.generate_uid(),
         SeriesInstanceUID=uid.generate_uid(),

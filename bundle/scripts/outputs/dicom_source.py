@@ -5,6 +5,18 @@ import importlib.util
 from ..common.errors import InputError, ResourceError
 from ..volumes.volume import DicomSource, Volume
 
+REQUIRED_IDENTITY = (
+    *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyDate", "StudyTime", "StudyID"),
+    *("AccessionNumber", "ReferringPhysicianName", "PositionReferenceIndicator"),
+)
+"""Tags that must be there, if only empty."""
+IDENTITY = (
+    *REQUIRED_IDENTITY,
+    *("IssuerOfPatientID", "IssuerOfPatientIDQualifiersSequence", "OtherPatientIDsSequence", "PatientAge"),
+    *("PatientSize", "PatientWeight", "StudyDescription", "IssuerOfAccessionNumberSequence", "SpecificCharacterSet"),
+    *("PatientIdentityRemoved", "DeidentificationMethod", "DeidentificationMethodCodeSequence"),
+)
+
 
 def dicom_source(volume: Volume) -> DicomSource:
     if not isinstance(volume.source, DicomSource):
@@ -17,7 +29,8 @@ def dicom_source(volume: Volume) -> DicomSource:
 
 def check_source(volume: Volume) -> list[str]:
     """Raise if `dicom_seg` and `rtstruct` cannot be written for this scan, or else return warnings about them."""
-    series = dicom_source(volume).series
+    source = dicom_source(volume)
+    series = source.series
     if importlib.util.find_spec("highdicom") is None:
         raise ResourceError("dicom_seg and rtstruct need another package. Run: pip install highdicom")
     if not all(frame.instance_uid and frame.facts.series_uid and frame.facts.sop_class for frame, *_ in series.places):
@@ -25,6 +38,11 @@ def check_source(volume: Volume) -> list[str]:
             f"{volume} has slices without a series, class or instance UID, so dicom_seg and rtstruct cannot refer to "
             "them. Export the series again, or leave these out of the outputs."
         )
+    for keyword in IDENTITY:
+        try:
+            source.tags.get(keyword)
+        except Exception as error:  # pydicom parses values on use, and has no one error for a broken one
+            raise InputError(f"{volume} has a damaged {keyword} ({error}). Export the series again.") from error
     uids = {"Study Instance UID": series.facts.study_uid, "Frame of Reference UID": series.facts.frame_of_reference}
     return [
         f"The series has no {name}. The DICOM outputs get a new one, so a PACS may not link them to the scan."

@@ -24,7 +24,7 @@ _MAX_THREADS = 8
 def read_dicom(path: Path, series: Series, store: Store, modality: str) -> tuple[Stored, DicomSource]:
     affine, indices, notes = find_grid(path, series.places)
     shape = checked_shape(path, (*series.facts.size, round(indices[-1]) + 1))
-    if not series.usable:
+    if series.kind != modality:
         expected = f"{modality} in HU" if series.facts.units and modality == "CT" else modality
         notes.append(f"Series {series.key} is {series.kind}, but the model expects {expected}.")
     values = _values(path, series, store)

@@ -95,6 +95,8 @@ def _other_kind(header: Dataset) -> str | None:
         return "segmentation{} or dose grid{}"
     if "LOCALIZER" in (header.get("ImageType") or ()):
         return "scout{}"
+    if "MOSAIC" in (header.get("ImageType") or ()):
+        return "mosaic{}"
     if header.get("SamplesPerPixel", 1) != 1 or header.get("PhotometricInterpretation") == "PALETTE COLOR":
         return "colour picture{}"
     indices = _indices(header)

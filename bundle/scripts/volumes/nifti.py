@@ -82,7 +82,8 @@ def _read_values(
     if isinstance(store, Archive) or not (_is_gzip(path) and fill_in_parallel(path, offset, buffer)):
         stream.seek(offset)
         fill(stream, buffer)
-        check_end(path, stream, shape, size)
+        # Some programs pad the file. An axis that is declared too short leaves a plane over at least.
+        check_end(path, stream, shape, size, padding=size // max(shape) - 1)
     return np.ndarray(shape, dtype, buffer, order="F")
 
 

@@ -102,7 +102,7 @@ def header_text(
 
 
 def _layout(path: Path, fields: dict[str, str], files: list[Path]) -> Layout:
-    sizes = [int(size) for size in fields["sizes"].split()]
+    sizes = [int(size) for size in _words(fields["sizes"])]
     if len(sizes) != int(fields["dimension"]):
         raise ValueError(f"it has {len(sizes)} sizes for {fields['dimension']} dimensions")
     if not (code := _TYPES.get(fields["type"].lower())):
@@ -114,6 +114,10 @@ def _layout(path: Path, fields: dict[str, str], files: list[Path]) -> Layout:
         raise ValueError(f"its endian is {endian!r}")
     dtype = np.dtype(code).newbyteorder(">" if endian == "big" else "<")
     return Layout(sizes, dtype, encoding, files, int(fields.get("lineskip", 0)), int(fields.get("byteskip", 0)))
+
+
+def _words(text: str) -> list[str]:
+    return text.replace(",", " ").split()
 
 
 def _vectors(text: str) -> NDArray[np.float64]:
@@ -135,7 +139,7 @@ def _spatial(fields: dict[str, str], count: int) -> list[bool]:
 
 def _affine(fields: dict[str, str], axes: list[int]) -> tuple[NDArray[np.float64], tuple[str, ...]]:
     def per_axis(name: str) -> NDArray[np.float64]:
-        return np.array(fields[name].split(), np.float64)[axes] if name in fields else np.full(3, np.nan)
+        return np.array(_words(fields[name]), np.float64)[axes] if name in fields else np.full(3, np.nan)
 
     affine, warnings = np.eye(4), []
     units = re.findall(r'"(.*?)"', fields.get("spaceunits", ""))[:3]
@@ -147,7 +151,9 @@ def _affine(fields: dict[str, str], axes: list[int]) -> tuple[NDArray[np.float64
         warnings += [NO_SPACING] if np.isnan(spacings).any() else []
         if named := re.findall(r'"(.*?)"', fields.get("units", "")):
             units = [named[axis] for axis in axes]
-    origin = _vectors(fields["spaceorigin"])[0] if "spaceorigin" in fields else per_axis("axismins")
+    # An axis's minimum is the edge of its first voxel, unless the samples are nodes.
+    edges = 0 if "node" in fields.get("centers", fields.get("centerings", "")) else np.diag(affine)[:3] / 2
+    origin = _vectors(fields["spaceorigin"])[0] if "spaceorigin" in fields else per_axis("axismins") + edges
     affine[:3, 3] = np.where(np.isnan(origin), 0, origin)
 
     signs = _SIGNS_TO_RAS.get(re.sub(r"[- ]|time$", "", fields.get("space", "").lower()))

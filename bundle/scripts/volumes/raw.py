@@ -101,19 +101,16 @@ def fill(stream: io.BufferedIOBase, buffer: NDArray[np.uint8]) -> None:
             raise EOFError
 
 
-def check_end(path: Path, stream: io.BufferedIOBase, sizes: Sequence[int], size: int) -> None:
-    """After `size` bytes of voxels. Reading on also reaches the checksum of a compressed stream.
-
-    An axis that is declared too short leaves a plane over at least. Less than that is taken for padding.
-    """
+def check_end(path: Path, stream: io.BufferedIOBase, sizes: Sequence[int], size: int, padding: int = 2) -> None:
+    """After `size` bytes of voxels, only `padding` may follow, such as a line's end. This also reaches any checksum."""
     surplus, most = 0, max(size, 1 << 20)
     while surplus <= most and (chunk := stream.read(1 << 20)):
         surplus += len(chunk)
-    if surplus >= size // max(sizes):
+    if surplus > padding:
         share = "less than half" if surplus > most else f"only {100 * size // (size + surplus)}%"
         raise InputError(
             f"{path} holds more data than its header declares: {size_text(sizes)} voxels cover {share} of it. "
-            "With a wrong size or type, the voxels would be scrambled. Correct the header, or export the scan again."
+            "With a wrong size, type or offset, the voxels would be scrambled. Correct the header, or export again."
         )
 
 

@@ -79,9 +79,12 @@ def open_store(path: Path) -> Iterator[Store]:
         with Store().open(path) as file:
             # Opening a zip parses its whole table of contents, so first ask the record at its end how long that is.
             end = zipfile._EndRecData(file)  # type: ignore[attr-defined]
-            _check_limits(path, end[zipfile._ECD_ENTRIES_TOTAL] if end else 0, 0)  # type: ignore[attr-defined]
+            declared = end[zipfile._ECD_ENTRIES_TOTAL] if end else 0  # type: ignore[attr-defined]
+            _check_limits(path, declared, 0)
             with _opened(file) as archive:
                 members = archive.infolist()
+                if len(members) < declared:
+                    raise zipfile.BadZipFile(f"it lists {len(members)} of its {declared} members")
                 _check_limits(path, len(members), sum(member.file_size for member in members))
                 yield Archive(path, archive)
     except ZIP_ERRORS as error:

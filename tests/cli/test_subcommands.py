@@ -11,7 +11,7 @@ from vista3d_trt import Vista3d
 from tests.study import files, put, record, table
 from tests.verbs import ENVIRONMENT, labels_in, save_weights
 
-COMMANDS = ("segment", "click", "export", "classes", "demo")
+COMMANDS = ("segment", "click", "export", "classes", "demo", "build", "doctor")
 
 
 @pytest.fixture(autouse=True)
@@ -130,6 +130,20 @@ def test_export_measures_an_edited_map_and_leaves_it_as_it_is(study):
 def test_classes_takes_words_and_prints_json(study):
     assert study.run("classes rib left 7") == " 69  left rib 7\n"
     assert json.loads(study.run("classes urinary_bladder --json")) == {"15": "bladder"}
+
+
+def test_build_succeeds_without_tensorrt(study):
+    assert study.run("build") == ""
+    assert "Backend: PyTorch on cpu" in study.err
+
+
+def test_doctor_says_what_will_run_and_what_is_lacking_and_writes_nothing(study):
+    before = files(".")
+    assert study.bare("doctor") == 0
+    assert all(words in study.out for words in ("torch 2.", "not here yet", "nvidia/NV-Segment-CT", "with pydicom"))
+    assert "absent.pt does not exist" in study.run("doctor --weights absent.pt", status=1)
+    assert "small.pt, " in study.run("doctor")
+    assert files(".") == before
 
 
 @pytest.mark.parametrize("words", [["help"], ["-h"], *([command, "--help"] for command in COMMANDS)])

@@ -11,7 +11,7 @@ from .arguments import setting_key
 from .console import reporting
 from .scans import click, export, segment
 from .serve import serve
-from .tools import classes, demo
+from .tools import build, classes, demo, doctor
 
 _EXAMPLES = """\b
 Examples:
@@ -28,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for _command in (segment, click, export, classes, demo, serve):
+for _command in (segment, click, export, serve, classes, demo, build, doctor):
     app.command()(reporting(_command))
 
 

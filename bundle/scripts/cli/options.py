@@ -37,7 +37,7 @@ Outputs = Annotated[
     list[str] | None,
     typer.Option(
         metavar="KIND,...",
-        help="What to write beside the label map: masks, statistics, preview, slicer, itksnap; "
+        help="What to write beside the label map: masks, statistics, preview, slicer, itksnap, dicom_seg, rtstruct; "
         "and for a cohort, report.",
     ),
 ]

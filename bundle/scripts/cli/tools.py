@@ -5,11 +5,12 @@ from typing import Annotated
 import typer
 
 from ..anatomy import classes as table
+from ..common import logs
 from ..common.logs import log
 from ..config.load import load_settings
 from . import options, verbs
 from .console import Answer
-from .options import Config, Device, Output, Quiet, Set
+from .options import Config, Device, Output, Quiet, Set, Weights
 
 
 def classes(
@@ -41,3 +42,23 @@ def demo(
     from ..demo.run import run_demo
 
     return Answer(run_demo(settings))
+
+
+def build(
+    weights: Weights = None, device: Device = None, config: Config = None, assignments: Set = None, quiet: Quiet = False
+) -> None:
+    """Fetch the weights, and make the plan and engines now, so that no scan waits."""
+    from ..runtime.model import Model
+
+    model = Model(options.load(config, assignments, weights=weights, device=device))
+    model.check()
+    with logs.to_file(model.settings.output.log_file):
+        model.build()
+        log.info("Ready. Backend: %s", model.backend)
+
+
+def doctor(weights: Weights = None, device: Device = None, config: Config = None, assignments: Set = None) -> Answer:
+    """Say what will run on this machine and why, and what to install for more speed."""
+    from .doctor import examine
+
+    return examine(options.load(config, assignments, weights=weights, device=device))

@@ -1,0 +1,60 @@
+"""What will run on this machine and why, and what to install for more. Downloads, builds and writes nothing."""
+
+import platform
+from importlib import metadata
+
+from ..common.errors import Vista3dError
+from ..config.settings import Settings
+from ..network.download import check_weights
+from ..outputs.save import check_destination
+from ..version import __version__
+from .console import Answer
+
+_EXTRAS = {
+    "Reading DICOM": ("pydicom", "imagecodecs"),
+    "Writing DICOM": ("pydicom", "highdicom"),
+    "The server": ("fastapi", "httpx", "python-multipart", "uvicorn"),
+}
+
+
+def examine(settings: Settings) -> Answer:
+    versions = ", ".join(f"{name} {_version(name)}" for name in ("torch", "monai", "numpy", "nibabel"))
+    lines = [f"Versions: vista3d-trt {__version__}, Python {platform.python_version()}, {versions}"]
+    faults = []
+    for name, check in {"Device": _device, "Weights": _weights, "Results": _results}.items():
+        try:
+            lines += check(settings)
+        except Vista3dError as error:
+            lines.append(f"{name}: {error}")
+            faults.append(name)
+    for purpose, packages in _EXTRAS.items():
+        missing = " ".join(name for name in packages if _version(name) is None)
+        present = ", ".join(f"{name} {_version(name)}" for name in packages)
+        lines.append(f"{purpose}: {f'needs more. Run: pip install {missing}' if missing else f'with {present}'}")
+    return Answer(lines, error=f"No scan can run yet. See {' and '.join(faults)}, above." if faults else None)
+
+
+def _device(settings: Settings) -> list[str]:
+    from ..network.advice import describe
+
+    return describe(settings.model)
+
+
+def _weights(settings: Settings) -> list[str]:
+    check_weights(settings.model)
+    checkpoint, source = settings.model.checkpoint, settings.model.hub_file
+    if source and not checkpoint.exists():
+        return [f"Weights: not here yet. The first scan or `vista3d build` fetches {checkpoint} from {source.repo_id}."]
+    return [f"Weights: {checkpoint}, {checkpoint.stat().st_size / 1e6:,.1f} MB"]
+
+
+def _results(settings: Settings) -> list[str]:
+    check_destination(settings.output.path / "a result", None)
+    return [f"Results: go to {settings.output.path}"]
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

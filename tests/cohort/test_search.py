@@ -152,6 +152,13 @@ def test_label_maps_of_other_formats_have_their_records(study, ext):
     assert set(files("prediction/a")) == {f"a_seg{ext}", "a_seg.json"}
 
 
+def test_dicom_outputs_are_written_for_dicom_and_refused_for_the_rest(study):
+    series("in/P1"), study.scan("in/a.nii.gz")
+    assert list(study.outcomes("in --outputs dicom_seg,rtstruct", status=1).values()) == ["done", "failed"]
+    assert {"P1_seg.dcm", "P1_rtstruct.dcm"} < set(record("prediction/P1/P1_seg.json")["files"])
+    assert "is not DICOM" in study.err
+
+
 def test_listing_reads_each_sidecar_and_each_folder_once(study, monkeypatch):
     for number in range(30):
         put(f"in/{number}.nii.gz"), put(f"in/{number}.json", b"{}"), put(f"in/{number}_masks/liver.nii.gz")

@@ -14,6 +14,7 @@ from ..config.settings import OutputSettings
 from ..volumes.formats import LABEL_SUFFIXES
 from ..volumes.volume import Volume
 from ..volumes.write import write_labels
+from .dicom_source import check_source
 from .statistics import measure, write_table
 from .structures import Labelled
 from .viewers import write_itksnap, write_slicer
@@ -90,6 +91,23 @@ def _write_preview(scan: Labelled, path: Path) -> None:
     write_preview(scan.labels, scan.volume, scan.structures, path, scan.hu)
 
 
+def _dicom_named(ending: str) -> Callable[[Labelled], list[str]]:
+    """Neither format can be empty."""
+    return lambda scan: [scan.volume.name + ending] if scan.structures else []
+
+
+def _write_dicom_seg(scan: Labelled, path: Path) -> None:
+    from .dicom_seg import write_dicom_seg
+
+    write_dicom_seg(scan.labels, scan.volume, scan.structures, path)
+
+
+def _write_rtstruct(scan: Labelled, path: Path) -> None:
+    from .rtstruct import write_rtstruct
+
+    write_rtstruct(scan.labels, scan.volume, scan.structures, path)
+
+
 WRITERS = {
     "masks": Writer(_mask_names, _write_masks),
     "slicer": Writer(
@@ -98,4 +116,6 @@ WRITERS = {
     "itksnap": Writer(_named("_itksnap.txt"), lambda scan, path: write_itksnap(scan.structures, path)),
     "statistics": Writer(_named("_statistics.json", "_statistics.csv"), _write_statistics),
     "preview": Writer(_named("_preview.png"), _write_preview),
+    "dicom_seg": Writer(_dicom_named("_seg.dcm"), _write_dicom_seg, check_source),
+    "rtstruct": Writer(_dicom_named("_rtstruct.dcm"), _write_rtstruct, check_source),
 }

@@ -1,5 +1,5 @@
 # An overlay for the CT+MR model, on infer.yaml or inference.yaml. Its weights have a non-commercial licence.
-#   vista3d --config_file configs/ctmr.yaml --modality MRI_BODY - infer_everything --image_file scan.nii.gz
+#   vista3d segment mr.nii.gz --config configs/ctmr.yaml --set modality=MRI_BODY
 # modality is required: CT_BODY, MRI_BODY or MRI_BRAIN.
 pipeline: ctmr
 patch_size: [192, 192, 128]

@@ -1,4 +1,4 @@
-# Every key is also a flag: --trt false, --infer#output_path DIR.
+# Every key is also an option: --set trt=false, --set infer#output_path=DIR.
 # "@key" stands for another key's value, and text that starts with $ is a Python expression.
 
 trt: true                  # TensorRT engines wherever they can run, and PyTorch elsewhere
@@ -29,7 +29,7 @@ huggingface:               # where a missing model.pt comes from
   revision: main
 
 series: null               # which series of a DICOM folder
-outputs: []                # beside the label map: masks, slicer, itksnap, statistics, preview
+outputs: []                # beside the label map, such as masks, statistics, preview, report
 output_postfix: seg
 output_ext: .nii.gz
 output_dtype: null         # null is uint8, or uint16 where the ids need it

@@ -74,7 +74,7 @@ def test_everything_depends_on_the_modality(modality, count):
 
 
 def test_the_ctmr_model_needs_a_modality_and_refuses_clicks():
-    with pytest.raises(Vista3dError, match="needs --modality"):
+    with pytest.raises(Vista3dError, match="needs the setting modality"):
         class_prompt([1], ctmr=True)
     with pytest.raises(Vista3dError, match="takes no clicks"):
         click_prompt([[1, 2, 3]], [1], None, None, 0, True, "CT_BODY")

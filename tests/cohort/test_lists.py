@@ -31,6 +31,20 @@ def test_lists_as_people_save_them(tmp_path, name, text):
     assert read(tmp_path, name, text) == BOTH
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("list.csv", "image,series\na,3.0\nb,\nc,5.0 B30f"),
+        (
+            "list.json",
+            '[{"image": "a", "series": 3.0}, {"image": "b", "series": NaN}, {"image": "c", "series": "5.0 B30f"}]',
+        ),
+    ],
+)
+def test_a_series_as_pandas_writes_it(tmp_path, name, text):
+    assert read(tmp_path, name, text) == [("a", "3"), ("b", None), ("c", "5.0 B30f")]
+
+
 def test_train_val_and_test_all_count_and_other_sections_are_accounted_for(tmp_path):
     content = {"train": ["a.nii.gz"], "val": ["b.nii.gz"], "test": ["c.nii.gz"], "file_ending": ".nii.gz"}
     content |= {"name": "liver", "folds": [{"held_out": ["d.nii.gz", "größe 2/b"]}]}
@@ -48,6 +62,7 @@ def test_train_val_and_test_all_count_and_other_sections_are_accounted_for(tmp_p
         ("list.csv", "id,image\n1,a.nii\n2,\n", "row 3 has no image"),
         ("list.csv", "1,a.nii\n2,b.nii\n", "Head the one"),
         ("list.csv", "image,image\na.nii,b.nii\n", "two columns"),
+        ("list.csv", "a.nii\nscan\nb.nii\n", "above the header"),
         ("list.csv", "image\n", "lists no scan"),
         ("list.txt", "größe.nii", "Save it as UTF-8"),
     ],

@@ -1,6 +1,7 @@
 """`cohort/` was written by the first release, 4bfc96c, with the words of COMMAND and the demo's weights."""
 
 import csv
+import os
 import shutil
 from pathlib import Path
 
@@ -40,3 +41,14 @@ def test_the_releases_cohort_is_skipped_and_left_as_it_is():
     assert [row["outcome"] for row in json_in(Path("out/summary.json"))["scans"]] == ["skipped"] * 2
     assert (results(), table()) == (before, numbers)
     assert len(numbers) == 4
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_its_records_still_say_which_files_are_ours(edited):
+    """They hold no hashes, so a file is ours if it has its size and is no newer than they are."""
+    for path in results():
+        os.utime(path, (0, 0))
+    if edited:
+        Path("out/site_a/ct/ct_seg.nii.gz").touch()
+    assert run([word.replace("0.25", "0.125") for word in COMMAND]) == 0
+    assert [path.name for path in results() if "kept" in str(path)] == ["ct_seg.kept-1.nii.gz"] * edited

@@ -51,7 +51,7 @@ class Prompt:
 def class_prompt(label_prompt: object, ctmr: bool = False, modality: str | None = None) -> Prompt:
     """Ids, names and groups, as the ids of trained classes in the order given. None means everything."""
     if ctmr and modality is None:
-        raise InputError(f"The CT+MR model needs --modality: one of {', '.join(classes.EVERYTHING)}.")
+        raise InputError(f"The CT+MR model needs the setting modality: one of {', '.join(classes.EVERYTHING)}.")
     if values.is_unset(label_prompt):
         everything = classes.EVERYTHING[modality or "CT_BODY"]
         return Prompt(everything, names=tuple(map(classes.class_name, everything)))

@@ -61,12 +61,12 @@ def _from_json(content: Any, root: Path, image_key: str) -> list[Listed]:
         for number, item in enumerate(items if isinstance(items, list) else [items], start=1):
             image, series = (_image(item, image_key), item.get("series")) if isinstance(item, dict) else (item, None)
             image = image[0] if isinstance(image, list) and len(image) == 1 else image
-            if not isinstance(image, str) or not image.strip() or not isinstance(series, str | int | None):
+            if not isinstance(image, str) or not image.strip() or not isinstance(series, str | int | float | None):
                 raise InputError(
                     f'entry {number} of {section} must be like {{"image": "scan.nii.gz"}} or '
                     f'{{"image": "dicom", "series": "venous"}}, not {json.dumps(item)[:80]}.'
                 )
-            entries.append(Listed(_locate(image, root), None if series is None else str(series).strip() or None))
+            entries.append(Listed(_locate(image, root), _series(series)))
     if all(entry.left_out for entry in entries):
         raise InputError('it lists no scan. Write it as {"testing": [{"image": "scan.nii.gz"}]}.')
     return entries
@@ -120,14 +120,22 @@ def _from_table(text: str, root: Path, image_key: str) -> list[Listed]:
     for name in (column, "series"):
         if header.count(name) > 1:
             raise InputError(f"it has two columns called {name}. Rename one.")
+    if above := next(_mentioned([row[header.index(column) :][:1] for row in rows[:start]], root, image_key), None):
+        raise InputError(f"{above} stands above the header, in row {start + 1}. Put the header first.")
     entries = []
     for number, row in enumerate(rows[start + 1 :], start=start + 2):
         cells = dict(zip(header, row, strict=False))
         if cells.get(column):
-            entries.append(Listed(_locate(cells[column], root), cells.get("series") or None))
+            entries.append(Listed(_locate(cells[column], root), _series(cells.get("series"))))
         elif any(row):
             raise InputError(f"row {number} has no {column}. Fill it in, or delete the row.")
     return entries
+
+
+def _series(value: object) -> str | None:
+    """pandas writes a column of numbers that has gaps as 3.0 and NaN."""
+    text = "" if value is None else str(value).strip()
+    return None if text.lower() in ("", "nan") else re.sub(r"^(\d+)\.0$", r"\1", text)
 
 
 def _locate(image: str, root: Path) -> Path:

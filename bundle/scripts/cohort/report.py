@@ -16,7 +16,7 @@ from ..outputs.statistics import SERIES_COLUMNS, write_csv
 _FEWEST = 8  # scans, below which nothing is called unusual
 _OUTLYING = 3.5  # robust standard deviations from the median
 _USUALLY_FOUND = 0.9
-# What puts a scan ahead among those to check. An outlier weighs its distance, and a cut-off structure at most 1.
+# What puts a scan ahead among those to check. An outlier weighs its distance, and a cut-off structure next to nothing.
 _FAILED, _EMPTY, _MISSING = 1e9, 1e8, _OUTLYING
 
 
@@ -64,7 +64,7 @@ def write_page(rows: Sequence[Row], path: Path) -> None:
             "notes": row.notes,
             "found": sum(structure["voxels"] > 0 for structure in row.structures) if row.statistics else None,
             "preview": row.preview and quote(os.fsencode(row.preview)),
-            "weight": max((finding.weight for finding in found), default=0),
+            "weight": sum(finding.weight for finding in found),
             "findings": [(finding.kind, finding.text) for finding in found],
         }
         for row, found in zip(rows, findings, strict=True)
@@ -126,7 +126,7 @@ def _compare(structures: Mapping[int, Mapping[str, Any]]) -> dict[int, Finding]:
             if expected:
                 findings[index] = Finding(_MISSING, "missing", name)
         elif structure["touches_edge"]:
-            findings[index] = Finding((len(whole) + 1) / len(found), "cut off", name)
+            findings[index] = Finding((len(whole) + 1) / len(found) / 1000, "cut off", name)
         elif (distance := abs(volume - median) / spread) > _OUTLYING:
             text = f"{name} {volume:,.1f} ml (median {median:,.1f})"
             findings[index] = Finding(distance, "outlier", text, structure["class_id"])

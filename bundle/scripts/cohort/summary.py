@@ -123,7 +123,7 @@ def _row(entry: Entry, outcome: Outcome, root: Path, output: OutputSettings, des
     found, folder = entry.found, entry.label_map.parent
     name = _name(found.path, root) + (f", series {found.key}" if found.key else "")
     if not outcome.has_result:
-        return Row(name, str(found.path), outcome.outcome, [outcome.reason])
+        return Row(name, str(found.path), outcome.outcome, [outcome.reason.replace(f"{root}/", "")])
     made = read_record(record.record_path(entry.label_map)) or {}
     statistics, preview = _listed(made, "_statistics", ".json"), _listed(made, "_preview", ".png")
     if not statistics or record.differences(made, described) or not is_listed(made, folder, statistics):
@@ -131,7 +131,7 @@ def _row(entry: Entry, outcome: Outcome, root: Path, output: OutputSettings, des
     numbers = load_statistics(folder / statistics) | {"scan": str(found.path)}
     numbers |= series_columns(found.series) if found.series else {}
     picture = preview and (folder / preview).relative_to(output.path).as_posix()
-    return Row(name, str(found.path), outcome.outcome, outcome.warnings, numbers, picture)
+    return Row(name, str(found.path), "done", outcome.warnings, numbers, picture)  # In this run or an earlier one.
 
 
 def _listed(made: Record, ending: str, suffix: str) -> str | None:

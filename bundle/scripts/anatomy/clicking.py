@@ -1,6 +1,7 @@
 """Inside and outside clicks on a named structure, as a checked prompt."""
 
 import itertools
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -64,6 +65,8 @@ def _identify(structure: int | str, base: Mapping[int, str]) -> tuple[int, str, 
         name = classes.model_classes(ctmr=not name.isdecimal()).get(class_id, f"class {class_id}")
         return free if class_id in base else class_id, name, ""
     hint = classes.suggest_classes(name, ctmr=False)
+    if name.casefold() in re.findall(r"\w+", hint):  # Such as lesion: a word in its own right, not a slip.
+        hint = ""
     return free, name, hint and f"{name!r} is no class, so it is a new structure, with id {free}.{hint}"
 
 

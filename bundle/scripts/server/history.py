@@ -4,7 +4,7 @@ A step is the XOR of the labels before and after it, in the box that changed. So
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,13 @@ class History:
         self.clicked: bool = index.get("clicked", False)
         self.labels: NDArray[Any] | None = None
         """There after `load`. It changes in place."""
+        self._copy: NDArray[Any] | None = None
+        self._stale = NOWHERE
+        """Where the copy may differ from the labels."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (self.labels, self._copy) if array is not None)
 
     @property
     def can_undo(self) -> bool:
@@ -65,11 +72,26 @@ class History:
         if self.labels is None:
             labels = np.zeros(shape, dtype, order="F")
             for back in range(self._done):
-                self.toggle(self.step(back), labels)
+                self._toggle(self.step(back), labels)
             self.labels = labels
         return self.labels
 
-    def toggle(self, step: Step, labels: NDArray[Any]) -> None:
+    def unload(self) -> None:
+        self.labels = self._copy = None
+
+    def before(self, steps: Sequence[Step]) -> NDArray[Any]:
+        """The labels without these last steps, until the next call. One array serves, as copying a scan takes long."""
+        assert self.labels is not None
+        if self._copy is None:
+            self._copy = self.labels.copy("F")
+        else:
+            self._copy[self._stale] = self.labels[self._stale]
+        self._stale = hull(step.box for step in steps)
+        for step in steps:
+            self._toggle(step, self._copy)
+        return self._copy
+
+    def _toggle(self, step: Step, labels: NDArray[Any]) -> None:
         packed = self._file(step.number).read_bytes().partition(b"\n")[2]
         target = labels[step.box]
         target ^= np.ndarray(target.shape, labels.dtype, igzip.decompress(packed), order="F")
@@ -84,7 +106,7 @@ class History:
         with replacing(self._file(step.number)) as temporary:
             temporary.write_bytes(json.dumps(asdict(step)).encode() + b"\n" + pack(difference[inner]))
         self.clicked |= step.clicks is not None
-        self._commit([*self._numbers[: self._done], step.number], self._done + 1)
+        self._commit([*self._numbers[: self._done], step.number], self._done + 1, step.box)
         self.labels[step.box] = values[inner]
         for number in dropped:
             self._file(number).unlink(missing_ok=True)
@@ -96,15 +118,16 @@ class History:
         if not (self.can_redo if forward else self.can_undo):
             return NOWHERE
         step = self.step(-forward)
-        self._commit(self._numbers, self._done + (1 if forward else -1))
-        self.toggle(step, self.labels)
+        self._commit(self._numbers, self._done + (1 if forward else -1), step.box)
+        self._toggle(step, self.labels)
         return step.box
 
-    def _commit(self, numbers: list[int], done: int) -> None:
+    def _commit(self, numbers: list[int], done: int, changed: Box) -> None:
         write_json(
             {"steps": numbers, "done": done, "revision": self.revision + 1, "clicked": self.clicked}, self._index
         )
         self._numbers, self._done, self.revision = numbers, done, self.revision + 1
+        self._stale = hull([self._stale, changed])
 
     def _file(self, number: int) -> Path:
         return self._folder / f"{number}.step"
@@ -121,6 +144,11 @@ def hull(boxes: Iterable[Box]) -> Box:
 
 
 def _filled(values: NDArray[Any]) -> Box:
-    columns, planes = values.max(axis=2, initial=0), values.max(axis=(0, 1), initial=0)
-    found = [np.flatnonzero(axis).tolist() for axis in (columns.any(axis=1), columns.any(axis=0), planes)]
-    return tuple(slice(axis[0], axis[-1] + 1) for axis in found) if found[2] else NOWHERE
+    def span(filled: NDArray[Any]) -> slice:
+        found = np.flatnonzero(filled)
+        return slice(int(found[0]), int(found[-1]) + 1)
+
+    if not (planes := values.max(axis=(0, 1), initial=0)).any():
+        return NOWHERE
+    columns = values[..., span(planes)].max(axis=2)
+    return span(columns.any(axis=1)), span(columns.any(axis=0)), span(planes)

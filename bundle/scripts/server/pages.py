@@ -14,6 +14,11 @@ PAGE = Path(__file__).with_name("page")
 _TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml", ".txt": "text/plain"}
 
 
+@router.get("/")
+def page() -> Response:
+    return FileResponse(PAGE / "index.html")
+
+
 @router.get("/page/{name}")
 def asset(name: str) -> Response:
     for file in PAGE.iterdir():
@@ -24,7 +29,6 @@ def asset(name: str) -> Response:
     raise HTTPException(404, "The page has no such file.")
 
 
-@router.get("/")
 @router.get("/docs")
 def reference(request: Request) -> Response:
     """FastAPI's own would load its script from another host."""

@@ -14,7 +14,7 @@ from fastapi.responses import StreamingResponse
 from ..anatomy import classes as table
 from ..common import values
 from ..common.errors import Cancelled, InputError, Vista3dError
-from ..demo.phantom import make_phantom
+from ..demo.phantom import ORGANS, make_phantom
 from ..outputs.structures import Labelled, Structure
 from ..outputs.writers import WRITERS
 from ..version import __version__
@@ -52,6 +52,7 @@ def info(service: Served) -> schemas.Info:
         demo=service.options.demo,
         clicks=not ctmr,
         classes=_structures({i: name for i, name in known.items() if i not in table.GROUPS}),
+        suggested=list(ORGANS.values()) if service.options.demo else [],
         groups={name: list(ids) for name in table.NAMED_GROUPS if len(ids := table.find_group(name, ctmr)) > 1},
         outputs=[*FORMATS, *WRITERS],
         upload_bytes=service.options.upload_bytes,

@@ -40,6 +40,7 @@ class Info(BaseModel):
     demo: bool
     clicks: bool = Field(description="Whether the model takes clicks.")
     classes: list[Structure]
+    suggested: list[str] = Field(description="The only classes that the demo model knows. Otherwise empty.")
     groups: dict[str, list[int]]
     outputs: list[str]
     upload_bytes: int

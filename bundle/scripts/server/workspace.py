@@ -59,8 +59,7 @@ class Workspace:
 
     @property
     def nbytes(self) -> int:
-        scan, labels = self._scan, self.history.labels
-        return (scan.nbytes if scan else 0) + (0 if labels is None else labels.nbytes * (2 if self._base else 1))
+        return (scan.nbytes if (scan := self._scan) else 0) + self.history.nbytes
 
     @property
     def is_precious(self) -> bool:
@@ -83,7 +82,8 @@ class Workspace:
 
     def close(self) -> None:
         """Give back its memory. All of it can be had again from the disk."""
-        self._scan = self._base = self.history.labels = None
+        self._scan = self._base = None
+        self.history.unload()
 
     def offer_series(self) -> bool:
         """Note the DICOM volumes that could be meant, and say whether there are several."""
@@ -108,6 +108,8 @@ class Workspace:
                 [np.where(yields[old] & (now > 0), now, kept[old]) for old, now in zip(labels.T, new.T, strict=True)]
             ).T
         self._add(result, result.label_map.box, new, names | result.names)
+        self._base = None
+        self.history.before([])  # Now, so that the first click does not wait for it.
 
     def click(self, structure: int | str, point: Sequence[float], inside: bool) -> Box:
         """Add a point to the present structure's, or start on another structure. Returns the box that changed."""
@@ -122,10 +124,7 @@ class Workspace:
 
         first = steps[-1].number if steps else self.history.revision + 1
         if self._base is None or self._base[0] != first:
-            before = labels.copy("F")
-            for step in steps:
-                self.history.toggle(step, before)
-            known = dict(self.history.step(len(steps)).names)
+            before, known = self.history.before(steps), dict(self.history.step(len(steps)).names)
             prompt = Prompt(tuple(known), names=tuple(known.values()))
             self._base = first, Result(self.scan().volume, LabelMap.of(before), prompt, self.scan().origin)
         base = self._base[1]
@@ -135,12 +134,10 @@ class Workspace:
 
         made = result.label_map
         box = hull([made.box, *(step.box for step in steps)])
-        values = base.labels[box].copy("F")
-        values[tuple(slice(s.start - b.start, s.stop - b.start) for s, b in zip(made.box, box, strict=True))] = (
-            made.values
-        )
         assert result.prompt.clicks is not None
-        return self._add(result, box, values, result.names, {"structure": result.prompt.clicks.foreground, **points})
+        return self._add(
+            result, box, made.within(box), result.names, {"structure": result.prompt.clicks.foreground, **points}
+        )
 
     def _add(self, result: Result, box: Box, values: NDArray[Any], names: dict[int, str], clicks: Any = None) -> Box:
         warnings = [warning for warning in result.warnings if warning not in result.volume.warnings]

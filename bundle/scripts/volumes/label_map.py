@@ -30,15 +30,19 @@ class LabelMap:
         return cls(labels.shape, tuple(slice(0, size) for size in labels.shape), labels)
 
     def array(self) -> NDArray[Any]:
-        """(X, Y, Z) in Fortran order: `values` itself if that is the whole grid, and else a new array."""
-        if self.values.shape == self.shape:
+        return self.within(tuple(slice(0, size) for size in self.shape))
+
+    def within(self, box: tuple[slice, ...]) -> NDArray[Any]:
+        """The labels in a box round its own, in Fortran order: `values` itself if they fill it, else a new array."""
+        if box == self.box:
             return self.values
         if self.under is None:
-            whole = np.zeros(self.shape, self.values.dtype, order="F")
+            labels = np.zeros([span.stop - span.start for span in box], self.values.dtype, order="F")
         else:
-            whole = self.under.astype(self.values.dtype, order="F")
-        whole[self.box] = self.values
-        return whole
+            labels = self.under[box].astype(self.values.dtype, order="F")
+        inner = (slice(own.start - span.start, own.stop - span.start) for own, span in zip(self.box, box, strict=True))
+        labels[tuple(inner)] = self.values
+        return labels
 
     def is_empty(self) -> bool:
         return self.under is None and not any(plane.any() for plane in self.values.T)

@@ -85,7 +85,9 @@ class Bench:
 
 
 def _cpu_milliseconds(call: Callable[[], object]) -> float:
-    return min(timeit.repeat(call, timer=time.process_time, number=5, repeat=5)) * 200
+    timer = timeit.Timer(call, timer=time.process_time)
+    calls, _ = timer.autorange()
+    return min(timer.repeat(3, calls)) * 1000 / calls
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import logging
 import sys
 import tempfile
 import time
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from . import EngineError, TRTWrapper
+from . import EngineError, TRTWrapper, tensorrt_installation
 from .backends import BACKENDS
 from .engines.cache import Cache
 
@@ -21,6 +22,7 @@ def check() -> int:
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("onnx", "onnxscript")))
     gpu = torch.cuda.is_available()
     print(f"GPU: {torch.cuda.get_device_name() if gpu else 'none'}")
+    print(f"The TensorRT package for these: {tensorrt_installation().requirement}")
     print(f"Cache: {Cache(None).folder}")
     tensorrt_runs = _try_backend("tensorrt", "cuda" if gpu else "cpu")
     for backend in ("onnxruntime", "tvm"):
@@ -102,4 +104,5 @@ def main(words: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    logging.getLogger("trt_wrapper").setLevel(logging.ERROR)  # an engine as small as the check's is bound to be slow
     sys.exit(main())

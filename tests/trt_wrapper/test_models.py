@@ -65,7 +65,7 @@ def test_a_monai_network_runs_from_monai_s_transforms_through_trt_compile(rig, t
 
 
 @pytest.mark.parametrize("place", [TVM])
-@pytest.mark.parametrize("precision", ["fp32"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_tvm_runs_the_29_operators(tmp_path, place, precision):
     case = make_case("operators", small=True)
     fast, (x, index) = Rig(*place, tmp_path).wrap(case.module, precision=precision), case.inputs

@@ -56,6 +56,7 @@ DILATED = r"Operator MaxPool in 'middle' \(MaxPool2d\) is not supported"
 def test_the_tensorrt_parser_names_dilated_max_pooling(tmp_path, monkeypatch):
     pytest.importorskip("tensorrt_rtx")
     monkeypatch.setattr(tensorrt, "require", lambda device: None)  # parsing needs no GPU
+    monkeypatch.setattr(tensorrt, "hardware", str)
     fast = TRTWrapper(around(nn.MaxPool2d(3, dilation=2)), cache_dir=tmp_path, fallback=False)
     with pytest.raises(EngineError, match=DILATED):
         fast(torch.randn(1, 2, 24, 24))

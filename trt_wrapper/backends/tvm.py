@@ -47,7 +47,15 @@ def _target() -> Any:
 
 
 def adapt(graph: Any, ranged: bool) -> None:
-    """TVM takes the graph as it is."""
+    """TVM's importer gives some operators FP32 constants whatever their input is, so those run in FP32."""
+    import onnx_ir as ir
+
+    for node in [node for node in graph if node.op_type in ("Elu", "Selu", "ThresholdedRelu", "LRN")]:
+        (result,) = node.outputs
+        nodes = [ir.node("Cast", node.inputs, {"to": ir.DataType.FLOAT})]
+        nodes.append(ir.node(node.op_type, nodes[-1].outputs, node.attributes, metadata_props=node.metadata_props))
+        nodes.append(ir.node("Cast", nodes[-1].outputs, {"to": result.dtype}))
+        ir.convenience.replace_nodes_and_values(graph, node, [node], nodes, [result], nodes[-1].outputs)
 
 
 def build(job: Job) -> bytes:

@@ -1,11 +1,10 @@
 """The names under which the cache keeps things."""
 
 import importlib.metadata
-import importlib.util
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 import torch
@@ -19,6 +18,7 @@ from ..options import Options, ShapeRange
 from .cache import Cache
 
 PACKAGE = Path(__file__).parents[1]
+_COMMENT = re.compile(rb"(^|  )#.*", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -71,5 +71,6 @@ def toolchain() -> str:
 
 
 def code_digest(folder: Path) -> str:
-    """From bytecode, which has no comments, and which Python has already cached."""
-    return fingerprint([SourceFileLoader("", str(path)).get_code("") for path in sorted(folder.rglob("*.py"))])
+    """Of the source without its comments, which takes a fraction of the time of compiling it."""
+    texts = [_COMMENT.sub(b"", path.read_bytes()) for path in sorted(folder.rglob("*.py"))]
+    return fingerprint([b"\n".join(line for line in text.splitlines() if line.strip()) for text in texts])

@@ -29,7 +29,7 @@ def tracing(flat: Flat, call: Call) -> Iterator[None]:
     with _lock, probing(), quiet(), torch.autocast(call.device.type, enabled=False):
         try:
             yield
-        except (EngineError, MemoryError, ImportError, torch.OutOfMemoryError):
+        except (EngineError, MemoryError, ImportError, OSError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise _explain(error, flat) from error

@@ -145,10 +145,15 @@ def test_one_of_several_series_is_chosen(http, tmp_path):
     assert named.json()["shape"] == [28, 24, 18]
 
 
+def test_slices_that_share_a_name_are_all_read_beside_a_stray_scan(http, tmp_path, scan):
+    sent = [("file", ("IM", file.read_bytes())) for file in save_dicom(tmp_path).iterdir()]
+    assert http.post("/api/scans", files=sent + files(scan)).json()["shape"] == list(HU.shape)
+
+
 def test_a_slice_that_was_emptied_is_not_dropped_in_silence(http, tmp_path):
     slices = sorted(save_dicom(tmp_path).iterdir(), key=lambda file: sitk.ReadImage(file).GetOrigin()[2])
     slices[-1].write_bytes(b"")
-    assert "cut short" in " ".join(http.get(upload(http, *slices)).json()["warnings"])
+    assert slices[-1].name in " ".join(http.get(upload(http, *slices)).json()["warnings"])
 
 
 def test_bad_input_gets_its_cause_and_the_server_goes_on(http, scan, tmp_path):
@@ -192,7 +197,7 @@ def test_a_segmentation_reports_progress_and_can_be_cancelled(http, scan, held):
     until(lambda: http.get(address).json()["progress"] == {"state": "running", "done": 1, "total": 8, "error": None})
     assert click(http, address, 1, (1, 1, 1)).status_code == 409
     http.delete(f"{address}/segmentation")
-    until(lambda: http.get(address).json()["progress"]["state"] == "cancelled")
+    assert http.get(address).json()["progress"]["state"] == "cancelled" and held.left.wait(30)
     assert not labels_at(http, address).any()
 
 

@@ -79,6 +79,7 @@ class Server(uvicorn.Server):
     def run_until_stopped(self, ready: Callable[[], object] = lambda: None) -> None:
         """Returns after Ctrl-C or `should_exit`, and raises if the GPU has failed."""
         with self._stack:
+            self.service.prompt(None)  # The CT+MR model is of no use without its modality.
             _warm_up(self.service.model)
             self.service.expire()
             ready()
@@ -91,7 +92,9 @@ class Server(uvicorn.Server):
         """uvicorn calls it ten times a second, and stops if it returns true."""
         if counter % (10 * _EXPIRY_SECONDS) == 10 * _EXPIRY_SECONDS - 1:
             threading.Thread(target=self.service.expire, daemon=True).start()
-        return await super().on_tick(counter) or self.service.failure is not None
+        if stopping := await super().on_tick(counter) or self.service.failure is not None:
+            self.service.cancel_all()
+        return stopping
 
 
 def _bound(options: ServerOptions) -> socket.socket:

@@ -1,5 +1,6 @@
 """What every request passes first: its Host and Origin, the token, and a limit on its body."""
 
+import asyncio
 import secrets
 import socket
 from urllib.parse import urlsplit
@@ -14,6 +15,8 @@ from .options import ServerOptions, is_address
 BODY_LIMIT = "body_limit"
 """The key in a request's scope that a route which takes uploads raises."""
 _SMALL_BODY = 1 << 20
+_PATIENCE = 60
+"""Seconds without a byte, after which an upload gives up its place in the queue."""
 _PAGES = ("/", "/docs")
 _PUBLIC = (*_PAGES, "/openapi.json", "/auth/", "/auth/token", "/v1/health/live", "/v1/health/ready")
 _HEADERS = {
@@ -34,11 +37,16 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return
-        scope[BODY_LIMIT], received = _SMALL_BODY, 0
+        scope[BODY_LIMIT], received, unread = _SMALL_BODY, 0, True
 
         async def limited() -> Message:
-            nonlocal received
-            message = await receive()
+            nonlocal received, unread
+            try:
+                async with asyncio.timeout(_PATIENCE if unread else None):
+                    message = await receive()
+            except TimeoutError:
+                raise HTTPException(408, "The request stopped arriving. Send it again.") from None
+            unread = message.get("more_body", False)
             if (received := received + len(message.get("body", b""))) > scope[BODY_LIMIT]:
                 raise too_large(scope[BODY_LIMIT])
             return message

@@ -183,8 +183,7 @@ def remove_image(id: _Id, service: Served) -> dict[str, str]:
 
 @router.get("/datastore/image", response_class=Response)
 def download_image(image: _Id, service: Served) -> Response:
-    if (workspace := _image(service, image)).upload.is_dir():
-        raise InputError("That image is a DICOM folder, which is not one file to download.")
+    workspace = _image(service, image)
     return FileResponse(workspace.upload, headers=attachment(_filename(workspace)))
 
 
@@ -237,11 +236,13 @@ def _renumbered(result: Result, names: list[str] | None) -> tuple[Any, list[str]
     """The plugin keeps only the order of the names, and in places counts only segments that are not empty."""
     if names is not None:
         return np.minimum(result.labels, 1), [str(name) for name in names]
-    counts = sum(np.bincount(plane.ravel(), minlength=max(result.names) + 1) for plane in result.labels.T)
-    found = [class_id for class_id in result.names if np.asarray(counts)[class_id]]
-    ranks = np.zeros(max(result.names) + 1, result.labels.dtype)
-    ranks[found] = range(1, len(found) + 1)
-    return np.stack([ranks[plane] for plane in result.labels.T]).T, [result.names[class_id] for class_id in found]
+    # By runs, of which there are far fewer than voxels.
+    flat = result.labels.ravel("F")
+    starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)
+    found = np.setdiff1d(flat[starts], [0])
+    ranks = np.searchsorted(found, flat[starts], "right").astype(flat.dtype)
+    labels = np.repeat(ranks, np.diff(starts, append=flat.size)).reshape(result.labels.shape, order="F")
+    return labels, [result.names[class_id] for class_id in found.tolist()]
 
 
 def _numbered(names: Any) -> dict[str, int]:

@@ -155,12 +155,13 @@ def start_segmentation(scan_id: str, service: Served, asked: schemas.Classes | N
             with calling(workspace.upload, workspace.facts["name"]):
                 result = scan.answer(prompt, task.advance, task.cancel, transient=True)
             with service.using(workspace):
-                workspace.add_classes(result)
-                task.state = "done"
+                if not task.cancel.is_set():
+                    workspace.add_classes(result)
+                    task.outcome = "done"
         except (Cancelled, HTTPException):
-            task.state = "cancelled"
+            task.outcome = "cancelled"
         except Exception as error:
-            task.state, task.error = "failed", str(error)
+            task.outcome, task.error = "failed", str(error)
             log.error("%s", error, exc_info=not isinstance(error, Vista3dError))
             raise
 
@@ -175,8 +176,9 @@ def start_segmentation(scan_id: str, service: Served, asked: schemas.Classes | N
 @router.delete("/scans/{scan_id}/segmentation", status_code=204)
 def cancel_segmentation(scan_id: str, service: Served) -> None:
     """Stop the segmentation after its present window. The labels stay as they were."""
-    if task := service.find(scan_id).task:
-        task.cancel.set()
+    with service.using(service.find(scan_id)) as workspace:
+        if workspace.task is not None:
+            workspace.task.cancel.set()
 
 
 @router.post("/scans/{scan_id}/clicks")
@@ -267,7 +269,7 @@ def _change(workspace: Workspace, box: Box) -> schemas.Change:
 def _describe(workspace: Workspace) -> schemas.Scan:
     facts, history, step = workspace.facts, workspace.history, workspace.history.step()
     known: dict[str, Any] = {key: facts.get(key) for key in ("name", "shape", "affine")}
-    known |= {"points": step.clicks, "progress": workspace.task and vars(workspace.task)}
+    known |= {"points": step.clicks, "progress": workspace.task}
     return schemas.Scan(
         id=workspace.id,
         dicom=facts.get("dicom", False),

@@ -60,6 +60,8 @@ class Points(BaseModel):
 
 
 class Progress(BaseModel):
+    model_config = ConfigDict(from_attributes=True)
+
     state: str = Field(description="waiting, running, done, cancelled or failed.")
     done: int = Field(description="Windows.")
     total: int

@@ -85,9 +85,12 @@ class Service:
         finally:
             watching.cancel()
 
-    def close(self) -> None:
+    def cancel_all(self) -> None:
         for cancel in list(self._running):
             cancel.set()
+
+    def close(self) -> None:
+        self.cancel_all()
         for lane in (self.scans, self.clicks):
             lane.threads.shutdown(cancel_futures=True)
 

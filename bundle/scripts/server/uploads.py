@@ -1,6 +1,5 @@
 """Forms that stream to disk. A client's file name is only ever shown, and its suffix looked up."""
 
-import hashlib
 import json
 import re
 import zipfile
@@ -32,7 +31,7 @@ class Upload:
 
     @property
     def parts(self) -> list[str]:
-        return re.split(r"[/\\]", self.filename)
+        return [part for part in re.split(r"[/\\\0]", self.filename[-1000:]) if part.strip(".")] or ["scan"]
 
     def suffix(self, known: Sequence[str] = SCAN_SUFFIXES) -> str:
         return next((suffix for suffix in known if self.filename.lower().endswith(suffix)), "")
@@ -144,36 +143,21 @@ def assemble(files: Sequence[Upload], folder: Path) -> tuple[Path, str]:
     if not files:
         raise InputError("The form holds no scan. Send one as a file, as `curl -F file=@ct.nii.gz` does.")
     scans = [file for file in files if file.suffix()]
-    if len(scans) > 1:
+    if len(scans) == len(files) > 1:
         raise InputError(f"These files are {len(scans)} scans. Send one at a time.")
     first = (scans or files)[0]
-    name = shown(
-        stem_of(Path(first.parts[-1] or "scan")) if scans or len(files) == 1 else [*first.parts[:-1], "DICOM"][0]
-    )
     if len(files) == 1:
-        path = first.path.rename(folder / f"upload{first.suffix()}")
+        path, name = first.path.rename(folder / f"upload{first.suffix()}"), shown(stem_of(Path(first.parts[-1])))
         if data_files(path):  # They would be the server's files.
             raise InputError(f"{name} is a header whose voxels lie in another file. Send both, or a zip of them.")
-    elif scans:  # In a zip, a header finds its data file by name, and can name nothing outside.
-        with zipfile.ZipFile(path := folder / "upload.zip", "w") as archive:
-            for member, file in {file.parts[-1] or "_": file for file in files}.items():
-                archive.write(file.path, member)
+        return path, name
+    # In a zip the files keep their names, by which a header finds its data, and no name can lead outside.
+    with zipfile.ZipFile(path := folder / "upload.zip", "w") as archive:
         for file in files:
+            member = "/".join(file.parts)
+            archive.write(file.path, f"{file.path.name}/{member}" if member in archive.NameToInfo else member)
             file.path.unlink()
-    else:
-        (path := folder / "upload").mkdir()
-        for file in files:
-            # The reader tells a slice that is damaged from another kind of file by its name's pattern alone.
-            pattern = re.sub(r"\d+", "0", file.parts[-1].lower())
-            kind = file.suffix((".dcm", ".dicom", ".ima")) or "-" + "".join(
-                chr(97 + byte % 26) for byte in _digest(pattern)
-            )
-            file.path.rename(path / f"{file.path.name}{kind}")
-    return path, name
-
-
-def _digest(text: str) -> bytes:
-    return hashlib.sha256(text.encode()).digest()[:8]
+    return path, shown(stem_of(Path(first.parts[0])) if scans or first.parts[1:] else "DICOM")
 
 
 def shown(name: str) -> str:

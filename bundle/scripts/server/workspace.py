@@ -32,7 +32,7 @@ class Task:
     """A segmentation that runs while its client polls."""
 
     cancel: threading.Event = field(default_factory=threading.Event)
-    state: str = "waiting"
+    outcome: str | None = None
     done: int = 0
     total: int = 0
     error: str | None = None
@@ -42,7 +42,11 @@ class Task:
         return self.state in ("waiting", "running")
 
     def advance(self, done: int, total: int) -> None:
-        self.state, self.done, self.total = "running", done, total
+        self.done, self.total = done, total
+
+    @property
+    def state(self) -> str:
+        return self.outcome or ("cancelled" if self.cancel.is_set() else "running" if self.done else "waiting")
 
 
 class Workspace:

@@ -49,7 +49,7 @@ def test_a_metatensor_shares_the_plain_engine_and_gets_the_metadata_of_its_own_c
 
 class TwoImages(nn.Module):
     def forward(self, fixed, moving, plain):
-        return moving + fixed, fixed * moving, plain.cos(), moving.relu_()
+        return moving + fixed, fixed.clone() * moving, plain.cos(), moving.relu_()
 
 
 def test_each_output_gets_the_metadata_of_the_right_input_and_none_reaches_the_cache(rig):

@@ -40,7 +40,8 @@ class Mixed(nn.Module):
 
     def forward(self, x):
         skip = self.first(x).relu_()
-        y, best = split_scaled(skip, self.gain, 0.5)
+        with torch.autocast(x.device.type, enabled=False):
+            y, best = split_scaled(skip.float(), self.gain, 0.5)
         double_into(y, out := torch.empty_like(y))
         return {"y": self.last(out + skip + torch.arange(4, device=x.device)), "best": best, "note": None}
 

@@ -1,7 +1,8 @@
 """MONAI's `MetaTensor`: an engine gets its values, and the results get the metadata that the module would give them."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -43,24 +44,34 @@ class Tracker:
 
         class Watched(base):  # type: ignore[misc]
             def __getattribute__(self, name: str) -> Any:
-                if not tracker._depth and name in object.__getattribute__(self, "__dict__"):
+                if not tracker._depth and (name == "__dict__" or name in object.__getattribute__(self, "__dict__")):
                     tracker._used = True
                 return super().__getattribute__(name)
 
             @classmethod
             def __torch_function__(cls, *args: Any, **kwargs: Any) -> Any:
-                tracker._depth += 1
-                try:
+                with tracker._passing_on():
                     return super().__torch_function__(*args, **kwargs)
-                finally:
-                    tracker._depth -= 1
+
+            def clone(self, **kwargs: Any) -> torch.Tensor:
+                with tracker._passing_on():
+                    return attach(self.as_tensor().clone(**kwargs), self)
 
         return Watched
 
+    @contextmanager
+    def _passing_on(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
     def mark(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        for index, given in self._given.items():
-            inputs[index] = attach(inputs[index], given, self._kind)
-            vars(inputs[index]).update({_MARK: index, "_meta": dict(given.meta)})  # the module may write to it
+        with self._passing_on():
+            for index, given in self._given.items():
+                inputs[index] = attach(inputs[index], given, self._kind)
+                vars(inputs[index]).update({_MARK: index, "_meta": dict(given.meta)})  # the module may write to it
         return inputs
 
     def strip(self, outputs: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[int | None]]:

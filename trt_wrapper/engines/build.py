@@ -15,7 +15,7 @@ from ..errors import EngineError, LastingError, UnsupportedError, summarise
 from ..export.flat import Flat, require_fp16_range
 from ..export.trace import blame, to_onnx, tracing
 from ..modules import reference
-from ..modules.contents import named_weights
+from ..modules.contents import any_weight_among, named_weights
 from ..modules.fingerprint import fingerprint
 from ..modules.measure import mismatch
 from . import process
@@ -105,9 +105,7 @@ class _Build:
                 outline = bytes(known.payload)
             else:
                 model = to_onnx(flat, call, request.ranges, options)
-                bound = graph.holds_weights(
-                    model, weights, [*weights.values(), *named_weights(request.module).values()]
-                )
+                bound = any_weight_among(graph.constants(model, weights), flat, request.module)
                 outline = graph.outline(model, weights)
                 self._by_products |= {} if bound else {name: outline}
             return graph.fill(

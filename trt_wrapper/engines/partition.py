@@ -46,7 +46,7 @@ def obtain_partitioned(request: Request, start: float) -> Engine:
     error = relative_error(chain(call.tensors), expected.outputs)
     if not error <= expected.tolerance:
         raise LastingError(mismatch(error, expected.tolerance))
-    if not known:
+    if not known and program.reusable:
         require_unchanged(request)
         request.store.write(name, {}, pickle.dumps((program, eager)))
     pieces = chain.statuses

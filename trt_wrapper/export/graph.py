@@ -32,11 +32,10 @@ _TAKE_WEIGHTS = re.compile(
 )
 
 
-def holds_weights(model: Any, names: Iterable[str], weights: Iterable[torch.Tensor]) -> bool:
-    """Whether the trace reached a weight in a way that `fill` cannot follow, such as through a closure."""
-    memory, named = {tensor.untyped_storage().data_ptr() for tensor in weights}, {_PREFIX + name for name in names}
-    constants = [value.const_value.raw for name, value in model.graph.initializers.items() if name not in named]
-    return any(isinstance(raw, torch.Tensor) and raw.untyped_storage().data_ptr() in memory for raw in constants)
+def constants(model: Any, names: Iterable[str]) -> list[Any]:
+    """The tensors in the model besides these weights. They stay in its outline."""
+    named = {_PREFIX + name for name in names}
+    return [value.const_value.raw for name, value in model.graph.initializers.items() if name not in named]
 
 
 def outline(model: Any, names: Iterable[str]) -> bytes:

@@ -1,7 +1,7 @@
 """A call as a list of PyTorch operators, any stretch of which is a module that an engine can stand for."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..calls.arguments import Call
 from ..errors import LastingError
+from ..modules.contents import any_weight_among
 from ..modules.reference import Reference, place, run_matching
 from .flat import Flat
 from .trace import tracing
@@ -25,6 +26,7 @@ class Slot:
 
 
 DEVICE = Slot("<device>")
+_REGIONS = {"wrap_with_autocast": 4, "wrap_with_set_grad_enabled": 1}  # which of their arguments is the graph
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Program:
     constants: dict[str, torch.Tensor]
     steps: list[Step]
     outputs: list[str]
+    reusable: bool  # whether it holds for other values of the weights
 
 
 @cache
@@ -84,38 +87,52 @@ def trace(module: nn.Module, call: Call, reference: Reference) -> Program:
     exported = run_matching(module, call.tensors, export)
     signature, traced = exported.graph_signature, {node.name: node.meta.get("val") for node in exported.graph.nodes}
     named = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
+    constants = {slot: exported.constants[name] for slot, name in signature.inputs_to_lifted_tensor_constants.items()}
+    steps: list[Step] = []
+    outputs = _unroll(exported.graph_module, [Slot(spec.arg.name) for spec in signature.input_specs], "", steps)
     return Program(
         inputs=[str(name) for name in signature.user_inputs],
         weights={slot: (name.removeprefix("module."), traced[slot].dtype) for slot, name in named.items()},
-        constants={
-            slot: exported.constants[name].cpu() for slot, name in signature.inputs_to_lifted_tensor_constants.items()
-        },
-        steps=list(_steps(exported.graph)),
-        outputs=[str(name) for name in signature.user_outputs],
+        constants={slot: tensor.cpu() for slot, tensor in constants.items()},
+        steps=steps,
+        outputs=[slot.name for slot in outputs],
+        reusable=not any_weight_among(constants.values(), module),
     )
 
 
-def _steps(graph: torch.fx.Graph) -> Iterator[Step]:
-    for node in graph.nodes:
-        if node.op != "call_function" or str(node.target).startswith("aten._assert"):
+def _unroll(owner: Any, inputs: Sequence[Any], prefix: str, steps: list[Step]) -> Any:
+    """Append the graph's steps, with those of its autocast and no_grad regions. Returns its result."""
+    values = dict(zip(owner.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    for node in owner.graph.nodes:
+        if node.op in ("placeholder", "get_attr", "output") or str(node.target).startswith("aten._assert"):
             continue
-        known = isinstance(node.target, torch._ops.OpOverload) or node.target is operator.getitem
-        if not known or isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool):
+        args, kwargs = _plain(node.args, values), _plain(node.kwargs, values)
+        name = getattr(node.target, "__name__", node.target)
+        if name in _REGIONS:
+            region = getattr(owner, node.args[_REGIONS[name]].target)
+            values[node] = _unroll(region, args[_REGIONS[name] + 1 :], f"{prefix}{node.name}_", steps)
+        elif name == "getitem" and not isinstance(args[0], Slot):  # a region's result
+            values[node] = args[0][args[1]]
+        elif isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool) or not (
+            name == "getitem" or isinstance(node.target, torch._ops.OpOverload)
+        ):
             raise LastingError(
-                f"The module cannot be partitioned at {getattr(node.target, '__name__', node.target)}: its control "
-                "flow, its autocast or a size changes as it runs. Pass descend=True to convert its children."
+                f"The module cannot be partitioned at {name}, where its control flow or a size depends on values. "
+                "Pass descend=True to convert its children."
             )
-        name = "getitem" if node.target is operator.getitem else str(node.target)
-        yield Step(node.name, name, _plain(node.args), _plain(node.kwargs))
+        else:
+            values[node] = Slot(prefix + node.name)
+            steps.append(Step(prefix + node.name, name if name == "getitem" else str(node.target), args, kwargs))
+    return _plain(owner.graph.output_node().args[0], values)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, values: Mapping[torch.fx.Node, Any]) -> Any:
     if isinstance(value, torch.fx.Node):
-        return Slot(value.name)
+        return values.get(value)
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _plain(item, values) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
+        return (list if isinstance(value, list) else tuple)(_plain(item, values) for item in value)
     return DEVICE if isinstance(value, torch.device) else value
 
 

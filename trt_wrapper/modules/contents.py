@@ -4,7 +4,7 @@ import copy
 import sys
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from itertools import chain
 from types import MethodType, SimpleNamespace
@@ -67,6 +67,12 @@ def _has_plain_attributes(value: Any) -> bool:
 def named_weights(module: nn.Module) -> dict[str, torch.Tensor]:
     """Parameters and buffers, under each of their names."""
     return dict(chain(module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False)))
+
+
+def any_weight_among(tensors: Iterable[Any], *modules: nn.Module) -> bool:
+    """Whether a trace's constants include a weight, as when the module reaches one through a closure."""
+    memory = {weight.untyped_storage().data_ptr() for module in modules for weight in named_weights(module).values()}
+    return any(isinstance(t, torch.Tensor) and t.untyped_storage().data_ptr() in memory for t in tensors)
 
 
 def replicate(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:

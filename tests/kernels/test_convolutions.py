@@ -66,6 +66,17 @@ def test_the_marching_convolution(device, channels, size, scale):
     check(Marching, device, "same", size, channels, channels, scale)
 
 
+@needs_hopper
+@pytest.mark.parametrize("size", [(1, 1, 1), (7, 9, 17), (37, 23, 5)])
+def test_the_marching_convolution_with_the_head(device, size):
+    (x, skip), weight = random(device, 2, *size, 48), (random(device, 48, 48, 3, 3, 3) - 0.25) / 8
+    head = (random(device, 48, 48, 1, 1, 1) - 0.25) / 4, random(device, 48)
+    summed = functional.conv3d(first(x), weight.double(), padding=1) + first(skip)
+    expected = last(functional.conv3d(summed, *(tensor.double() for tensor in head)))
+    result = Marching(weight, *head)(x, IDENTITY, skip, None)
+    torch.testing.assert_close(result.double(), expected, atol=5e-3, rtol=2e-3)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @SCALES
 def test_the_twin(device, kind, scale):

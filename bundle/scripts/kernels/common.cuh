@@ -70,6 +70,38 @@ struct Tally {
   }
 };
 
+// The channel that is column `column` of a product's j-th block of eight, if each thread is to hold runs of four.
+__device__ int channel_of(int j, int column) { return j / 2 * 16 + column / 2 * 4 + j % 2 * 2 + column % 2; }
+
+// A 1x1x1 convolution of a warp's 16 voxels, with its weights in registers. A thread holds runs of two of the voxels.
+template <int CHANNELS> struct Mixer {
+  uint2 weights[CHANNELS / 16][CHANNELS / 8], bias[CHANNELS / 16];
+
+  __device__ Mixer(const uint2* all_weights, const uint2* all_bias) {
+    const int lane = threadIdx.x % 32;
+    UNROLL for (int k = 0; k < CHANNELS / 16; ++k) {
+      bias[k] = all_bias[4 * k + lane % 4];
+      UNROLL for (int j = 0; j < CHANNELS / 8; ++j)
+        weights[k][j] = all_weights[channel_of(j, lane / 4) * (CHANNELS / 4) + 4 * k + lane % 4];
+    }
+  }
+
+  __device__ __forceinline__ void apply(uint2 (&x)[2][CHANNELS / 16]) const {
+    float sums[CHANNELS / 2] = {};
+    UNROLL for (int k = 0; k < CHANNELS / 16; ++k)
+      UNROLL for (int j = 0; j < CHANNELS / 8; ++j) {
+        mma8(sums + 4 * j, x[0][k].x, x[1][k].x, weights[k][j].x);
+        mma8(sums + 4 * j, x[0][k].y, x[1][k].y, weights[k][j].y);
+      }
+    UNROLL for (int row = 0; row < 2; ++row)
+      UNROLL for (int r = 0; r < CHANNELS / 16; ++r) {
+        const float* s = sums + 8 * r + 2 * row;
+        const float2 low = unpack(bias[r].x), high = unpack(bias[r].y);
+        x[row][r] = {pack(s[0] + low.x, s[1] + low.y), pack(s[4] + high.x, s[5] + high.y)};
+      }
+  }
+};
+
 // Adds a block's tables, (rows, 2, width), to moments of `channels`. In a fixed order, so that runs repeat.
 __device__ void add_moments(double* moments, int channels, const float* tables, int rows, int width) {
   __syncthreads();

@@ -5,9 +5,6 @@
 
 constexpr int THREADS = 256, WARPS = THREADS / 32;
 
-// The channel that is column `column` of the product's j-th block of eight.
-__device__ int channel_of(int j, int column) { return j / 2 * 16 + column / 2 * 4 + j % 2 * 2 + column % 2; }
-
 struct Stem {
   const unsigned short *bordered, *weights;  // (X + 2, Y + 2, Z + 2) and (C, 27)
   uint2* output;
@@ -58,29 +55,16 @@ struct Head {
 
 extern "C" __global__ __launch_bounds__(THREADS) void head(const Head a) {
   const int lane = threadIdx.x % 32, quarter = lane % 4;
-  uint2 weights[C / 16][C / 8], bias[C / 16];
-  UNROLL for (int k = 0; k < C / 16; ++k) {
-    bias[k] = a.bias[4 * k + quarter];
-    UNROLL for (int j = 0; j < C / 8; ++j) weights[k][j] = a.weights[channel_of(j, lane / 4) * (C / 4) + 4 * k + quarter];
-  }
+  const Mixer<C> mixer(a.weights, a.bias);
   for (int first = ((a.voxels - 1) / 16 - (blockIdx.x * WARPS + threadIdx.x / 32)) * 16; first >= 0; first -= gridDim.x * WARPS * 16) {
     const int voxel = first + lane / 4;
     uint2 x[2][C / 16] = {};
     UNROLL for (int row = 0; row < 2; ++row)
       UNROLL for (int k = 0; k < C / 16; ++k)
         if (voxel + 8 * row < a.voxels) x[row][k] = a.values[(voxel + 8 * row) * (C / 4) + 4 * k + quarter];
-    float sums[C / 2] = {};
-    UNROLL for (int k = 0; k < C / 16; ++k)
-      UNROLL for (int j = 0; j < C / 8; ++j) {
-        mma8(sums + 4 * j, x[0][k].x, x[1][k].x, weights[k][j].x);
-        mma8(sums + 4 * j, x[0][k].y, x[1][k].y, weights[k][j].y);
-      }
+    mixer.apply(x);
     UNROLL for (int row = 0; row < 2; ++row)
-      UNROLL for (int r = 0; r < C / 16; ++r) {
-        const float* s = sums + 8 * r + 2 * row;
-        const float2 low = unpack(bias[r].x), high = unpack(bias[r].y);
-        if (voxel + 8 * row < a.voxels)
-          a.values[(voxel + 8 * row) * (C / 4) + 4 * r + quarter] = {pack(s[0] + low.x, s[1] + low.y), pack(s[4] + high.x, s[5] + high.y)};
-      }
+      UNROLL for (int k = 0; k < C / 16; ++k)
+        if (voxel + 8 * row < a.voxels) a.values[(voxel + 8 * row) * (C / 4) + 4 * k + quarter] = x[row][k];
   }
 }

@@ -1,5 +1,6 @@
 // Instance norm, leaky ReLU, a 3x3x3 convolution, a residual sum and the next norm's statistics in one pass, on sm_90a.
 // The compiler is given C, the input's channels, and G, the outputs of one block.
+// With HEAD, a 1x1x1 convolution follows in place of the statistics.
 //
 // With few channels, a convolution as a matrix product is bound by fetching each voxel 27 times. Here a block keeps its
 // weights in shared memory and marches along X over a tile of 8 x 16 voxels, so it fetches each plane once:
@@ -27,6 +28,7 @@ struct Arguments {
   const Run* skip;              // may be null, or the same as output
   Run* output;
   double* moments;              // may be null
+  const uint2 *head_weights, *head_bias;
   int X, Y, Z, planes;          // each block takes `planes` of X
 };
 
@@ -49,11 +51,9 @@ struct Block {
 __device__ __forceinline__ void load(const Arguments& a, const Block& b) {
   const int chunk = threadIdx.x % CHUNKS, voxel = threadIdx.x / CHUNKS;
   float2 lines[8];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) lines[i] = a.norm.line(8 * chunk + i, C, a.X * a.Y * a.Z);
+  UNROLL for (int i = 0; i < 8; ++i) lines[i] = a.norm.line(8 * chunk + i, C, a.X * a.Y * a.Z);
   int offsets[LOADS];  // negative outside the tensor
-#pragma unroll
-  for (int i = 0; i < LOADS; ++i) {
+  UNROLL for (int i = 0; i < LOADS; ++i) {
     const int y = b.y - 1 + (voxel + i * AT_ONCE) / PITCH, z = b.z - 1 + (voxel + i * AT_ONCE) % PITCH;
     offsets[i] = y >= 0 && y < a.Y && z >= 0 && z < a.Z ? (y * a.Z + z) * CHUNKS + chunk : -1;
   }
@@ -63,11 +63,9 @@ __device__ __forceinline__ void load(const Arguments& a, const Block& b) {
     const bool real = x >= 0 && x < a.X;
     const uint4* plane = a.input + (real ? x : 0) * a.Y * a.Z * CHUNKS;
     uint4 cells[LOADS];
-#pragma unroll
-    for (int i = 0; i < LOADS; ++i) cells[i] = __ldg(plane + max(offsets[i], 0));
+    UNROLL for (int i = 0; i < LOADS; ++i) cells[i] = __ldg(plane + max(offsets[i], 0));
     if (lap) await(b.emptied + stage, (lap - 1) & 1);
-#pragma unroll
-    for (int i = 0; i < LOADS; ++i) {
+    UNROLL for (int i = 0; i < LOADS; ++i) {
       const uint4 made = Eight::of(cells[i]).normalised(a.norm, lines).cell();
       b.stages[stage * STAGE_CELLS + chunk * CHUNK_CELLS + voxel + i * AT_ONCE] =
           real && offsets[i] >= 0 ? made : uint4{0, 0, 0, 0};
@@ -84,6 +82,10 @@ __device__ __forceinline__ void convolve(const Arguments& a, const Block& b, int
   float sums[3 * SLOT] = {}, total[G / 4] = {}, square[G / 4] = {};
   // ptxas turns plain moves of the sums into renamings, and then runs the products one at a time. It cannot see this 0.
   const float zero = a.norm.eps * 0;
+#if HEAD
+  static_assert(G == C && RUN == 2, "a warp must hold all the channels of its voxels");
+  const Mixer<C> mixer(a.head_weights, a.head_bias);
+#endif
   if (side) asm volatile("bar.arrive 1, 256;");
 
   for (int x = b.first; x <= b.last; ++x) {
@@ -91,10 +93,8 @@ __device__ __forceinline__ void convolve(const Arguments& a, const Block& b, int
     const int place = (((x - 1) * a.Y + y) * a.Z + z) * VOXEL_RUNS + b.channel / 2 / RUN + quarter;
     const auto writes = [&](int row) { return x - 1 > b.first && y + row < a.Y && z < a.Z; };
     Run skips[2][RUNS] = {};
-#pragma unroll
-    for (int row = 0; row < 2; ++row)
-#pragma unroll
-      for (int r = 0; r < RUNS; ++r)
+    UNROLL for (int row = 0; row < 2; ++row)
+      UNROLL for (int r = 0; r < RUNS; ++r)
         if (a.skip && writes(row)) skips[row][r] = a.skip[place + row * a.Z * VOXEL_RUNS + 4 * r];
 
     const auto voxels = describe(b.stages + stage * STAGE_CELLS + 8 * side, CHUNK_CELLS, PITCH);
@@ -104,10 +104,8 @@ __device__ __forceinline__ void convolve(const Arguments& a, const Block& b, int
     asm volatile("bar.sync %0, 256;" ::"r"(1 + side));
     pin(sums);
     begin_products();
-#pragma unroll
-    for (int tap = 0; tap < 9; ++tap)
-#pragma unroll
-      for (int k = 0; k < CHUNKS; k += 2)
+    UNROLL for (int tap = 0; tap < 9; ++tap)
+      UNROLL for (int k = 0; k < CHUNKS; k += 2)
         wgmma(sums, voxels + k * CHUNK_CELLS + tap / 3 * PITCH + tap % 3, weights + (tap * CHUNKS + k) * 3 * G);
     commit_products();
     if (!side || x < b.last) asm volatile("bar.arrive %0, 256;" ::"r"(2 - side));
@@ -116,30 +114,30 @@ __device__ __forceinline__ void convolve(const Arguments& a, const Block& b, int
     if (!lane) arrive(b.emptied + stage);
 
     // The last slot now holds all of plane x - 1.
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      if (!writes(row)) continue;
-#pragma unroll
-      for (int r = 0; r < RUNS; ++r) {
-        Run run;
-#pragma unroll
-        for (int p = 0; p < RUN; ++p) {
-          const int j = r * RUN + p, i = 2 * SLOT + 4 * j + 2 * row;
-          const float2 skip = unpack(skips[row][r].pair[p]);
-          const float2 v = unpack(run.pair[p] = pack(sums[i] + skip.x, sums[i + 1] + skip.y));
-          total[2 * j] += v.x, square[2 * j] += v.x * v.x;
-          total[2 * j + 1] += v.y, square[2 * j + 1] += v.y * v.y;
-        }
-        a.output[place + row * a.Z * VOXEL_RUNS + 4 * r] = run;
+    Run runs[2][RUNS];
+    UNROLL for (int row = 0; row < 2; ++row)
+      UNROLL for (int j = 0; j < RUNS * RUN; ++j) {
+        const int i = 2 * SLOT + 4 * j + 2 * row;
+        const float2 skip = unpack(skips[row][j / RUN].pair[j % RUN]);
+        runs[row][j / RUN].pair[j % RUN] = pack(sums[i] + skip.x, sums[i + 1] + skip.y);
       }
+#if HEAD
+    mixer.apply(reinterpret_cast<uint2(&)[2][RUNS]>(runs));
+#endif
+    UNROLL for (int row = 0; row < 2; ++row) {
+      if (!writes(row)) continue;
+      UNROLL for (int j = 0; j < RUNS * RUN; ++j) {
+        const float2 v = unpack(runs[row][j / RUN].pair[j % RUN]);
+        total[2 * j] += v.x, square[2 * j] += v.x * v.x;
+        total[2 * j + 1] += v.y, square[2 * j + 1] += v.y * v.y;
+      }
+      UNROLL for (int r = 0; r < RUNS; ++r) a.output[place + row * a.Z * VOXEL_RUNS + 4 * r] = runs[row][r];
     }
-#pragma unroll
-    for (int i = 3 * SLOT - 1; i >= 0; --i) sums[i] = i >= SLOT ? sums[i - SLOT] + zero : zero;
+    UNROLL for (int i = 3 * SLOT - 1; i >= 0; --i) sums[i] = i >= SLOT ? sums[i - SLOT] + zero : zero;
   }
 
-  if (!a.moments) return;
-#pragma unroll
-  for (int i = 0; i < G / 4; ++i) {
+  if (HEAD || !a.moments) return;
+  UNROLL for (int i = 0; i < G / 4; ++i) {
     for (int step = 4; step < 32; step *= 2)
       total[i] += __shfl_xor_sync(~0u, total[i], step), square[i] += __shfl_xor_sync(~0u, square[i], step);
     const int c = b.channel + (i / (2 * RUN) * 4 + quarter) * 2 * RUN + i % (2 * RUN);

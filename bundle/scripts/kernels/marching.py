@@ -14,15 +14,17 @@ GROUPS = {48: 48, 96: 24}
 TILE, THREADS, SHARED_BYTES = (8, 16), 384, 224 * 1024
 
 
-def program(channels: int) -> Program:
-    constants = (("C", channels), ("G", GROUPS[channels]), ("SHARED_BYTES", SHARED_BYTES))
+def program(channels: int, head: bool = False) -> Program:
+    constants = (("C", channels), ("G", GROUPS[channels]), ("HEAD", int(head)), ("SHARED_BYTES", SHARED_BYTES))
     return Program("marching", constants, SHARED_BYTES, hopper=True)
 
 
 class Marching:
-    def __init__(self, weight: Tensor) -> None:
-        channels = len(weight)
-        self._kernel = launch.load(program(channels), "convolve", weight.device)
+    """At 48 channels, `head` may be the weight and bias of a 1x1x1 convolution that follows, in place of moments."""
+
+    def __init__(self, weight: Tensor, *head: Tensor) -> None:
+        channels, self._head = len(weight), head or (None, None)
+        self._kernel = launch.load(program(channels, bool(head)), "convolve", weight.device)
         self._groups, run = channels // GROUPS[channels], 1 if GROUPS[channels] % 16 else 2
         # The kernel's order: group, Y tap, Z tap, cell of inputs, X tap, column, input. The tensor cores give a thread
         # two adjacent columns of every eight, so columns are shuffled for it to store four.
@@ -36,6 +38,6 @@ class Marching:
         cuts = min(range(1, 9), key=lambda n: math.ceil(self._groups * tiles * n / processors) * (planes / n + 4))
         stretch = math.ceil(planes / cuts)
         grid, out = (self._groups, tiles, math.ceil(planes / stretch)), torch.empty_like(x) if skip is None else skip
-        tensors = (x, self._weights, skip, out, moments)
+        tensors = (x, self._weights, skip, out, moments, *self._head)
         self._kernel(grid, THREADS, SHARED_BYTES, *norm.fields, *tensors, planes, rows, columns, stretch)
         return out

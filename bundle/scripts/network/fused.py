@@ -1,6 +1,6 @@
 """The feature network as a run of fused operations, channels last in FP16 throughout."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,14 +20,16 @@ def _moments(buffers: Buffers, channels: int) -> Tensor:
 
 
 class _Blocks:
-    """A run of `Block`s, which works in place."""
+    """A run of `Block`s, which works in place, and then the `head` if there is one."""
 
-    def __init__(self, blocks: Any, size: Size, operations: Operations) -> None:
+    def __init__(self, blocks: Any, size: Size, operations: Operations, head: Sequence[Tensor] = ()) -> None:
         def norm(module: Any) -> Norm:
             return Norm(None, *(p.detach().to(operations.device) for p in module.parameters()), slope=0.0)
 
         pairs = [pair for block in blocks for pair in ((block.norm1, block.conv1), (block.norm2, block.conv2))]
-        self._units = [(norm(before), operations.convolution("same", conv.weight, size)) for before, conv in pairs]
+        convolutions = [operations.convolution("same", conv.weight, size) for _, conv in pairs[: -1 if head else None]]
+        convolutions += [operations.headed(pairs[-1][1].weight, head, size)] if head else []
+        self._units = [(norm(before), convolve) for (before, _), convolve in zip(pairs, convolutions, strict=True)]
 
     def __call__(self, x: Tensor, moments: Tensor | None, buffers: Buffers) -> Tensor:
         for index in range(0, len(self._units), 2):
@@ -40,7 +42,7 @@ class _Blocks:
 
 
 class _Level:
-    def __init__(self, level: Level, size: Size, operations: Operations, engines: Engines) -> None:
+    def __init__(self, level: Level, size: Size, operations: Operations, engines: Engines, *head: Tensor) -> None:
         self._encode, self._bottom = _Blocks(level.encode, size, operations), level.bottom
         if not self._bottom:
             coarse = size_after("down", size)
@@ -49,7 +51,7 @@ class _Level:
                 engines[level.inner] if level.inner in engines else _Level(level.inner, coarse, operations, engines)
             )
             self._up = operations.convolution("up", level.up.weight, coarse)
-            self._decode = _Blocks(level.decode, size, operations)
+            self._decode = _Blocks(level.decode, size, operations, head)
 
     def __call__(self, x: Tensor, moments: Tensor, buffers: Buffers) -> Tensor:
         x = self._encode(x, moments, buffers)
@@ -70,8 +72,8 @@ class FusedNet:
 
     def __init__(self, net: FeatureNet, size: Size, operations: Operations, engines: Engines) -> None:
         self._channels, self._ends, self._sums = net.channels, operations.ends, operations.sums
-        self._stem, *self._head = map(operations.placed, (net.stem.weight, net.head_weight, net.head_bias))
-        self._top = _Level(net.top, size, operations, engines)
+        self._stem = operations.placed(net.stem.weight)
+        self._top = _Level(net.top, size, operations, engines, net.head_weight, net.head_bias)
         blocks: Any = net.refine
         self._refine = [[operations.convolution("same", c.weight, size) for c in (b.conv1, b.conv2)] for b in blocks]
         norms = [module for module in net.modules() if isinstance(module, InstanceNorm)]
@@ -80,7 +82,7 @@ class FusedNet:
     def __call__(self, window: Tensor) -> Features:
         buffers = iter(window.new_zeros(self._buffers_shape, dtype=torch.float64))
         x = self._ends.stem(window, self._stem, moments := _moments(buffers, self._channels))
-        x = self._ends.head(self._top(x, moments, buffers), *self._head)
+        x = self._top(x, moments, buffers)
         for block in self._refine:
             between, after = (Norm(_moments(buffers, self._channels), slope=LEAK) for _ in block)
             y = block[1](block[0](x, IDENTITY, None, between.moments), between, None, after.moments)

@@ -44,6 +44,11 @@ class Operations:
         """For inputs of `size`."""
         return plain.Library(kind, self.placed(weight), self.sums)
 
+    def headed(self, weight: Tensor, head: Sequence[Tensor], size: Size) -> Convolution:
+        """A convolution of stride 1 and then the head, a weight and a bias. It gives no moments."""
+        convolve, ends, placed = self.convolution("same", weight, size), self.ends, list(map(self.placed, head))
+        return lambda x, norm, skip, moments: ends.head(convolve(x, norm, skip, None), *placed)
+
     def placed(self, weight: Tensor) -> Tensor:
         return weight.detach().to(self.device).to(self.dtype).contiguous()
 
@@ -123,15 +128,33 @@ class Planned(Operations):
             # That timing takes up to a second, and seldom gains enough to pass a kernel that is well ahead.
             return "timed" not in way or min(times.values(), default=0) >= 0.7 * times.get("cuDNN", 0)
 
-        part = f"Convolution {kind}, {inputs} to {outputs} channels on {'x'.join(map(str, size))}"
+        part = f"Convolution {kind}, {inputs} to {outputs} channels on {_text(size)}"
         return self._settle(part, ways, lambda make: make(self.placed(weight)), trial, worth_trying)
+
+    def headed(self, weight: Tensor, head: Sequence[Tensor], size: Size) -> Convolution:
+        channels = len(weight)
+        ways: dict[str, Callable[..., Convolution]] = {"two passes": partial(super().headed, size=size)}
+        if self._ours and self._hopper and marching.GROUPS.get(channels) == channels:
+            ways["our marching kernel"] = lambda first, rest: marching.Marching(*map(self.placed, (first, *rest)))
+
+        def trial(make: Callable[[Tensor, Sequence[Tensor]], Convolution]) -> Run:
+            (x, skip), tensors = (
+                self._random(2, *size, channels),
+                [self._random(*t.shape) / 32 for t in (weight, *head)],
+            )
+            convolve = make(tensors[0], tensors[1:])
+            return lambda: [convolve(x, IDENTITY, skip, None)]
+
+        return self._settle(
+            f"Last convolution with the head on {_text(size)}", ways, lambda make: make(weight, head), trial
+        )
 
     def _pass(self, name: str, twin: type[T], ours: Callable[[torch.device], T] | None, trial: Callable[[T], Run]) -> T:
         ways: dict[str, Callable[[], T]] = {"PyTorch": twin}
         if self._ours and ours:
             ways["our kernels"] = partial(ours, self.device)
-        part = f"{name} on {'x'.join(map(str, self._shape))}"
-        return self._settle(part, ways, lambda make: make(), lambda make: trial(make()), lambda way, times: True)
+        part = f"{name} on {_text(self._shape)}"
+        return self._settle(part, ways, lambda make: make(), lambda make: trial(make()))
 
     def _settle(
         self,
@@ -139,7 +162,7 @@ class Planned(Operations):
         ways: Mapping[str, Any],
         use: Callable[[Any], T],
         trial: Callable[[Any], Run],
-        worth_trying: Callable[[str, Times], bool],
+        worth_trying: Callable[[str, Times], bool] = lambda way, times: True,
     ) -> T:
         """The first way is the twin, which the others must agree with."""
         expected: list[Tensor] = []
@@ -182,8 +205,13 @@ def programs(channels: int, hopper: bool) -> list[nvrtc.Program]:
     kinds: tuple[Kind, ...] = ("same", "down", "up")
     tiles = {tile for kind in kinds for n in (1, 2) for tile in tiles_for(kind, channels, n * channels, hopper)}
     own = [marching.program(n * channels) for n in (1, 2) if hopper and n * channels in marching.GROUPS]
+    own += [marching.program(channels, head=True)] if hopper and marching.GROUPS.get(channels) == channels else []
     ends = [passes.ends_program(channels)] if channels % 16 == 0 else []
     return [*(tile.program for tile in tiles), *own, *ends, passes.NORM, passes.ring_program(channels)]
+
+
+def _text(size: Size) -> str:
+    return "x".join(map(str, size))
 
 
 def _distance(result: Tensor, expected: Tensor) -> float:

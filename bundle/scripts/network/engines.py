@@ -34,7 +34,7 @@ def with_engine(net: FeatureNet, wrapped: nn.ModuleDict, settings: ModelSettings
     def engine(module: nn.Module, rewrites: frozenset[str]) -> nn.Module:
         wrapped["engine"] = ChannelsLast(for_export(module, rewrites))
         precision = "fp16" if settings.amp else "tf32"
-        trt_wrap(wrapped, ["engine"], cache_dir=settings.engine_cache, precision=precision, fallback=False)
+        trt_wrap(wrapped, ["engine"], cache_dir=settings.engine_cache, precision=precision, fallback=False, refit=False)
         return wrapped["engine"]
 
     def make(way: str) -> Stage:

@@ -2,19 +2,18 @@
 
 import ctypes
 import struct
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from .nvrtc import KernelError, Program, binary
+from .driver import call, primary_context
+from .nvrtc import Program, binary
 
 Argument = Tensor | int | float | None
-_OUT_OF_MEMORY, _MAX_DYNAMIC_SHARED_BYTES = 2, 8
+_MAX_DYNAMIC_SHARED_BYTES = 8
 
 
 class Kernel:
@@ -25,15 +24,15 @@ class Kernel:
         code, module = binary(program, capability(device)), ctypes.c_void_p()
         self._function = ctypes.c_void_p()
         with _context_of(device):
-            _call("cuModuleLoadData", ctypes.byref(module), code)
-            _call("cuModuleGetFunction", ctypes.byref(self._function), module, name.encode())
-            _call("cuFuncSetAttribute", self._function, _MAX_DYNAMIC_SHARED_BYTES, program.shared_bytes)
+            call("cuModuleLoadData", ctypes.byref(module), code)
+            call("cuModuleGetFunction", ctypes.byref(self._function), module, name.encode())
+            call("cuFuncSetAttribute", self._function, _MAX_DYNAMIC_SHARED_BYTES, program.shared_bytes)
 
     def __call__(self, grid: Sequence[int], threads: int, shared_bytes: int, *arguments: Argument) -> None:
         stream = ctypes.c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
         table, blocks = (ctypes.c_char_p * 1)(packed(arguments)), (*grid, 1, 1)[:3]
         with _context_of(self._device):
-            _call("cuLaunchKernel", self._function, *blocks, threads, 1, 1, shared_bytes, stream, table, None)
+            call("cuLaunchKernel", self._function, *blocks, threads, 1, 1, shared_bytes, stream, table, None)
 
 
 @cache
@@ -59,28 +58,8 @@ def packed(arguments: Sequence[Argument]) -> bytes:
 @contextmanager
 def _context_of(device: torch.device) -> Iterator[None]:
     """A thread that has only used PyTorch's cached memory may have no context yet."""
-    _call("cuCtxPushCurrent_v2", _primary_context(device.index))
+    call("cuCtxPushCurrent_v2", primary_context(device.index))
     try:
         yield
     finally:
-        _driver().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
-
-
-@cache
-def _primary_context(index: int) -> ctypes.c_void_p:
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    _call("cuDeviceGet", ctypes.byref(device), index)
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
-    return context
-
-
-@cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-
-
-def _call(function: str, *arguments: Any) -> None:
-    if status := getattr(_driver(), function)(*arguments):
-        _driver().cuGetErrorString(status, ctypes.byref(cause := ctypes.c_char_p()))
-        kind = torch.OutOfMemoryError if status == _OUT_OF_MEMORY else KernelError
-        raise kind(f"CUDA error in {function}: {(cause.value or b'unknown').decode()}")
+        call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))

@@ -20,7 +20,7 @@ Capability = tuple[int, int]
 
 
 class KernelError(RuntimeError):
-    """One of our kernels does not compile, load or start. Its twin can do the job."""
+    """One of our kernels does not compile, or gives a wrong result. Its twin can do the job."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def compile_ahead(programs: Iterable[Program], capability: Capability) -> None:
 def compile_for(program: Program, capability: Capability) -> bytes:
     nvrtc, handle = _library(), ctypes.c_void_p()
     architecture = f"sm_{capability[0]}{capability[1]}{'a' * program.hopper}"
-    options = (ctypes.c_char_p * 2)(f"-arch={architecture}".encode(), b"-std=c++17")
+    options = (ctypes.c_char_p * 3)(f"-arch={architecture}".encode(), b"-std=c++17", b"-default-device")
 
     def fetch(what: str) -> bytes:
         size = ctypes.c_size_t()

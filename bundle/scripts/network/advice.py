@@ -2,8 +2,7 @@
 
 import torch
 
-from trt_wrapper import EngineError
-from trt_wrapper.backends import BACKENDS
+from trt_wrapper import tensorrt_installation
 
 from ..config.settings import ModelSettings
 from ..kernels import launch, nvrtc, passes
@@ -24,7 +23,7 @@ def describe(settings: ModelSettings) -> list[str]:
     return [
         f"Device: {gpu.name}, compute capability {gpu.major}.{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB.",
         f"Kernels: {_kernels(settings, launch.capability(device))}",
-        f"TensorRT: {_tensorrt(settings)}",
+        f"TensorRT: {_tensorrt(settings, device)}",
         *_plan(Plan.of(device)),
     ]
 
@@ -41,12 +40,11 @@ def _kernels(settings: ModelSettings, capability: nvrtc.Capability) -> str:
     return "norms, sums and the blend" + (", and convolutions." if capability >= (8, 0) else "; cuDNN convolves.")
 
 
-def _tensorrt(settings: ModelSettings) -> str:
-    try:
-        library = BACKENDS["tensorrt"].library()
-    except EngineError as error:
-        return f"{error} Without it, PyTorch and our kernels do the job."
-    return f"{library}." if settings.trt else f"{library}, but `trt` is false."
+def _tensorrt(settings: ModelSettings, device: torch.device) -> str:
+    found = tensorrt_installation(device)
+    if found.problem:
+        return f"{found.problem} Without it, PyTorch and our kernels do the job."
+    return f"{found.library}." if settings.trt else f"{found.library}, but `trt` is false."
 
 
 def _plan(plan: Plan) -> list[str]:

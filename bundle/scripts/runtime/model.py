@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import sys
 import threading
 import time
 from concurrent.futures import Future
@@ -13,6 +14,7 @@ from ..common import identity
 from ..common.background import in_background
 from ..common.errors import InputError, ResourceError
 from ..config.settings import Settings
+from ..kernels import driver
 from ..network.download import check_weights, download
 from .reading import check_image, read_scan
 from .scan import OpenScan
@@ -123,12 +125,12 @@ class Model:
 
     def _load(self) -> "Segmenter":
         stamp, _ = self._hash()
-        import torch
-
-        settings = replace(self.settings.model, device=choose_device(self.settings.model.device, self._rank))
-        if settings.device.startswith("cuda:") and torch.cuda.is_available():
-            # The driver creates its context while the rest loads. If it cannot, the segmenter will say why.
-            in_background(lambda: torch.empty(1, device=settings.device))
+        name = self.settings.model.device
+        if name != "cpu" and "torch" not in sys.modules:
+            # The driver makes its context while torch loads. If it cannot, the segmenter will say why.
+            rank = os.environ.get("LOCAL_RANK", 0) if self._rank is None else self._rank
+            in_background(lambda: driver.wake(int(name.partition(":")[2] or rank)))
+        settings = replace(self.settings.model, device=choose_device(name, self._rank))
 
         from ..network.weights import load_network
         from ..segment.segmenter import Segmenter

@@ -106,9 +106,8 @@ def corrected(base: NDArray[Any], changes: Patch, clicks: Clicks) -> LabelMap:
 
 def clicked_pieces(mask: Patch, points: list[Point]) -> Patch:
     voxels = (Point(point.voxel(mask.shape), point.label).within(mask.box) for point in points)
-    pieces = Pieces(mask.values)
-    chosen = (pieces.at(voxel.place) for voxel in voxels if voxel and voxel.label in POSITIVE)
-    return replace(mask, values=pieces.mask(chosen))
+    places = [voxel.place for voxel in voxels if voxel and voxel.label in POSITIVE]
+    return replace(mask, values=Pieces(mask.values).at(places))
 
 
 def _changes(was: Tensor, window: Window) -> tuple[Tensor, Tensor]:
@@ -117,8 +116,7 @@ def _changes(was: Tensor, window: Window) -> tuple[Tensor, Tensor]:
     def clicked(region: Tensor, positive: bool) -> Tensor:
         if not (places := [point.place for point in window.points if (point.label in POSITIVE) == positive]):
             return torch.zeros_like(was)
-        pieces = Pieces(region)
-        return pieces.mask(pieces.at(place, MARGIN) for place in places)
+        return Pieces(region).at(places, MARGIN)
 
     now = window.logits > 0
     clicked_inside = torch.stack([was[point.voxel(was.shape)] for point in window.points]).any()

@@ -1,11 +1,14 @@
 """The 26-connected pieces of a mask, on the mask's own device."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+_JUMPS_AT_ONCE = 4
 
 
 class Pieces:
@@ -23,26 +26,20 @@ class Pieces:
         self._starts, self._stops = changes[0::2].contiguous(), changes[1::2]
         self._names = self._join()
 
-    def at(self, point: Sequence[float], margin: int = 0) -> int | None:
-        """The last piece within `margin` voxels of a point, trying the smallest margin first."""
-        if not len(self._starts):
-            return None
-        sizes = [size - 2 for size in self._shape]
-        centre = [min(round(value), size - 1) for value, size in zip(point, sizes, strict=True)]
-        for reach in range(margin + 1):
-            spans = [range(max(c - reach, 0), min(c + reach + 1, size)) for c, size in zip(centre, sizes, strict=True)]
-            voxels = torch.tensor(list(itertools.product(*spans)))
-            places = ((voxels + 1) @ torch.tensor(self._strides)).to(self._starts.device)
-            runs, found = self._runs(places, slack=0)
-            if (name := int(torch.where(found, self._names[runs], -1).max())) >= 0:
-                return name
-        return None
-
-    def mask(self, names: Iterable[int | None]) -> Tensor:
-        wanted = self._names.new_tensor([name for name in names if name is not None])
-        chosen = torch.isin(self._names, wanted).to(torch.int8)
-        steps = chosen.new_zeros(self._shape.numel())
-        steps[self._starts], steps[self._stops] = chosen, -chosen
+    def at(self, points: Sequence[Sequence[float]], margin: int = 0) -> Tensor:
+        """The mask of one piece for each point: the last of those nearest to it, if any lies within `margin` voxels."""
+        count, sizes = len(self._starts), np.array(self._shape) - 2
+        steps = self._starts.new_zeros(self._shape.numel(), dtype=torch.int8)
+        if count and points:
+            offsets = np.array(list(itertools.product(range(-margin, margin + 1), repeat=3)))
+            centres = np.minimum(np.rint(points).astype(np.int64), sizes - 1)
+            places = ((centres[:, None] + offsets).clip(0, sizes - 1) + 1) @ self._strides
+            nearness = np.broadcast_to(count * (margin - np.abs(offsets).max(1)), places.shape)
+            table = torch.from_numpy(np.stack([places, nearness])).to(steps.device)
+            runs, found = self._runs(table[0], slack=0)
+            best = torch.where(found, table[1] + self._names[runs], -1).amax(1)
+            chosen = (self._names[:, None] == torch.where(best < 0, -1, best % count)).any(1).to(torch.int8)
+            steps[self._starts], steps[self._stops] = chosen, -chosen
         return steps.cumsum(0, dtype=torch.int8).view(self._shape)[1:-1, 1:-1, 1:-1].bool()
 
     def _runs(self, places: Tensor, slack: int) -> tuple[Tensor, Tensor]:
@@ -55,12 +52,17 @@ class Pieces:
         # Of two runs that touch, the one that starts first reaches the other's start, or the voxel before it.
         lines = [i * self._strides[0] + j * self._strides[1] for i in (-1, 0, 1) for j in (-1, 0, 1) if i or j]
         runs, touch = self._runs(self._starts[:, None] + self._starts.new_tensor(lines), slack=1)
-        first, second = names[:, None].expand_as(runs)[touch], runs[touch]
+        # Each pick by a mask, and each comparison, waits for the device. So there are few of them.
+        first, line = touch.nonzero(as_tuple=True)
+        second = runs[first, line]
         while len(first):
             names.scatter_reduce_(0, torch.maximum(first, second), torch.minimum(first, second), "amin")
-            while not torch.equal(roots := names[names], names):
-                names = roots
+            while True:
+                for _ in range(_JUMPS_AT_ONCE):
+                    before, names = names, names[names]
+                if torch.equal(before, names):
+                    break
             first, second = names[first], names[second]
-            apart = first != second
+            apart = (first != second).nonzero()[:, 0]
             first, second = first[apart], second[apart]
         return names

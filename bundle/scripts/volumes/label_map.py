@@ -1,5 +1,6 @@
 """Labels on a scan's grid."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,8 @@ from ..common.errors import InputError
 from .read import read_volume
 from .stored import size_text
 from .volume import Volume
+
+_THREAD_VOXELS = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +44,10 @@ class LabelMap:
         else:
             labels = self.under[box].astype(self.values.dtype, order="F")
         inner = (slice(own.start - span.start, own.stop - span.start) for own, span in zip(self.box, box, strict=True))
-        labels[tuple(inner)] = self.values
+        # Most of the time goes on touching new memory, which several threads do faster.
+        parts = min(self.values.size // _THREAD_VOXELS + 1, 8)
+        with ThreadPoolExecutor(parts) as pool:
+            list(pool.map(np.copyto, *(np.array_split(x, parts, axis=2) for x in (labels[tuple(inner)], self.values))))
         return labels
 
     def is_empty(self) -> bool:

@@ -164,7 +164,7 @@ def test_the_shell_gets_completions(study, monkeypatch, typed, offered):
     assert study.out.split() == offered
 
 
-def test_help_dry_runs_export_and_refusals_do_not_load_torch(study):
+def test_help_dry_runs_export_and_refusals_load_neither_torch_nor_pydicom(study):
     label_map = study.run("segment ct.nii.gz").strip()
     lines = [
         "--help",
@@ -176,7 +176,7 @@ def test_help_dry_runs_export_and_refusals_do_not_load_torch(study):
     code = (
         "import sys; from vista3d_trt.scripts.cli import run;"
         f"assert not any(run(line.split()) for line in {lines}) and run(['segment', 'absent.nii']);"
-        "sys.exit('torch' in sys.modules)"
+        "sys.exit('torch' in sys.modules or 'pydicom' in sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", code], env=ENVIRONMENT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -130,6 +130,15 @@ def test_a_patient_without_the_series_is_a_failure(study, apart):
     assert "no series 'venous', only: 2 arterial" in study.err
 
 
+def test_one_folder_is_one_scan_if_one_series_is_picked(study):
+    export("in", apart=False)
+    study.run("segment in/P1 --series delayed", status=1)
+    assert "only: 2 arterial; 3 Portal Venous 3mm" in study.err and not Path("prediction").exists()
+    study.run("segment in/P1 --series venous")
+    assert set(files()) == {"P1/P1_seg.nii.gz", "P1/P1_seg.json"}
+    assert "series 2 (CT, " in study.err
+
+
 def test_a_list_names_a_series_for_each_entry_and_another_series_is_another_scan(study):
     export("in", apart=True)
     put("list.csv", b"image,series\nin/P1,arterial\nin/P2,3\n")

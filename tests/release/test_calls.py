@@ -27,7 +27,7 @@ def scans(study):
         ("--notrt --infer#output_path masks - infer_everything scan.nii.gz", "Seconds: ", "masks/scan/scan_seg.json"),
         ('--outputs "[statistics,preview]" infer_everything scan.nii.gz', "Wrote ", "prediction/scan/scan_preview.png"),
         (
-            '- infer --image_file scan.nii.gz --point "[[5,5,5]]" --point_label "[1]" --save_mask true',
+            '- infer --image_file scan.nii.gz --point "[[7,6,8]]" --point_label "[1]" --save_mask true',
             "Label",
             LABEL_MAP,
         ),

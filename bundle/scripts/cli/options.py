@@ -13,6 +13,7 @@ from ..common.errors import InputError
 from ..config.load import load_settings, setting_names
 from ..config.settings import Settings
 from .arguments import setting_key
+from .lean import import_nibabel
 
 
 class UsageError(InputError):
@@ -87,6 +88,7 @@ def overrides(assignments: Sequence[str] | None, **options: object) -> dict[str,
 
 
 def load(config: Sequence[Path] | None, assignments: Sequence[str] | None, **options: object) -> Settings:
+    import_nibabel()
     from ..outputs.writers import check_settings
 
     with usage():

@@ -10,6 +10,7 @@ import typer
 
 from ..anatomy.prompts import class_prompt
 from ..common import logs, values
+from ..common.errors import InputError
 from ..common.logs import log
 from ..common.paths import CONFIGS
 from ..config.settings import OutputSettings
@@ -26,7 +27,7 @@ def segment(
     scans: Annotated[
         list[Path],
         typer.Argument(
-            metavar="SCAN...",
+            metavar="SCAN",
             help="Files, zips, DICOM folders, folders of scans, or lists of them: a JSON datalist, CSV or text.",
             show_default=False,
         ),
@@ -58,14 +59,15 @@ def segment(
     quiet: Quiet = False,
 ) -> Answer:
     """Segment one scan, or a cohort that can be resumed."""
+    config = [*(config or ()), *[CONFIGS / "fast.yaml"] * fast]
+    given = {"output": output, "outputs": outputs, "series": series, "weights": weights, "device": device}
+    settings = options.load(config, assignments, **given)
+
     from ..cohort import run
     from ..cohort.listing import list_paths
     from ..runtime.job import check_job, run_reported
     from ..runtime.model import Model
 
-    config = [*(config or ()), *[CONFIGS / "fast.yaml"] * fast]
-    given = {"output": output, "outputs": outputs, "series": series, "weights": weights, "device": device}
-    settings = options.load(config, assignments, **given)
     with options.usage():
         asked = None if classes is None else options.joined(classes)
         prompt = class_prompt(asked, settings.model.recipe.ctmr, settings.scan.modality)
@@ -79,6 +81,8 @@ def segment(
         lines = (f"{row['outcome']}\t{row['image']}\t{row['reason']}" for row in rows)
         return Answer(lines, summary.document)
     if alone:
+        if error := listing.entries[0].found.error:
+            raise InputError(error)
         check_job(job := run.job_for(listing.entries[0], prompt))
     model.check()
     with logs.to_file(settings.output.log_file):
@@ -117,6 +121,9 @@ def click(
     quiet: Quiet = False,
 ) -> Answer:
     """Segment or correct one structure by points. Writes NAME_click.nii.gz."""
+    given = {"output": output, "outputs": outputs, "series": series, "weights": weights, "device": device}
+    settings = options.load(config, assignments, **given)
+
     import numpy as np
 
     from ..anatomy.clicking import structure_prompt
@@ -124,8 +131,6 @@ def click(
     from ..runtime.model import Model
     from ..runtime.progress import console_bar
 
-    given = {"output": output, "outputs": outputs, "series": series, "weights": weights, "device": device}
-    settings = options.load(config, assignments, **given)
     with options.usage():
         groups = [_points("--inside", inside), _points("--outside", outside)]
         if not inside and not (outside and (base or structure)):
@@ -161,10 +166,11 @@ def export(
     quiet: Quiet = False,
 ) -> Answer:
     """Write statistics, masks and more for a label map. Runs no network."""
+    settings = options.load(config, assignments, output=output, outputs=outputs, series=series)
+
     from ..outputs.given import given_result
     from ..runtime.reading import read_scan
 
-    settings = options.load(config, assignments, output=output, outputs=outputs, series=series)
     if not settings.output.outputs:
         raise UsageError("Say what to write, such as --outputs statistics,masks.")
     path, label_map, written = _destination(scan, settings.output, "export")

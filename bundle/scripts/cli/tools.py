@@ -47,7 +47,7 @@ def demo(
 def build(
     weights: Weights = None, device: Device = None, config: Config = None, assignments: Set = None, quiet: Quiet = False
 ) -> None:
-    """Fetch the weights, and make the plan and engines now, so that no scan waits."""
+    """Make the plan and the engines now, so that no scan waits."""
     from ..runtime.model import Model
 
     model = Model(options.load(config, assignments, weights=weights, device=device))
@@ -58,7 +58,7 @@ def build(
 
 
 def doctor(weights: Weights = None, device: Device = None, config: Config = None, assignments: Set = None) -> Answer:
-    """Say what will run on this machine and why, and what to install for more speed."""
+    """Say what will run here and why, and what to install."""
     from .doctor import examine
 
     return examine(options.load(config, assignments, weights=weights, device=device))

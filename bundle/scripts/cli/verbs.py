@@ -13,6 +13,7 @@ from ..config.settings import Settings
 from ..infer import InferClass
 from ..version import __version__
 from .arguments import Command, parse_command
+from .lean import import_nibabel
 
 log = logging.getLogger("vista3d")
 
@@ -77,6 +78,7 @@ def run(argv: Sequence[str], program: str) -> int:
 
 
 def _carry_out(command: Command) -> None:
+    import_nibabel()
     overrides = dict(command.settings)
     config_file = overrides.pop("config_file", None)
     if command.verb is None:

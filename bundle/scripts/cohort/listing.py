@@ -89,7 +89,8 @@ def _listing(search: Search, root: Path, given: Sequence[Path]) -> Listing:
     if not scans:
         first = sorted(search.passed_over.values(), key=lambda passed: not passed.notable)[:3]
         reasons = "".join(f" {passed.path.name}: {passed.reason}." for passed in first)
-        raise InputError(f"{root} holds no scan to segment.{reasons} Give scans, or a folder that holds them.")
+        where = given[0] if len(given) == 1 else root
+        raise InputError(f"{where} holds no scan to segment.{reasons} Give scans, or a folder that holds them.")
     volumes = Counter(found.path for found in scans)
 
     def entry(found: Found, stem: str) -> Entry:
@@ -115,6 +116,4 @@ def _listing(search: Search, root: Path, given: Sequence[Path]) -> Listing:
                 f"The result of {item.found.path} would replace a scan, {item.label_map}. Set output_postfix."
             )
     passed_over = [passed for key, passed in search.passed_over.items() if key not in search.found]
-    return Listing(
-        root, entries, passed_over, [found.path for found in scans if not found.error] == [*given] and len(scans) == 1
-    )
+    return Listing(root, entries, passed_over, len(scans) == 1 and [*given] == [scans[0].path])

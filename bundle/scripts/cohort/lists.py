@@ -16,6 +16,7 @@ from ..volumes.formats import SCAN_SUFFIXES
 
 LIST_SUFFIXES = (".json", ".csv", ".tsv", ".txt")
 _SECTIONS = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE)
+_JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\{|\[\s*["{])')
 _COLUMNS = ("image", "scan", "path", "file", "filename", "folder")
 
 
@@ -32,7 +33,7 @@ def read_list(source: Path, root: Path, image_key: str) -> list[Listed]:
     suffix = source.suffix.lower()
     try:
         content = source.read_bytes()
-        if suffix not in LIST_SUFFIXES[1:] or content.lstrip().startswith((b"{", b'["', b"[{", b"[\n")):
+        if suffix not in LIST_SUFFIXES[1:] or _JSON_START.match(content):
             return _from_json(parse_json(content), root, image_key)
         text = content.decode("utf-8-sig")
         entries = _from_lines(text, root) if suffix == ".txt" else _from_table(text, root, image_key)

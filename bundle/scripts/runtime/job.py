@@ -68,8 +68,7 @@ def run_job(model: Model, job: Job, cancel: Event | None = None, kept: Kept | No
             raise
         seconds = dict(state.scan.seconds)
         _warn(job, state.scan.volume.warnings)
-    if job.label_map is not None:
-        check_outputs(output.outputs, state.scan.volume)
+    of_outputs = [] if job.label_map is None else check_outputs(output.outputs, state.scan.volume)
 
     with console_bar() as progress:
         result = state.scan.answer(job.prompt, progress, cancel, history=state.history, transient=kept is None)
@@ -81,7 +80,8 @@ def run_job(model: Model, job: Job, cancel: Event | None = None, kept: Kept | No
         for path in sorted({file if file.parent == job.label_map.parent else file.parent for file in others}):
             log.info("Wrote %s", path)
     end = time.perf_counter()
-    return replace(result, seconds={**result.seconds, "write": end - segmented, "total": end - began})
+    seconds = {**result.seconds, "write": end - segmented, "total": end - began}
+    return replace(result, seconds=seconds, warnings=(*result.warnings, *of_outputs))
 
 
 def run_reported(model: Model, job: Job, kept: Kept | None = None) -> Result:

@@ -65,7 +65,6 @@ auto exchange(const Posted& own) {
   return [=](int lane) -> const Posted& { return threads[first + lane].posted[turn]; };
 }
 
-void __syncwarp() { exchange({}); }
 float __shfl_xor_sync(unsigned, float value, int step) { return exchange({nullptr, value})(threadIdx.x % 32 ^ step).value; }
 float rsqrtf(float x) { return 1 / std::sqrt(x); }
 void atomicAdd(double* total, double term) { *total += term; }
@@ -73,7 +72,7 @@ void prefetch(const void*) {}
 float2 unpack(unsigned pair) { _Float16 h[2]; std::memcpy(h, &pair, 4); return {float(h[0]), float(h[1])}; }
 unsigned pack(float low, float high) { const _Float16 h[2] = {_Float16(low), _Float16(high)}; unsigned pair; std::memcpy(&pair, h, 4); return pair; }
 
-void mma16(float* sums, const uint4& a, unsigned b0, unsigned b1) {
+void mma(float* sums, const uint4& a, unsigned b0, unsigned b1) {
   const float2 p = unpack(a.x), q = unpack(a.y), r = unpack(a.z), s = unpack(a.w), t = unpack(b0), u = unpack(b1);
   const auto of = exchange({nullptr, 0, {{p.x, p.y, r.x, r.y}, {q.x, q.y, s.x, s.y}}, {t.x, t.y, u.x, u.y}});
   const int lane = threadIdx.x % 32;
@@ -83,7 +82,6 @@ void mma16(float* sums, const uint4& a, unsigned b0, unsigned b1) {
       for (int k = 0; k < 4; ++k) sums[i] += row[k] * column[k];
     }
 }
-void mma8(float* sums, unsigned a0, unsigned a1, unsigned b) { mma16(sums, {a0, a1, 0, 0}, b, 0); }
 
 uint4 load_matrices(const uint4* row) {
   const auto of = exchange({row});

@@ -55,7 +55,9 @@ def check(make, device, kind, size, inputs, outputs, scale):
 def test_the_tiled_convolution(device, tile, size, inputs, groups, scale):
     if device.type == "cuda" and not tile.program.runs_on(torch.cuda.get_device_capability()):
         pytest.skip("this GPU lacks its instructions")
-    check(lambda weight: Tiled(tile, weight), device, tile.kind, size, inputs, groups * tile.columns, scale)
+    check(
+        lambda weight: Tiled(tile, weight), device, tile.kind, size, inputs, groups * tile.columns >> tile.pairs, scale
+    )
 
 
 @needs_hopper

@@ -4,7 +4,7 @@ import struct
 
 import pytest
 from vista3d_trt.scripts.kernels import nvrtc, passes
-from vista3d_trt.scripts.network.operations import programs
+from vista3d_trt.scripts.network.planned import programs
 
 # What one block may have, in KiB, from the table of compute capabilities in the CUDA C++ Programming Guide.
 SHARED_KIB = {(7, 5): 64, (8, 0): 163, (8, 6): 99, (8, 9): 99, (9, 0): 227, (10, 0): 227, (12, 0): 99}

@@ -35,6 +35,13 @@ def test_the_fastest_way_is_measured_once(settle):
     assert settle(a=1.0, b=2.0) == "b"
 
 
+def test_a_way_with_a_handicap_must_lead_by_that_much(tmp_path):
+    def settle(part, **times):
+        return Plan(tmp_path / "plan.json").settle(part, list(times), str, times.get, handicap={"a": 0.5, "b": 0}.get)
+
+    assert [settle("near", a=1.0, b=1.4), settle("far", a=1.0, b=1.6)] == ["b", "a"]
+
+
 def test_a_way_that_fails_costs_a_warning_at_each_start(settle, caplog):
     assert [settle(a=2.0, b=RuntimeError("No compiler")) for _ in range(2)] == ["a", "a"]
     assert caplog.messages == ["Running a in place of b. No compiler. `vista3d build` tries again."] * 2
@@ -60,7 +67,7 @@ def test_where_nothing_works_nothing_is_stored(settle, second):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "[1]", '{"part: a; b": 3}', '{"part: a; b": {"milliseconds": {}, "failures": {}}}']
+    "text", ["", "[1]", '{"part: a; b": 3}', '{"part: a; b": {"winner": "c", "milliseconds": {}, "failures": {}}}']
 )
 def test_a_damaged_plan_is_measured_again(settle, text):
     settle(a=1.0, b=2.0)

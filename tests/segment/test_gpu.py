@@ -13,7 +13,7 @@ from vista3d_trt.scripts.anatomy.prompts import Clicks
 from vista3d_trt.scripts.config.settings import REWRITES, ModelSettings
 from vista3d_trt.scripts.kernels import launch, passes
 from vista3d_trt.scripts.kernels.nvrtc import KernelError
-from vista3d_trt.scripts.network import operations
+from vista3d_trt.scripts.network import planned
 from vista3d_trt.scripts.network.advice import describe
 from vista3d_trt.scripts.segment.clicks import Point
 from vista3d_trt.scripts.segment.segmenter import Segmenter
@@ -174,7 +174,7 @@ def test_a_kernel_with_a_wrong_result_is_not_chosen(settings, volume, monkeypatc
 def test_a_stored_plan_times_nothing_and_gives_the_same_labels(settings, volume, monkeypatch):
     settings = replace(settings, trt=False)
     segmenter, first = run(settings, shared_network(), volume)
-    monkeypatch.setattr(operations, "milliseconds", timed := Mock(side_effect=operations.milliseconds))
+    monkeypatch.setattr(planned, "milliseconds", timed := Mock(side_effect=planned.milliseconds))
     assert torch.equal(run(settings, shared_network(), volume)[1].labels, first.labels)
     assert not timed.called
     assert "Blend and labels on 32x24x16x8" in "\n".join(describe(settings))

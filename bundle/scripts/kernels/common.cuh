@@ -89,10 +89,8 @@ template <int CHANNELS> struct Mixer {
   __device__ __forceinline__ void apply(uint2 (&x)[2][CHANNELS / 16]) const {
     float sums[CHANNELS / 2] = {};
     UNROLL for (int k = 0; k < CHANNELS / 16; ++k)
-      UNROLL for (int j = 0; j < CHANNELS / 8; ++j) {
-        mma8(sums + 4 * j, x[0][k].x, x[1][k].x, weights[k][j].x);
-        mma8(sums + 4 * j, x[0][k].y, x[1][k].y, weights[k][j].y);
-      }
+      UNROLL for (int j = 0; j < CHANNELS / 8; ++j)
+        mma(sums + 4 * j, {x[0][k].x, x[1][k].x, x[0][k].y, x[1][k].y}, weights[k][j].x, weights[k][j].y);
     UNROLL for (int row = 0; row < 2; ++row)
       UNROLL for (int r = 0; r < CHANNELS / 16; ++r) {
         const float* s = sums + 8 * r + 2 * row;
@@ -102,13 +100,14 @@ template <int CHANNELS> struct Mixer {
   }
 };
 
-// Adds a block's tables, (rows, 2, width), to moments of `channels`. In a fixed order, so that runs repeat.
-__device__ void add_moments(double* moments, int channels, const float* tables, int rows, int width) {
+// Adds a block's tables, (rows, 2, width), to the moments of `channels` from `first` on, wrapping round.
+// The FP32 sums have a fixed order, so that runs repeat.
+__device__ void add_moments(double* moments, int channels, int first, const float* tables, int rows, int width) {
   __syncthreads();
   for (int i = threadIdx.x; i < 2 * width; i += blockDim.x) {
     float sum = 0;
 #pragma unroll 16
     for (int row = 0; row < rows; ++row) sum += tables[row * 2 * width + i];
-    atomicAdd(moments + i / width * channels + i % width, double(sum));
+    atomicAdd(moments + i / width * channels + (first + i % width) % channels, double(sum));
   }
 }

@@ -29,10 +29,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void stem(const Stem a) {
     for (int z = lane / 4; z < a.Z + lane / 4; z += 16) {
       float sums[C / 2] = {};
       const unsigned short *low = corner + min(z, a.Z - 1), *high = corner + min(z + 8, a.Z - 1);
-      UNROLL for (int k = 0; k < 4; ++k) {
-        const auto pair = [&](const unsigned short* at) { return at[reach[2 * k]] | unsigned(at[reach[2 * k + 1]]) << 16; };
-        const unsigned first = pair(low), second = pair(high);
-        UNROLL for (int j = 0; j < C / 8; ++j) mma8(sums + 4 * j, first, second, weights[k][j]);
+      const auto pair = [&](const unsigned short* at, int k) { return at[reach[2 * k]] | unsigned(at[reach[2 * k + 1]]) << 16; };
+      UNROLL for (int k = 0; k < 4; k += 2) {
+        const uint4 taps = {pair(low, k), pair(high, k), pair(low, k + 1), pair(high, k + 1)};
+        UNROLL for (int j = 0; j < C / 8; ++j) mma(sums + 4 * j, taps, weights[k][j], weights[k + 1][j]);
       }
       UNROLL for (int row = 0; row < 2; ++row)
         UNROLL for (int r = 0; r < C / 16; ++r) {
@@ -44,7 +44,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void stem(const Stem a) {
   }
   float* const tables = reinterpret_cast<float*>(cells);
   UNROLL for (int r = 0; r < C / 16; ++r) tallies[r].store(tables + warp * 2 * C + 16 * r, C);
-  add_moments(a.moments, C, tables, WARPS, C);
+  add_moments(a.moments, C, 0, tables, WARPS, C);
 }
 
 struct Head {

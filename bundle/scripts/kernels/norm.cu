@@ -35,7 +35,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void add(const Sum a) {
   if (!a.moments) return;
   Eight* const tables = reinterpret_cast<Eight*>(cells);
   tables[2 * row * a.width + own] = total, tables[(2 * row + 1) * a.width + own] = square;
-  add_moments(a.moments + 8 * blockIdx.y * a.width, a.C, tables->v, rows, 8 * a.width);
+  add_moments(a.moments, a.C, 8 * blockIdx.y * a.width, tables->v, rows, 8 * a.width);
 }
 
 struct Normalisation {

@@ -22,20 +22,19 @@ __device__ unsigned address(const void* shared) { return __cvta_generic_to_share
 
 __device__ void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
-// sums[16, 8] += a[16, 8] * b[8, 8], by one warp.
-__device__ __forceinline__ void mma8(float* sums, unsigned a0, unsigned a1, unsigned b) {
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a0), "r"(a1), "r"(b));
-}
-
+// sums[16, 8] += a[16, 16] * b[16, 8], by one warp.
+__device__ __forceinline__ void mma(float* sums, const uint4& a, unsigned b0, unsigned b1) {
 #if __CUDA_ARCH__ >= 800
-// sums[16, 8] += a[16, 16] * b[16, 8]
-__device__ __forceinline__ void mma16(float* sums, const uint4& a, unsigned b0, unsigned b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+#else
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};"
+      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};"
+#endif
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
+#if __CUDA_ARCH__ >= 800
 // Four 8 x 8 matrices. Each lane names one row.
 __device__ uint4 load_matrices(const uint4* row) {
   uint4 m;

@@ -7,6 +7,7 @@
 //
 // With stride 2, a voxel of the finer grid meets one tap of an axis if its index is even, and two if it is odd. So the
 // nine steps fall into four phases of Y and Z. Going down, each phase fetches its own voxels. Going up, each has a block.
+// With PAIRS, an output voxel is two neighbours along Z, so that whole lines are stored. Then only the odd phase of Z is left.
 
 constexpr int SAME = 0, DOWN = 1, UP = 2, THREADS = 128, RING = 4, AHEAD = RING - 2;
 constexpr int PLANES = KIND == SAME ? TX + 2 : KIND == DOWN ? 2 * TX + 1 : TX / 2 + 1, SIDE = KIND == SAME ? 10 : 9;
@@ -15,15 +16,13 @@ constexpr int HALOS = 2 + KIND;  // as many as RING steps in a row can need
 // A halo is [2 cells of channels][voxel], padded so that neighbouring lanes store to different banks.
 constexpr int CHUNK_CELLS = (PLANES * SIDE * SIDE + 3) / 8 * 8 + 4, HALO_CELLS = 2 * CHUNK_CELLS;
 constexpr int STEP_CELLS = 3 * 2 * N;  // [tap along X][2 cells of channels][column]
-constexpr int STAGED_PITCH = N / 8 + (N % 32 ? 0 : 2), STAGED_CELLS = TX * 64 * STAGED_PITCH;
-static_assert(16 * (STAGED_CELLS + 2 * N) <= FIXED_BYTES, "the results and their moments do not fit");
 static_assert(16 * (RING * STEP_CELLS + HALOS * HALO_CELLS) == FIXED_BYTES, "the launch provides another size");
 
 struct Arguments {
   Norm norm;
   const uint4 *input, *weights;
-  const uint4* skip;  // may be null, or the same as output
-  uint4* output;
+  const uint2* skip;  // may be null, or the same as output
+  uint2* output;
   double* moments;    // may be null
   float4* partial;    // if not null, all that is written: FP32 sums over this slice of the input's channels
   int X, Y, Z, C, out_X, out_Y, out_Z, out_C;
@@ -42,8 +41,14 @@ struct Step {
   __device__ int shift() const {
     return KIND == SAME ? tap / 3 * SIDE + tap % 3 : (0x10C >> tap & 1) * SIDE + (0x02A >> tap & 1);
   }
-  __device__ void advance(int first_tap, int end_tap) {
-    if (++tap == end_tap) tap = first_tap, ++chunk;
+  // Going down, all the channels of the odd rows come before any of the even ones, so that the cache can hold them.
+  __device__ void advance(int first_tap, int end_tap, int first_chunk, int end_chunk) {
+    if (KIND == DOWN && tap == 3) tap = 7;
+    else if (KIND == DOWN && tap == 6) tap = 4, ++chunk;
+    else if (++tap == end_tap) {
+      tap = first_tap;
+      if (++chunk == end_chunk && KIND == DOWN) tap = 4, chunk = first_chunk;
+    }
     if (!shift()) halo = halo + 1 == HALOS ? 0 : halo + 1;
     slot = (slot + 1) % RING;
   }
@@ -86,8 +91,8 @@ __device__ __forceinline__ void multiply(float (&sums)[TX][N / 2], const uint4* 
       const uint4 b = load_matrices(weights + t * 2 * N + n);
       UNROLL for (int m = 0; m < TX; ++m)
         if (plane_of(m, t) >= 0) {
-          mma16(sums[m] + n / 2, a[plane_of(m, t)], b.x, b.y);
-          mma16(sums[m] + n / 2 + 4, a[plane_of(m, t)], b.z, b.w);
+          mma(sums[m] + n / 2, a[plane_of(m, t)], b.x, b.y);
+          mma(sums[m] + n / 2 + 4, a[plane_of(m, t)], b.z, b.w);
         }
     }
 #endif
@@ -101,11 +106,11 @@ extern "C" __global__ __launch_bounds__(THREADS, TX * N > 192 ? 2 : 3) void conv
 
   int rest = blockIdx.x;
   const auto take = [&](int count) { const int digit = rest % count; rest /= count; return digit; };
-  const int phase = KIND == UP ? take(4) : 0, group = take(a.out_C / N);
+  const int phase = KIND == UP ? take(PAIRS ? 2 : 4) : 0, group = take(a.out_C / N);
   const int first_tap = 0x7640 >> 4 * phase & 15, end_tap = KIND == UP ? 0x9764 >> 4 * phase & 15 : 9;
-  constexpr int SPREAD = KIND == UP ? 2 : 1;
+  constexpr int SPREAD = KIND == UP ? 2 : 1, SPREAD_Z = PAIRS ? 1 : SPREAD;
   int3 tile;
-  tile.z = 8 * take((a.out_Z / SPREAD + 7) / 8), tile.y = 8 * take((a.out_Y / SPREAD + 7) / 8), tile.x = TX * rest;
+  tile.z = 8 * take((a.out_Z / SPREAD_Z + 7) / 8), tile.y = 8 * take((a.out_Y / SPREAD + 7) / 8), tile.x = TX * rest;
   const int chunks = a.C / 16 / gridDim.y, first_chunk = blockIdx.y * chunks, end_chunk = first_chunk + chunks;
 
   Step ahead = {first_chunk, first_tap}, now = ahead;
@@ -116,30 +121,23 @@ extern "C" __global__ __launch_bounds__(THREADS, TX * N > 192 ? 2 : 3) void conv
         if (i + THREADS <= STEP_CELLS || i + threadIdx.x < STEP_CELLS) fetch(ring + ahead.slot * STEP_CELLS + i + threadIdx.x, weights + i);
       if (!ahead.shift())
         over_halo(a, tile, ahead, [&](int cell, int source, bool real) { fetch(halos + cell, a.input + (real ? source : 0), real); });
-      ahead.advance(first_tap, end_tap);
+      ahead.advance(first_tap, end_tap, first_chunk, end_chunk);
     }
     commit_fetches();
   };
 #pragma unroll 1
   for (int i = 0; i < AHEAD; ++i) fetch_step();
 
-  // A warp makes 16 voxels of each plane: two rows of eight. This is where they go, in cells, or -1.
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  const int odd_y = KIND == UP && now.odd_y(), odd_z = KIND == UP && now.odd_z();
-  const auto place = [&](int m, int voxel) {
-    const int y = (tile.y + 2 * warp + voxel / 8) * SPREAD + odd_y, z = (tile.z + voxel % 8) * SPREAD + odd_z;
-    const bool exists = tile.x + m < a.out_X && y < a.out_Y && z < a.out_Z;
-    return exists ? (((tile.x + m) * a.out_Y + y) * a.out_Z + z) * (a.out_C / 8) + group * (N / 8) : -1;
-  };
-  // Calls visit(cell of the staged results, cell of the output). Neighbouring lanes get neighbouring cells.
-  const auto over_output = [&](auto visit) {
-#pragma unroll 1
-    for (int i = lane; i < 2 * N; i += 32)
-      UNROLL for (int m = 0; m < TX; ++m)
-        if (const int voxel = i / (N / 8), cell = i % (N / 8), first = place(m, voxel); first >= 0)
-          visit(((warp * TX + m) * 16 + voxel) * STAGED_PITCH + cell, first + cell);
-  };
-  if (a.skip) over_output([&](int, int cell) { prefetch(a.skip + cell); });
+  // A thread holds two rows of each plane, and of each 16 channels a run of four.
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, runs = a.out_C / 4;
+  const int y = (tile.y + 2 * warp) * SPREAD + (SPREAD > 1 ? now.odd_y() : 0);
+  const int z = (tile.z + lane / 4) * SPREAD_Z + (SPREAD_Z > 1 ? now.odd_z() : 0);
+  const int corner = ((tile.x * a.out_Y + y) * a.out_Z + z) * runs + group * N / 4 + lane % 4;
+  const auto place = [&](int m, int row) { return corner + (m * a.out_Y + row * SPREAD) * a.out_Z * runs; };
+  const auto exists = [&](int m, int row) { return tile.x + m < a.out_X && y + row * SPREAD < a.out_Y && z < a.out_Z; };
+  if (a.skip && lane % 4 < 3)
+    UNROLL for (int i = 0; i < 2 * TX; ++i)
+      if (exists(i / 2, i % 2)) prefetch(a.skip + place(i / 2, i % 2) + lane % 4 * (N / 12 - 1));
 
   const bool normalises = KIND == SAME && a.norm.moments;
   if (normalises) {
@@ -149,7 +147,7 @@ extern "C" __global__ __launch_bounds__(THREADS, TX * N > 192 ? 2 : 3) void conv
 
   float sums[TX][N / 2] = {};
 #pragma unroll 1
-  for (; now.chunk < end_chunk; now.advance(first_tap, end_tap)) {
+  for (; now.chunk < end_chunk; now.advance(first_tap, end_tap, first_chunk, end_chunk)) {
     await_fetches<AHEAD - 1>();
     if (normalises && !now.shift()) {
       float2 own[8];
@@ -172,40 +170,29 @@ extern "C" __global__ __launch_bounds__(THREADS, TX * N > 192 ? 2 : 3) void conv
   UNROLL for (int m = 0; m < TX; ++m) pin(sums[m]);
 #endif
 
-  // A thread holds two voxels of each plane, and of each 16 channels a run of four.
   if (a.partial) {
-    float4* const slice = a.partial + blockIdx.y * a.out_X * a.out_Y * a.out_Z * (a.out_C / 4) + lane % 4;
+    float4* const slice = a.partial + blockIdx.y * a.out_X * a.out_Y * a.out_Z * runs;
     UNROLL for (int i = 0; i < 2 * TX; ++i)
-      if (const int first = place(i / 2, i % 2 * 8 + lane / 4); first >= 0)
-        UNROLL for (int r = 0; r < N / 16; ++r) {
-          const float* s = sums[i / 2] + 8 * r + i % 2 * 2;
-          slice[2 * first + 4 * r] = {s[0], s[1], s[4], s[5]};
-        }
+      UNROLL for (int r = 0; r < N / 16; ++r) {
+        const float* s = sums[i / 2] + 8 * r + i % 2 * 2;
+        if (exists(i / 2, i % 2)) slice[place(i / 2, i % 2) + 4 * r] = {s[0], s[1], s[4], s[5]};
+      }
     return;
   }
-  // Runs are too short for global memory, so results pass through shared memory, as does the residual.
   __syncthreads();
-  uint4* const staged = ring;
-  float* const tables = reinterpret_cast<float*>(staged + STAGED_CELLS);
-  if (a.skip) {
-    over_output([&](int own, int cell) { fetch(staged + own, a.skip + cell); });
-    commit_fetches();
-    await_fetches<0>();
-    __syncwarp();
-  }
+  float* const tables = reinterpret_cast<float*>(ring);
   UNROLL for (int r = 0; r < N / 16; ++r) {
+    uint2 skips[2 * TX] = {};
+    UNROLL for (int i = 0; i < 2 * TX; ++i)
+      if (a.skip && exists(i / 2, i % 2)) skips[i] = a.skip[place(i / 2, i % 2) + 4 * r];
     Tally tally;
     UNROLL for (int i = 0; i < 2 * TX; ++i) {
-      if (place(i / 2, i % 2 * 8 + lane / 4) < 0) continue;
-      uint2& run = reinterpret_cast<uint2*>(staged + (warp * TX * 16 + 8 * i + lane / 4) * STAGED_PITCH)[4 * r + lane % 4];
-      const uint2 skip = a.skip ? run : uint2{};
-      const float2 low = unpack(skip.x), high = unpack(skip.y);
       const float* s = sums[i / 2] + 8 * r + i % 2 * 2;
-      run = tally.count(s[0] + low.x, s[1] + low.y, s[4] + high.x, s[5] + high.y);
+      const float2 low = unpack(skips[i].x), high = unpack(skips[i].y);
+      if (exists(i / 2, i % 2))
+        a.output[place(i / 2, i % 2) + 4 * r] = tally.count(s[0] + low.x, s[1] + low.y, s[4] + high.x, s[5] + high.y);
     }
     if (a.moments) tally.store(tables + warp * 2 * N + 16 * r, N);
   }
-  __syncwarp();
-  over_output([&](int own, int cell) { a.output[cell] = staged[own]; });
-  if (a.moments) add_moments(a.moments + group * N, a.out_C, tables, THREADS / 32, N);
+  if (a.moments) add_moments(a.moments, a.out_C >> PAIRS, group * N, tables, THREADS / 32, N);
 }

@@ -52,7 +52,7 @@ def _plan(plan: Plan) -> list[str]:
         return ["Plan: none yet. The first scan times the choices on this GPU, or `vista3d build` does."]
     lines = [f"Plan: {plan.path}"]
     for key, decision in plan.decisions.items():
-        times = sorted(decision.milliseconds.items(), key=lambda item: item[1])
+        times = sorted(decision.milliseconds.items(), key=lambda item: (item[0] != decision.winner, item[1]))
         lines.append(f"  {key.partition(':')[0]}: {'; then '.join(f'{way}, {ms:.3f} ms' for way, ms in times)}")
         lines += [f"    Failed, {way}: {cause}" for way, cause in decision.failures.items()]
     return lines

@@ -12,7 +12,7 @@ from trt_wrapper.errors import InputOverflowError
 
 from ..config.settings import REWRITES, ModelSettings
 from ..kernels.values import Features
-from .features import ChannelsLast, FeatureNet
+from .features import ChannelsLast, FeatureNet, Level
 from .fused import FusedNet
 from .graph import milliseconds
 from .means import Means
@@ -25,7 +25,8 @@ WHOLE = "one engine for everything"
 
 def with_engine(net: FeatureNet, wrapped: nn.ModuleDict, settings: ModelSettings, means: Means) -> Stage | None:
     """The fastest stage in which an engine, kept in `wrapped`, has a part. None, with a warning, if there is none."""
-    levels, level = {}, net.top
+    levels: dict[str, Level] = {}
+    level = net.top
     while not level.bottom and settings.amp and {"kernels", "split"} <= settings.rewrites:
         level = level.inner
         levels[f"an engine from level {len(levels) + 2} down"] = level

@@ -24,7 +24,8 @@ class _Blocks:
 
     def __init__(self, blocks: Any, size: Size, operations: Operations, head: Sequence[Tensor] = ()) -> None:
         def norm(module: Any) -> Norm:
-            return Norm(None, *(p.detach().to(operations.device) for p in module.parameters()), slope=0.0)
+            gamma, beta = (p.detach().to(operations.device) for p in module.parameters())
+            return Norm(None, gamma, beta, slope=0.0)
 
         pairs = [pair for block in blocks for pair in ((block.norm1, block.conv1), (block.norm2, block.conv2))]
         convolutions = [operations.convolution("same", conv.weight, size) for _, conv in pairs[: -1 if head else None]]

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from ..config.settings import ModelSettings
-from .operations import Operations, Planned
+from .operations import Operations
 from .plan import Plan
+from .planned import Planned
 from .tensors import Network, Weights
 
 log = logging.getLogger("vista3d")

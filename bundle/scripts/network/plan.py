@@ -24,16 +24,9 @@ Times = Mapping[str, float]
 
 @dataclass(frozen=True)
 class Decision:
+    winner: str
     milliseconds: dict[str, float]
     failures: dict[str, str]
-
-    def __post_init__(self) -> None:
-        if not self.milliseconds:
-            raise ValueError("A decision needs a winner.")
-
-    @property
-    def winner(self) -> str:
-        return min(self.milliseconds, key=self.milliseconds.__getitem__)
 
 
 class Plan:
@@ -56,15 +49,17 @@ class Plan:
         make: Callable[[str], T],
         measure: Callable[[str], float],
         worth_trying: Callable[[str, Times], bool] = lambda way, times: True,
+        handicap: Callable[[str], float] = lambda way: 0,
     ) -> T:
         """`make` the fastest of `ways`. One that fails costs a warning; if all do, the first one's error stands.
 
         `measure` checks a way and returns its time. It runs only if no decision is stored, or its winner now fails.
+        `handicap` gives the milliseconds by which a way must lead.
         """
         if len(ways) == 1:
             return make(ways[0])
         key = f"{part}: {'; '.join(ways)}"
-        if stored := self.decisions.get(key):
+        if (stored := self.decisions.get(key)) and stored.winner in ways:
             made = _attempted(make, stored.winner)
             if isinstance(made, torch.OutOfMemoryError):  # That says nothing against the winner.
                 raise made
@@ -82,7 +77,8 @@ class Plan:
                 times[way] = outcome
         if not times:
             raise next(iter(errors.values()))
-        decision = self.decisions[key] = Decision(times, {way: _cause(error) for way, error in errors.items()})
+        winner = min(times, key=lambda way: times[way] + handicap(way))
+        decision = self.decisions[key] = Decision(winner, times, {way: _cause(error) for way, error in errors.items()})
         with suppress(ResourceError):
             write_json({name: asdict(each) for name, each in (_read(self.path) | {key: decision}).items()}, self.path)
         self._warn(decision)

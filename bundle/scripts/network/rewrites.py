@@ -166,7 +166,9 @@ def _rewritten(module: Any, rewrites: Collection[str]) -> nn.Module:
         case Conv() if "stem" in rewrites and module.weight.shape[1] == 1:
             return WideStem(module)
         # These channels fill tensor-core tiles badly.
-        case nn.Sequential() if "paired" in rewrites and len(module) and len(module[0].conv1.weight) % 32:
+        case nn.Sequential() if (
+            "paired" in rewrites and len(module) and len(module.get_parameter("0.conv1.weight")) % 32
+        ):
             return Paired(module, "pooled_norm" in rewrites)
     unchanged: nn.Module = module
     return unchanged

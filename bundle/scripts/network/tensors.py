@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
-from torch.nn import functional
 
 
 class Network(Protocol):
@@ -44,4 +43,5 @@ class Weights:
         return self["weight"], self["bias"]
 
     def linear(self, module: str, x: Tensor) -> Tensor:
-        return functional.linear(x, self[f"{module}.weight"], self[f"{module}.bias"])
+        # `functional.linear` searches for a kernel for each new number of rows, which takes longer than the product.
+        return x @ self[f"{module}.weight"].T + self[f"{module}.bias"]

@@ -70,8 +70,9 @@ def run_job(model: Model, job: Job, cancel: Event | None = None, kept: Kept | No
         _warn(job, state.scan.volume.warnings)
     of_outputs = [] if job.label_map is None else check_outputs(output.outputs, state.scan.volume)
 
+    transient = kept is None or job.prompt.clicks is not None  # A click's box is copied into a new array.
     with console_bar() as progress:
-        result = state.scan.answer(job.prompt, progress, cancel, history=state.history, transient=kept is None)
+        result = state.scan.answer(job.prompt, progress, cancel, history=state.history, transient=transient)
     del state
     _warn(job, result.warnings[len(job.prompt.warnings) + len(result.volume.warnings) :])
     result, segmented = replace(result, seconds={**seconds, **result.seconds}), time.perf_counter()

@@ -37,10 +37,10 @@ class WorkingGrid:
         """Values of `image` on the file's own grid: on the CPU, in Fortran order."""
         return _on_host(self._undo(Patch.of(labels)).whole(), pin)
 
-    def restore_patch(self, labels: Patch) -> Patch:
-        """The same for a box, at the cost of that box."""
+    def restore_patch(self, labels: Patch, pin: bool = False) -> Patch:
+        """The same for a box, at the cost of that box. `pin` leaves alone a box that is the whole grid."""
         restored = self._undo(labels)
-        return replace(restored, values=_on_host(restored.values, pin=False))
+        return replace(restored, values=_on_host(restored.values, pin and restored.values.shape != restored.shape))
 
     def sample(self, labels: NDArray[Any], value: int, box: Box) -> Tensor:
         """Where labels on the file's grid have `value`, in as much of `box` as lies in `image`."""

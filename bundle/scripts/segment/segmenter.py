@@ -122,11 +122,11 @@ class Segmenter:
             )
 
             def restore() -> LabelMap:
-                patch = scan.grid.restore_patch(labels)
+                patch = scan.grid.restore_patch(labels, pin=True)
                 return LabelMap(patch.shape, patch.box, _unsigned(patch.values))
 
             made = self._finish(restore, logits, began, redone + sum(window.redone for window in windows))
-            return replace(made, clicked=(clicks, logits))
+            return replace(made, clicked=(clicks, logits), pinned=logits.is_cuda)
 
         return self._on(scan, work)
 

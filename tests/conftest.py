@@ -8,6 +8,10 @@ pytest_plugins = ["tests.study"]
 
 DATA = Path(os.environ.get("VISTA3D_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

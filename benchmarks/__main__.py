@@ -36,7 +36,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--device", choices=CONTENDERS, default="cuda")
     parser.add_argument("--patch", type=int, default=128, help="the window's side")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--fit-seconds", type=float, default=90)
+    parser.add_argument("--fit-seconds", type=float, default=45)
     parser.add_argument("--only", nargs="+", metavar="PIPELINE", help="the pipelines to time")
     parser.add_argument(
         "--quick", action="store_true", help="no long scan, cohort, clicks, whole commands or other paths"

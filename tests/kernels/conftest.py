@@ -15,6 +15,11 @@ from vista3d_trt.scripts.kernels.nvrtc import SOURCES
 HEADER = Path(__file__).with_name("ptx_on_cpu.h")
 
 
+def pytest_itemcollected(item):
+    if torch.cuda.is_available() and "device" in item.fixturenames:
+        item.add_marker(pytest.mark.gpu)
+
+
 @pytest.fixture(scope="session")
 def emulated(tmp_path_factory):
     @cache

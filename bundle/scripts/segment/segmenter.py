@@ -178,6 +178,7 @@ class Segmenter:
     def _prime(self) -> None:
         def work(_: torch.device) -> None:
             self.features.prime()
+            self._means.operations.blending  # noqa: B018 - settles that part of the plan
             if not self._settings.recipe.ctmr:
                 self._clicks.prime()
 

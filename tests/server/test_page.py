@@ -174,12 +174,15 @@ def test_a_click_on_the_screen_lands_on_its_voxel_and_the_label_on_the_click(pag
         page.keyboard.press("i")
 
 
-def test_a_folder_of_two_series_asks_which_and_a_bad_file_gets_its_cause(page, tmp_path):
+def test_a_dropped_folder_of_two_series_asks_which_and_a_bad_file_gets_its_cause(page, tmp_path):
     page.set_input_files("#files", {"name": "broken.nii.gz", "mimeType": "", "buffer": b"not a scan"})
     expect(page.get_by_role("alert")).to_contain_text("broken is damaged")
     save_dicom(tmp_path / "patient/a", dicom_slices(HU[:12, :12, :8], SeriesDescription="arterial"))
     save_dicom(tmp_path / "patient/b", dicom_slices(HU[:14, :12, :8], SeriesNumber=5, SeriesDescription="<b>venous"))
-    page.set_input_files("#folder", tmp_path / "patient")
+    browser, dragged = page.context.new_cdp_session(page), {"files": [str(tmp_path / "patient")], "items": []}
+    for kind in ("dragEnter", "dragOver", "drop"):
+        event = {"type": kind, "x": 500, "y": 300, "data": dragged | {"dragOperationsMask": 1}}
+        browser.send("Input.dispatchDragEvent", event)
     page.get_by_text("5: <b>venous").click()
     expect(page.locator("header")).to_contain_text("patient14 × 12 × 8 voxels")  # noqa: RUF001
     page.click(".brand")

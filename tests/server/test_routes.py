@@ -176,6 +176,8 @@ def test_bad_input_gets_its_cause_and_the_server_goes_on(http, scan, tmp_path):
         ("/api/segment", {"files": sent, "data": {"clases": "1"}}, 400, "Did you mean 'classes'"),
         ("/api/segment", {"files": sent, "data": {"classes": "livr"}}, 400, "liver"),
         ("/api/segment", {"files": sent, "data": {"outputs": "jpeg"}}, 400, "one of nii.gz"),
+        ("/api/segment", {"files": sent, "data": {"outputs": "rtstruct"}}, 400, "DICOM"),
+        (f"{address}/clicks", {"data": {"structure": "1"}}, 422, "application/json"),
         (f"{address}/segmentation", {"json": {"classes": []}}, 400, "empty"),
         (f"{address}/clicks", {"json": {"structure": 1, "point": [99, 0, 0]}}, 400, "outside the scan"),
         (f"{address}/clicks", {"json": {"structure": 1, "point": [1, 2]}}, 422, "point"),

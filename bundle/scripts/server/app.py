@@ -41,6 +41,8 @@ def create_app(service: Service) -> FastAPI:
 
 async def _explain(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, RequestValidationError):
+        if error.errors()[0]["loc"] == ("body",):
+            return JSONResponse({"detail": "Send a JSON object, with `Content-Type: application/json`."}, 422)
         faults = (f"{'.'.join(map(str, fault['loc']))[:80]}: {fault['msg']}" for fault in error.errors()[:3])
         return JSONResponse({"detail": "; ".join(faults).encode(errors="replace").decode()}, 422)
     if isinstance(error, Cancelled | ClientDisconnect):

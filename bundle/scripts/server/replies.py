@@ -20,17 +20,15 @@ from ..volumes.write import write_labels
 FORMATS = tuple(suffix[1:] for suffix in LABEL_SUFFIXES)
 
 
-def check_kinds(kinds: Sequence[str], volume: Volume | None = None) -> None:
-    """`kinds` are formats of the label map, and outputs."""
+def check_kinds(kinds: Sequence[str], volume: Volume | None = None) -> list[str]:
+    """`kinds` are formats of the label map, and outputs. Returns what to warn of, if `volume` is given."""
     for kind in kinds:
         values.choice("outputs", kind, (*FORMATS, *WRITERS))
-    if volume is not None:
-        check_outputs([kind for kind in kinds if kind in WRITERS], volume)
+    return [] if volume is None else check_outputs([kind for kind in kinds if kind in WRITERS], volume)
 
 
 def render(scan: Labelled, kinds: Sequence[str], folder: Path) -> dict[str, bytes]:
     """Each file by its name. On the disk they go by numbers, because a client chose part of that name."""
-    check_kinds(kinds, scan.volume)
     # The statistics would name the server's path, which holds the key to the scan.
     scan = replace(scan, volume=replace(scan.volume, source=replace(scan.volume.source, path=None)))
     files: dict[str, bytes] = {}

@@ -73,13 +73,15 @@ async def segment_once(request: Request, service: Served) -> Response:
             path, name = assemble(form.files, folder)
             with calling(path, name):
                 scan = service.model.open(path, name=name, series=form.fields.get("series"))
-                check_kinds(kinds, scan.volume)
+                warnings = check_kinds(kinds, scan.volume)
                 result = scan.answer(prompt, cancel=cancel, transient=True)
                 seconds = {**scan.seconds, **result.seconds}
                 del scan
                 files = render(result.labelled, kinds, folder)
             timing = ", ".join(f"{stage};dur={1000 * value:.1f}" for stage, value in seconds.items())
-            return download(files, name, {"X-Warnings": json.dumps(result.warnings), "Server-Timing": timing})
+            return download(
+                files, name, {"X-Warnings": json.dumps([*result.warnings, *warnings]), "Server-Timing": timing}
+            )
 
         return await service.run(request, service.scans, work)
 
@@ -233,7 +235,8 @@ async def download_outputs(scan_id: str, request: Request, service: Served, outp
             names, hu = dict(workspace.history.step().names), service.model.settings.scan.expects_hu
             labelled = Labelled(workspace.scan().volume, workspace.labels().copy("F"), names, hu)
         with service.store.scratch() as folder, calling(workspace.upload, labelled.volume.name):
-            return download(render(labelled, kinds, folder), labelled.volume.name)
+            warnings = json.dumps(check_kinds(kinds, labelled.volume))
+            return download(render(labelled, kinds, folder), labelled.volume.name, {"X-Warnings": warnings})
 
     with service.scans.place():
         return await service.run(request, service.scans, work)

@@ -57,7 +57,7 @@ export function upload(files, progress) {
   });
 }
 
-/** @param {string} path */
+/** @param {string} path @returns {Promise<string[]>} warnings about the file */
 export async function download(path) {
   const response = await request("GET", path);
   const link = document.createElement("a");
@@ -65,4 +65,5 @@ export async function download(path) {
   link.href = URL.createObjectURL(await response.blob());
   link.click();
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
+  return JSON.parse(response.headers.get("X-Warnings") ?? "[]");
 }

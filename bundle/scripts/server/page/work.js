@@ -249,7 +249,11 @@ export function setUpWork(info, deleted) {
   $("#show-downloads").onclick = async () => {
     const kinds = info.outputs.filter((kind) => scan?.dicom || !["dicom_seg", "rtstruct"].includes(kind));
     const kind = await ask("#downloads", kinds.map((name) => [name, ...(OUTPUTS[name] ?? [name, ""])]));
-    if (kind) act((open) => download(`scans/${open.id}/download?outputs=${kind}`));
+    if (!kind) return;
+    act(async (open) => {
+      const warnings = await download(`scans/${open.id}/download?outputs=${kind}`);
+      $("#warnings").append(...warnings.map((warning) => make("li", {}, warning)));
+    });
   };
   $("#delete").onclick = async () => {
     if (!(await ask("#confirm"))) return;

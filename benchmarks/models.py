@@ -160,7 +160,7 @@ def _boxes_with_kernel(small: bool) -> Case:
 
 
 def _unet(small: bool) -> Case:
-    channels, side = ((4, 8, 16), 16) if small else ((16, 32, 64, 128, 256), 96)
+    channels, side = ((16, 32, 64), 16) if small else ((16, 32, 64, 128, 256), 96)
     network = UNet(3, 1, 2, channels, strides=(2,) * (len(channels) - 1), num_res_units=2)
     return Case(network, (torch.rand(1, 1, side, side, side),))
 
@@ -172,7 +172,7 @@ def _segresnet(small: bool) -> Case:
 
 
 def _dynunet(small: bool) -> Case:
-    filters, side = ([4, 8, 16], 16) if small else ([32, 64, 128, 256, 320], 96)
+    filters, side = ([16, 32, 64], 16) if small else ([32, 64, 128, 256, 320], 96)
     strides = [1] + [2] * (len(filters) - 1)
     network = DynUNet(3, 1, 2, [3] * len(filters), strides, strides[1:], filters)
     return Case(network, (torch.rand(1, 1, side, side, side),))
@@ -200,9 +200,9 @@ CASES: dict[str, Callable[[bool], Case]] = {
     "unet": _unet,
     "segresnet": _segresnet,
     "dynunet": _dynunet,
-    "swin-unetr": _swin,
     "vista3d-encoder": _vista3d_part(0, 1),
     "vista3d-class-head": _vista3d_part(1, 48),
+    "swin-unetr": _swin,
 }
 
 

@@ -12,10 +12,9 @@ import tempfile
 import time
 import timeit
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,9 +28,10 @@ from .models import CASES, Case, make_case
 from .timer import milliseconds
 
 COLUMNS = (
-    "Model | Input | PyTorch, ms | Engine, ms | Ratio | With `refit=False`, ms | PyTorch's error | Engine's error"
-    " | Build, s | New weights, s"
+    "Model | Input | PyTorch, ms | Engine, ms | Ratio | Refittable, ms | PyTorch's error | Engine's error"
+    " | Build, s | New weights, s | Refit, s"
 )
+REFITTED = ("pointpillars", "box-regressor", "unet", "vista3d-class-head")
 
 
 @dataclass(frozen=True)
@@ -51,36 +51,44 @@ class Bench:
         inputs = [x.to(self.device, dtype if x.is_floating_point() else None) for x in case.inputs]
         return copy.deepcopy(case.module).to(self.device, dtype), inputs
 
-    def wrap(self, module: nn.Module, case: Case, **options: Any) -> nn.Module:
+    def wrap(self, module: nn.Module, case: Case, refit: bool) -> nn.Module:
         precision = "fp16" if self.device == "cuda" else "fp32"
-        options |= {"shapes": case.shapes, "partition": case.partition, "fallback": False}
+        options = {"shapes": case.shapes, "partition": case.partition, "refit": refit, "fallback": False}
         return TRTWrapper(module, cache_dir=self.cache_dir, backend=self.backend, precision=precision, **options)
+
+    def refits(self, name: str) -> bool:
+        return name in REFITTED and self.backend != "tvm"
 
     @torch.no_grad()
     def build(self, name: str) -> list[str]:
-        """Fill the cache. Returns the times of a build and of a change of weights, neither with Python's imports."""
-        first = Case(nn.Linear(4, 4).eval(), (torch.rand(1 + list(CASES).index(name), 4),))  # a shape of its own
-        module, inputs = self.place(first)
-        self.wrap(module, first)(*inputs)
+        """Fill the cache. Returns the times of a first build, of a build for new weights, and of a refit."""
         module, inputs = self.place(case := make_case(name, self.small))
-        (engine := self.wrap(original := copy.deepcopy(module), case))(*inputs)
-        (built,) = status(engine)
-        for weight in module.parameters():
+        changed = copy.deepcopy(module)
+        for weight in changed.parameters():
             weight.mul_(1 + 0.1 * torch.randn_like(weight))
-        (engine := self.wrap(module, case))(*inputs)
-        (changed,) = status(engine)
-        self.wrap(original, case, refit=False)(*inputs)
-        return [f"{built.build_seconds:.1f}", f"{changed.build_seconds:.1f}{'' if changed.refitted else ' (built)'}"]
+
+        def seconds(module: nn.Module, refit: bool) -> str:
+            (engine := self.wrap(module, case, refit))(*inputs)
+            (report,) = status(engine)
+            return f"{report.build_seconds:.1f}{' (built)' if refit and not report.refitted else ''}"
+
+        first = seconds(module, False)
+        if not self.refits(name):
+            return [first, "", ""]
+        again, _, refitted = seconds(changed, False), seconds(module, True), seconds(changed, True)
+        return [first, again, refitted]
 
     @torch.no_grad()
     def measure(self, name: str) -> list[str]:
         module, inputs = self.place(case := make_case(name, self.small))
-        contenders = module, self.wrap(module, case), self.wrap(module, case, refit=False)
-        truth = tensors_in(case.module.to(self.device)(*(x.to(self.device) for x in case.inputs)))
+        contenders = [module, self.wrap(module, case, False), *[self.wrap(module, case, True)] * self.refits(name)]
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False):
+            truth = tensors_in(case.module.to(self.device)(*(x.to(self.device) for x in case.inputs)))
         errors = [relative_error(tensors_in(contender(*inputs)), truth) for contender in contenders]
         timer = milliseconds if self.device == "cuda" else _cpu_milliseconds
-        before, after, fixed = (timer(partial(contender, *inputs)) for contender in contenders)
-        figures = [f"{figure:.2f}" for figure in (before, after, before / after, fixed)]
+        before, after, *refittable = (timer(partial(contender, *inputs)) for contender in contenders)
+        figures = [f"{figure:.2f}" for figure in (before, after, before / after)]
+        figures.append(f"{refittable[0]:.2f}" if refittable else "")
         return [name, "x".join(map(str, inputs[0].shape)), *figures, *(f"{error:.1e}" for error in errors[:2])]
 
 
@@ -111,11 +119,12 @@ def main() -> None:
         print(f"| {COLUMNS} |\n{'|---' * (COLUMNS.count('|') + 1)}|", flush=True)
         with ProcessPoolExecutor(min(args.workers, len(names)), multiprocessing.get_context("spawn")) as pool:
             builds = [pool.submit(bench.build, name) for name in names]
-        for name, build in zip(names, builds, strict=True):  # with the machine quiet again
-            row = (
-                [name, f"failed: {failure}"] if (failure := build.exception()) else bench.measure(name) + build.result()
-            )
-            print(f"| {' | '.join(row)} |", flush=True)
+            # SwinUNETR is still being traced, on the CPU, when the others are ready to be timed.
+            wait([build for name, build in zip(names, builds, strict=True) if name != "swin-unetr"])
+            for name, build in zip(names, builds, strict=True):
+                failure = build.exception()
+                row = [name, f"failed: {failure}"] if failure else bench.measure(name) + build.result()
+                print(f"| {' | '.join(row)} |", flush=True)
         sys.exit(any(build.exception() for build in builds))
 
 

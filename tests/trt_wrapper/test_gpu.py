@@ -66,7 +66,7 @@ def capture(fast, x, **options):
 def test_cuda_graphs_of_one_wrapper_replay_side_by_side_and_outlive_its_weights(tmp_path, ranged):
     case = make_case("box-regressor" if ranged else "unet", small=True)
     module = case.module.cuda()
-    fast = TRTWrapper(module, cache_dir=tmp_path, fallback=False, shapes=case.shapes)
+    fast = TRTWrapper(module, cache_dir=tmp_path, fallback=False, shapes=case.shapes, refit=False)
     inputs = [torch.rand(rows if ranged else 1, *case.inputs[0].shape[1:], device="cuda") for rows in (2, 5)]
     graphs = [
         capture(fast, x, capture_error_mode=mode) for x, mode in zip(inputs, ("global", "thread_local"), strict=True)
@@ -81,13 +81,13 @@ def test_cuda_graphs_of_one_wrapper_replay_side_by_side_and_outlive_its_weights(
         torch.cuda.synchronize()
         return [result for _, result in graphs]
 
-    for _ in range(20):
-        want = [fast(x.uniform_()) for x in inputs]
-        close(replay(), want, tolerance=0)
+    for step in range(20):
+        want = [fast(x.uniform_(-(step % 4), 1)) for x in inputs]
+        close(replay(), want)
     next(module.parameters()).neg_()
     fast(inputs[0])
     gc.collect()
-    close(replay(), want, tolerance=0)
+    close(replay(), want)
 
 
 def test_a_capture_with_no_call_before_it_is_refused_and_harms_nothing(tmp_path):

@@ -5,16 +5,21 @@ from pathlib import Path
 import pytest
 import torch
 
-from .conftest import record
-
 GUIDE = Path(__file__).parents[2] / "docs" / "wrapper.md"
+SECTIONS = {
+    section.partition("\n")[0]: re.findall(r"```python\n(.*?)```", section, re.DOTALL)
+    for section in GUIDE.read_text().split("\n## ")
+    if "```python" in section
+}
 
 
-def test_the_snippets_of_the_guide_run(target, tmp_path, monkeypatch):
+@pytest.mark.parametrize("title", SECTIONS)
+def test_the_snippets_of_each_section_run_after_the_first_of_the_guide(target, title, tmp_path_factory, monkeypatch):
     if (target[1] == "cuda") != torch.cuda.is_available():
         pytest.skip("the guide picks the other backend here")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    snippets = re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)
-    exec(compile("\n".join(snippets), GUIDE, "exec"), scope := {"__name__": "__main__"})
-    assert list(tmp_path.glob("trt_wrapper/*.engine"))
-    assert record(scope["on_cpu"]).backend == ("tvm" if importlib.util.find_spec("tvm") else "pytorch")
+    if title == "TVM" and not importlib.util.find_spec("tvm"):
+        pytest.skip("needs apache-tvm")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache := tmp_path_factory.getbasetemp() / "guide"))
+    snippets = dict.fromkeys([SECTIONS["Use"][0], *SECTIONS[title]])
+    exec(compile("\n".join(snippets), GUIDE, "exec"), {"__name__": "__main__"})
+    assert list(cache.glob("trt_wrapper/*.engine"))

@@ -38,7 +38,7 @@ def assert_matches(got, want):
 @pytest.mark.parametrize("name", ["operators", "pointpillars"])
 def test_a_model_matches_on_another_input_than_it_was_checked_on(rig, name):
     case = make_case(name, small=rig.device == "cpu")
-    fast = rig.wrap(case.module, precision="fp16")
+    fast = rig.wrap(case.module, precision="fp16", refit=False)
     first, *rest = (tensor.to(rig.device) for tensor in case.inputs)
     for x in first, 0.9 * first.flip(-2):
         assert_matches(fast(x, *rest), case.module(x, *rest))
@@ -56,7 +56,10 @@ def test_a_monai_network_runs_from_monai_s_transforms_through_trt_compile(rig, t
     windows = list_data_collate([windows[0], windows[0].flip(1)])
     slide = SlidingWindowInferer(window, sw_batch_size=2, overlap=0.5)  # three windows
     want = module(windows), slide(batch, module)
-    assert trt_compile(module, tmp_path / "model.pt", {"backend": rig.backend, "fallback": False}) is module
+    assert (
+        trt_compile(module, tmp_path / "model.pt", {"backend": rig.backend, "fallback": False, "refit": False})
+        is module
+    )
     for got, expected in zip((module(windows), slide(batch, module)), want, strict=True):
         assert_matches(got.as_tensor(), expected.as_tensor())
         assert (got.affine.tolist(), got.is_batch) == (expected.affine.tolist(), expected.is_batch)
@@ -90,6 +93,6 @@ def test_an_unmodified_vista3d_matches_with_two_submodules_wrapped(rig):
     model, x = vista3d132().eval().to(rig.device), rig.randn(1, 1, side, side, side)
     classes = torch.tensor([[1], [5]], device=rig.device)
     want = model(x, class_vector=classes)
-    trt_wrap(model, VISTA3D_PARTS, **rig.options(precision="fp16"))
+    trt_wrap(model, VISTA3D_PARTS, **rig.options(precision="fp16", refit=False))
     assert_matches(model(x, class_vector=classes), want)
     assert [(entry.name, entry.backend) for entry in status(model)] == [(name, rig.backend) for name in VISTA3D_PARTS]

@@ -68,6 +68,28 @@ def test_a_refit_that_keeps_the_old_weights_is_caught_within_the_tolerance_and_a
     assert not record(fast).refitted
 
 
+LOADS_ONLY_PLAIN_ENGINES = """
+import sys
+from trt_wrapper import EngineError
+from trt_wrapper.backends import BACKENDS
+from trt_wrapper.engines import child
+backend = BACKENDS[sys.argv[1]]
+def load(plan, *rest, load=backend.load):
+    if plan == b"special":
+        raise EngineError("no kernel")
+    return load(plan, *rest)
+backend.build = lambda job, build=backend.build: b"special" if job.refittable or job.specialised else build(job)
+backend.load = load
+child.main()
+"""
+
+
+def test_an_engine_that_does_not_load_is_built_again_plain(rig, sabotage):
+    sabotage(LOADS_ONLY_PLAIN_ENGINES)
+    module, x = small_net(), rig.randn(2, 4)
+    close(rig.wrap(module)(x), module(x))
+
+
 class ThroughClosure(nn.Module):
     def __init__(self, scale):
         super().__init__()

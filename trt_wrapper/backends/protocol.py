@@ -17,6 +17,7 @@ class Job:
     ranges: Mapping[str, Sequence[Sequence[int]]]  #: (min, opt, max) for the inputs that have free axes.
     tf32: bool
     refittable: bool
+    specialised: bool = True  #: Whether the library may use what only this very kind of device has.
 
     @property
     def model(self) -> Path:

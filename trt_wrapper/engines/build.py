@@ -19,6 +19,7 @@ from ..modules.contents import any_weight_among, named_weights
 from ..modules.fingerprint import fingerprint
 from ..modules.measure import mismatch
 from . import process
+from .cache import Entry
 from .engine import Header, Interface
 from .key import Request
 from .progress import Progress
@@ -73,7 +74,8 @@ class _Build:
         inputs = [tensor.detach().to("cpu", copy=True) for tensor in request.call.tensors]
         torch.save((inputs, self._expected.outputs), buffer := io.BytesIO())  # it calls a full disk a RuntimeError
         (folder / "tensors").write_bytes(buffer.getbuffer())
-        refitted = self._refit(layout)
+        earlier = self._inherit(layout)
+        refitted = self._refit(earlier) if earlier and request.options.refit else None
         verdict = refitted or self._build()
         header = Header(
             module=name,
@@ -112,17 +114,22 @@ class _Build:
                 outline, weights, lambda g: request.backend.adapt(g, bool(request.ranges)), self._job.model
             )
 
-    def _refit(self, layout: str) -> Verdict | None:
-        """From the latest engine that differs only in its weights. After any mishap, a build is still to be tried."""
-        request, store, folder = self._request, self._request.store, self._job.folder
-        latest = store.read(f"{request.family_key}.latest") if request.options.refit else None
-        earlier = latest and store.read(f"{latest.header['key']}.engine")
-        if not latest or not earlier or (header := Header.from_json(earlier.header)).layout != layout:
-            return None
+    def _inherit(self, layout: str) -> Entry | None:
+        """The latest engine that differs only in its weights. Its compiled kernels serve a refit and a build alike."""
+        store = self._request.store
+        latest = store.read(f"{self._request.family_key}.latest")
+        earlier = store.read(f"{latest.header['key']}.engine") if latest else None
+        if earlier and earlier.header["layout"] != layout:
+            earlier = None
+        kernels = store.read(f"{latest.header['key']}.kernels") if latest and earlier else None
+        (self._job.folder / "kernels").write_bytes(kernels.payload if kernels else b"")
+        return earlier
+
+    def _refit(self, earlier: Entry) -> Verdict | None:
+        """After any mishap, a build is still to be tried."""
         self._progress.stage = "refitting an earlier engine"
-        kernels = store.read(f"{latest.header['key']}.kernels")
-        (folder / "plan").write_bytes(earlier.payload)
-        (folder / "kernels").write_bytes(kernels.payload if kernels else b"")
+        (self._job.folder / "plan").write_bytes(earlier.payload)
+        header = Header.from_json(earlier.header)
         tolerance = self._expected.tolerance
         try:
             # After a small update the old weights would pass the tolerance too, so the bar is the earlier engine's.
@@ -154,7 +161,7 @@ class _Build:
         evidence = "\n".join([*complaints, failure.cause])
         if _OUT_OF_MEMORY.search(evidence):
             return torch.OutOfMemoryError("Ran out of memory while building an engine. Free some GPU memory and retry.")
-        detail = " ".join(" ".join([failure.cause[:500], *(line[:400] for line in complaints[:1])]).split())
+        detail = " ".join(" ".join([failure.cause[:500], *(line[:800] for line in complaints[:1])]).split())
         message = f"{self._request.backend.library()} failed to build or run the engine: {detail.rstrip('.')}."
         if failure.lasting and (blamed := blame(evidence, self._request.module)):
             return UnsupportedError(f"{message} {blamed[0]}", blamed[1])

@@ -4,6 +4,7 @@ Its argument names the backend, and each line on its standard input a job's fold
 job, so that PyTorch is imported once for all of them. Elsewhere the process does one job and ends.
 """
 
+import dataclasses
 import importlib
 import json
 import os
@@ -18,6 +19,7 @@ import filelock
 import torch
 
 from ..backends import BACKENDS
+from ..errors import EngineError
 from ..modules.measure import relative_error, seconds_per_call
 from .task import EXIT, LOCK, OUTCOME, TASK, Failure, Task, Verdict
 
@@ -33,9 +35,16 @@ def perform(task: Task) -> Verdict | Failure:
     plan = backend.refit(job, (folder / "plan").read_bytes()) if task.refit else backend.build(job)
     if plan is None:
         return Failure("it cannot refit this engine", lasting=False)
+    kernels = memoryview((folder / "kernels").read_bytes())
+    try:
+        runner = backend.load(memoryview(plan), kernels, device)
+    except EngineError:
+        if task.refit:
+            raise
+        # TensorRT-RTX picks its kernels at load, and may have none for an engine that asks more of it.
+        plan = backend.build(dataclasses.replace(job, refittable=False, specialised=False))
+        runner = backend.load(memoryview(plan), None, device)
     (folder / "plan").write_bytes(plan)
-    kernels = memoryview((folder / "kernels").read_bytes()) if task.refit else None
-    runner = backend.load(memoryview(plan), kernels, device)
     inputs, expected = torch.load(folder / "tensors", mmap=True, weights_only=True)
     inputs = [tensor.to(device) for tensor in inputs]
     error = relative_error(runner(inputs), expected)

@@ -12,7 +12,7 @@ class Task:
     """Make the files "plan" and "kernels", and try them on the inputs and expected outputs in "tensors"."""
 
     job: Job
-    refit: bool  # then "plan" and "kernels" start as those of an earlier engine
+    refit: bool  # then "plan" starts as an earlier engine, as "kernels" may in any case
     threads: int
 
 

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
 else:
     trt = bindings()
 
+_TURING = (7, 5)
+
 
 def build(job: Job) -> memoryview:
     builder = trt.Builder(logger())
@@ -39,7 +41,7 @@ def configure(builder: trt.Builder, job: Job) -> trt.IBuilderConfig:
         for name, (least, best, most) in job.ranges.items():
             profile.set_shape(name, trt.Dims(least), trt.Dims(best), trt.Dims(most))
         config.add_optimization_profile(profile)
-    if is_rtx() and (found := capability(job.device)):
+    if is_rtx() and (found := capability(job.device)) and (job.specialised or found == _TURING):
         _target(config, found)
     return config
 
@@ -48,7 +50,7 @@ def _target(config: Any, found: tuple[int, int]) -> None:
     """By default an RTX engine is for many GPUs: slower than one for this GPU, and of no use on Turing."""
     names = bindings().ComputeCapability
     config.num_compute_capabilities = 1
-    config.set_compute_capability(names.SM75 if found == (7, 5) else names.CURRENT, 0)
+    config.set_compute_capability(names.SM75 if found == _TURING else names.CURRENT, 0)
 
 
 def refit(job: Job, plan: bytes) -> memoryview | None:

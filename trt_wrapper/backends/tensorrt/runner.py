@@ -76,7 +76,7 @@ class Runner:
         self._fork, self._join = torch.cuda.Event(), torch.cuda.Event()  # type: ignore[no-untyped-call]
         self._join.record(self._stream)  # makes the device's CUDA context current in this thread
         self._runtime = trt.Runtime(logger())
-        self._engine = engine = self._loaded(self._runtime.deserialize_cuda_engine(plan))
+        self._engine = engine = self._loaded(self._runtime.deserialize_cuda_engine(plan), remedy(device))
         self._config = self._loaded(engine.create_runtime_config())
         self._config.set_execution_context_allocation_strategy(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         self._kernels = _compile_eagerly(self._config, kernels) if is_rtx() else None
@@ -94,14 +94,14 @@ class Runner:
     def _new_context(self) -> _Context:
         return _Context(self._loaded(self._engine.create_execution_context(self._config)))
 
-    def _loaded(self, result: T | None) -> T:
+    def _loaded(self, result: T | None, advice: str = "Its own message gives the cause.") -> T:
         """TensorRT reports any failure as None, so the free memory has to tell whether that was the cause."""
         if result is not None:
             return result
         if torch.cuda.mem_get_info(self._device)[0] < self._size + 2**28:
             raise torch.OutOfMemoryError("The GPU ran out of memory while loading an engine. Free some and retry.")
         name = torch.cuda.get_device_name(self._device)
-        raise EngineError(f"{library()} cannot load the engine on {name}. {remedy(self._device)}")
+        raise EngineError(f"{library()} cannot load the engine on {name}. {advice}")
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         device = self._device

@@ -1,6 +1,6 @@
 """What a DICOM Segmentation and an RT Structure Set share: identity, references, codes and encoding.
 
-Both have tens of thousands of small items. pydicom is slow to build and write that many, so each distinct part is
+Both can have tens of thousands of small items. pydicom is slow to build and write that many, so each distinct part is
 encoded once, and the items are joined as bytes.
 """
 

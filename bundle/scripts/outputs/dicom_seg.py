@@ -1,5 +1,6 @@
 """A binary DICOM Segmentation, with one frame for each structure on each slice that shows it."""
 
+import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -107,7 +108,7 @@ def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
         )
         for series in grouped(files, lambda frame: frame.facts.series_uid)
     ]
-    header.pop("SourceImageSequence", None)
+    header.pop("SourceImageSequence", None)  # It names the stand-in.
     return header
 
 
@@ -143,9 +144,9 @@ def _frame_groups(source: DicomSource, frames: list[tuple[int, int]]) -> Iterato
         for index, frame in slices.items()
     }
     named = {number: group("SegmentIdentificationSequence", ReferencedSegmentNumber=number) for number in dict(frames)}
+    content = group("FrameContentSequence", DimensionIndexValues=[0, 0])[:-8]  # all but these two numbers
     for number, index in frames:
-        content = group("FrameContentSequence", DimensionIndexValues=[number, ranks[index]])
-        yield derived[index] + content + placed[index] + named[number]
+        yield derived[index] + content + struct.pack("<II", number, ranks[index]) + placed[index] + named[number]
 
 
 def _derivation(frame: Frame) -> dict[str, Any]:

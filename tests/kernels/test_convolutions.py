@@ -1,10 +1,12 @@
 """Each convolution, against float64."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional
 from vista3d_trt.scripts.kernels import plain
-from vista3d_trt.scripts.kernels.marching import GROUPS, Marching
+from vista3d_trt.scripts.kernels.marching import Marching, marches_for
 from vista3d_trt.scripts.kernels.tiled import Tiled, tiles_for
 from vista3d_trt.scripts.kernels.values import IDENTITY, Norm
 
@@ -61,21 +63,22 @@ def test_the_tiled_convolution(device, tile, size, inputs, groups, scale):
 
 
 @needs_hopper
-@pytest.mark.parametrize("channels", GROUPS)
+@pytest.mark.parametrize("march", marches_for(48) + marches_for(96), ids=repr)
 @pytest.mark.parametrize("size", [(1, 1, 1), (2, 8, 16), (7, 9, 17), (37, 23, 5), (9, 100, 190), (64, 64, 64)])
 @SCALES
-def test_the_marching_convolution(device, channels, size, scale):
-    check(Marching, device, "same", size, channels, channels, scale)
+def test_the_marching_convolution(device, march, size, scale):
+    check(partial(Marching, march), device, "same", size, march.channels, march.channels, scale)
 
 
 @needs_hopper
 @pytest.mark.parametrize("size", [(1, 1, 1), (7, 9, 17), (37, 23, 5)])
-def test_the_marching_convolution_with_the_head(device, size):
+@pytest.mark.parametrize("march", marches_for(48, head=True), ids=repr)
+def test_the_marching_convolution_with_the_head(device, march, size):
     (x, skip), weight = random(device, 2, *size, 48), (random(device, 48, 48, 3, 3, 3) - 0.25) / 8
     head = (random(device, 48, 48, 1, 1, 1) - 0.25) / 4, random(device, 48)
     summed = functional.conv3d(first(x), weight.double(), padding=1) + first(skip)
     expected = last(functional.conv3d(summed, *(tensor.double() for tensor in head)))
-    result = Marching(weight, *head)(x, IDENTITY, skip, None)
+    result = Marching(march, weight, *head)(x, IDENTITY, skip, None)
     torch.testing.assert_close(result.double(), expected, atol=5e-3, rtol=2e-3)
 
 
@@ -90,9 +93,9 @@ def test_the_twin(device, kind, scale):
     [
         lambda weight: plain.Library("same", weight, plain.Sums()),
         lambda weight: Tiled(tiles_for("same", 48, 48, False)[0], weight),
-        pytest.param(Marching, marks=needs_hopper),
+        *(pytest.param(partial(Marching, march), marks=needs_hopper) for march in marches_for(48)),
     ],
-    ids=["twin", "tiled", "marching"],
+    ids=["twin", "tiled", "marching", "winograd"],
 )
 def test_an_overflow_spoils_all_that_follows(device, make):
     x, convolve = random(device, 4, 8, 8, 48), make(random(device, 48, 48, 3, 3, 3))

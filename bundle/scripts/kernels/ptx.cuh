@@ -18,6 +18,13 @@ __device__ unsigned pack(float low, float high) {
   return pair;
 }
 
+// a + b or a - b, for two FP16 values at once.
+template <int SIGN> __device__ unsigned combine(unsigned a, unsigned b) {
+  if (SIGN > 0) asm("add.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("sub.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 __device__ unsigned address(const void* shared) { return __cvta_generic_to_shared(shared); }
 
 __device__ void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }

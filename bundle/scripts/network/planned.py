@@ -8,7 +8,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..kernels import launch, marching, nvrtc, passes, plain
+from ..kernels import launch, nvrtc, passes, plain
+from ..kernels.marching import March, Marching, marches_for
 from ..kernels.tiled import Tiled, tiles_for
 from ..kernels.values import IDENTITY, Convolution, Features, Kind, Norm, channels_of, size_after
 from .graph import milliseconds
@@ -34,7 +35,8 @@ class Planned(Operations):
         fits = math.prod(n + 2 for n in size) * channels < 2**31  # Their indices have 32 bits.
         self._ours = "kernels" in rewrites and fits and passes.NORM.runs_on(self._capability)
         self._stem, self._hopper = "stem" in rewrites, "hopper" in rewrites and self._capability == (9, 0)
-        self._compile_ahead = cache(partial(nvrtc.compile_ahead, self._programs(), self._capability))
+        wanted = list(filter(self._allows, programs(channels, self._hopper)))
+        self._compile_ahead = cache(partial(nvrtc.compile_ahead, wanted, self._capability))
         self.has_kernels = False
         """Whether any operation that has been handed out is ours."""
 
@@ -80,11 +82,10 @@ class Planned(Operations):
         inputs, outputs = channels_of(kind, weight)
         library = partial(plain.Library, kind, sums=self.sums)
         ways: dict[str, Callable[[Tensor], Convolution]] = {"cuDNN": library}
-        if self._ours and self._hopper and kind == "same" and inputs in marching.GROUPS:
-            ways["our marching kernel"] = marching.Marching
+        for march in marches_for(inputs) if kind == "same" else ():
+            ways |= {f"our {march}": partial(Marching, march)} if self._allows(march.program) else {}
         for tile in tiles_for(kind, inputs, outputs, self._hopper):
-            if self._ours and tile.program.runs_on(self._capability):
-                ways[f"our {tile}"] = partial(Tiled, tile)
+            ways |= {f"our {tile}": partial(Tiled, tile)} if self._allows(tile.program) else {}
         ways["cuDNN, timed at each start"] = partial(library, timed=True)
 
         def trial(make: Callable[[Tensor], Convolution]) -> Run:
@@ -107,8 +108,11 @@ class Planned(Operations):
     def headed(self, weight: Tensor, head: Sequence[Tensor], size: Size) -> Convolution:
         channels = len(weight)
         ways: dict[str, Callable[..., Convolution]] = {"two passes": partial(super().headed, size=size)}
-        if self._ours and self._hopper and marching.GROUPS.get(channels) == channels:
-            ways["our marching kernel"] = lambda first, rest: marching.Marching(*map(self.placed, (first, *rest)))
+
+        def fused(march: March, weight: Tensor, head: Sequence[Tensor]) -> Convolution:
+            return Marching(march, *map(self.placed, (weight, *head)))
+
+        ways |= {f"our {m}": partial(fused, m) for m in marches_for(channels, head=True) if self._allows(m.program)}
 
         def trial(make: Callable[[Tensor, Sequence[Tensor]], Convolution]) -> Run:
             (x, skip), tensors = (
@@ -161,12 +165,8 @@ class Planned(Operations):
             part, list(ways), make, measure, worth_trying, lambda way: CUDNN_LEAD * ("cuDNN" in way)
         )
 
-    def _programs(self) -> list[nvrtc.Program]:
-        return [
-            program
-            for program in programs(self._shape[3], self._hopper)
-            if self._ours and program.runs_on(self._capability)
-        ]
+    def _allows(self, program: nvrtc.Program) -> bool:
+        return self._ours and program.runs_on(self._capability) and (self._hopper or not program.hopper)
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=self.dtype, device=self.device, generator=self._generator)
@@ -179,10 +179,9 @@ def programs(channels: int, hopper: bool) -> list[nvrtc.Program]:
     """All that a network of `channels` features may want."""
     kinds: tuple[Kind, ...] = ("same", "down", "up")
     tiles = {tile for kind in kinds for n in (1, 2) for tile in tiles_for(kind, channels, n * channels, hopper)}
-    own = [marching.program(n * channels) for n in (1, 2) if hopper and n * channels in marching.GROUPS]
-    own += [marching.program(channels, head=True)] if hopper and marching.GROUPS.get(channels) == channels else []
+    marches = [*marches_for(channels), *marches_for(channels, head=True), *marches_for(2 * channels)] if hopper else []
     ends = [passes.ends_program(channels)] if channels % 16 == 0 else []
-    return [*(tile.program for tile in tiles), *own, *ends, passes.NORM, passes.ring_program(channels)]
+    return [*(each.program for each in (*tiles, *marches)), *ends, passes.NORM, passes.ring_program(channels)]
 
 
 def _text(size: Size) -> str:

@@ -160,7 +160,7 @@ def _boxes_with_kernel(small: bool) -> Case:
 
 
 def _unet(small: bool) -> Case:
-    channels, side = ((16, 32, 64), 16) if small else ((16, 32, 64, 128, 256), 96)
+    channels, side = ((4, 8, 16), 16) if small else ((16, 32, 64, 128, 256), 96)
     network = UNet(3, 1, 2, channels, strides=(2,) * (len(channels) - 1), num_res_units=2)
     return Case(network, (torch.rand(1, 1, side, side, side),))
 

@@ -64,10 +64,10 @@ def capture(fast, x, **options):
 
 @pytest.mark.parametrize("ranged", [False, True])
 def test_cuda_graphs_of_one_wrapper_replay_side_by_side_and_outlive_its_weights(tmp_path, ranged):
-    case = make_case("box-regressor" if ranged else "unet", small=True)
+    case = make_case("box-regressor" if ranged else "segresnet", small=True)
     module = case.module.cuda()
     fast = TRTWrapper(module, cache_dir=tmp_path, fallback=False, shapes=case.shapes, refit=False)
-    inputs = [torch.rand(rows if ranged else 1, *case.inputs[0].shape[1:], device="cuda") for rows in (2, 5)]
+    inputs = [torch.rand(rows if ranged else 2, *case.inputs[0].shape[1:], device="cuda") for rows in (2, 5)]
     graphs = [
         capture(fast, x, capture_error_mode=mode) for x, mode in zip(inputs, ("global", "thread_local"), strict=True)
     ]

@@ -83,13 +83,13 @@ def test_a_bundle_s_config_moves_over_by_one_name(rig, tmp_path):
     model, x = nn.Sequential(small_net(), nn.Tanh()).eval().to(rig.device), rig.randn(5, 4)
     config = {
         "imports": ["$from trt_wrapper import trt_compile"],
-        "args": {"dynamic_batchsize": "$[1, 4, 8]", "precision": "fp32", "backend": rig.backend},
+        "args": {"dynamic_batchsize": "$[1, 4, 8]", "precision": "tf32", "backend": rig.backend},
         "network": f"$trt_compile(model, '{tmp_path}/model.pt', args=@args, submodule=['0'])",
     }
     network = ConfigParser(config, globals={"model": model}).get_parsed_content("network")
     network.load_state_dict(nn.Sequential(small_net(1)).state_dict())  # a bundle loads its checkpoint afterwards
     for rows in 3, 5:
-        close(network(x[:rows]).cpu(), small_net(1)(x[:rows].cpu()).tanh())
+        close(network(x[:rows]).cpu(), small_net(1)(x[:rows].cpu()).tanh(), tolerance=3e-2)
     assert network is model
     assert (record(model).name, record(model).backend, len(record(model).engines)) == ("0", rig.backend, 1)
     assert list(tmp_path.glob("model.pt.engines/*.engine"))

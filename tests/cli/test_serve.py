@@ -14,7 +14,9 @@ from tests.volumes.scans import save_nifti
 
 def test_the_demo_is_served_and_its_labels_survive_a_kill(tmp_path):
     command = [sys.executable, "-m", "scripts.infer", "serve", "--demo", "--port", "0", "--data-dir", tmp_path / "data"]
-    with subprocess.Popen(command, cwd=BUNDLE, env=ENVIRONMENT, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, cwd=BUNDLE, env=ENVIRONMENT | {"TMPDIR": str(tmp_path)}, stderr=subprocess.PIPE, text=True
+    ) as process:
         try:
             url = next(found[1] for line in process.stderr if (found := re.search(r"(http://127\.0\.0\.1:\d+)", line)))
             with httpx.Client(base_url=url, timeout=60, trust_env=False) as http:

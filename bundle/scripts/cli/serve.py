@@ -1,6 +1,8 @@
 """The subcommand that runs the server."""
 
 import importlib.util
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -81,10 +83,16 @@ def serve(
     from ..runtime.model import Model
     from ..server.app import Server
 
-    server = Server(Model(settings), given)
-
     def ready() -> None:
         log.info("Backend: %s\nData folder: %s", server.service.model.backend, given.data_dir)
         log.info("Serving on %s (Ctrl-C stops it)", server.url)
 
-    server.run_until_stopped(ready)
+    with tempfile.TemporaryDirectory() as folder:
+        if demo:
+            from ..demo.clicks import save_with_clicks
+
+            settings = replace(
+                settings, model=replace(settings.model, checkpoint=save_with_clicks(Path(folder, "demo.pt")))
+            )
+        server = Server(Model(settings), given)
+        server.run_until_stopped(ready)

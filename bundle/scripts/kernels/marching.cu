@@ -69,6 +69,9 @@ __device__ __forceinline__ void load(const Arguments& a, const Block& b) {
   const auto read = [&](Plane& cells, int x) {
     const uint4* plane = a.input + (x >= 0 && x < a.X ? x : 0) * a.Y * a.Z * CHUNKS;
     UNROLL for (int i = 0; i < LOADS; ++i) cells[i] = __ldg(plane + max(offsets[i], 0));
+    // Winograd's loader has less time, and no registers to read ahead into.
+    if (WINOGRAD && x >= 0 && x + 2 < a.X)
+      UNROLL for (int i = 0; i < LOADS; ++i) prefetch(plane + 2 * a.Y * a.Z * CHUNKS + max(offsets[i], 0));
     UNROLL for (int i = 0; i < LOADS; ++i) {
       const uint4 made = Eight::of(cells[i]).normalised(a.norm, lines).cell();
       cells[i] = x >= 0 && x < a.X && offsets[i] >= 0 ? made : uint4{0, 0, 0, 0};
@@ -223,10 +226,10 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void convolve(const Argument
   const int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);  // tells the compiler that a warp agrees on it
   // Winograd's loader holds three planes, so it takes registers from the others.
   if (warpgroup) {
-    if (WINOGRAD) asm volatile("setmaxnreg.dec.sync.aligned.u32 144;");
+    if (WINOGRAD) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(HEAD ? 144 : 136));
     convolve(a, b, warpgroup - 1);
   } else {
-    if (WINOGRAD) asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+    if (WINOGRAD) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(HEAD ? 216 : 232));
     if (threadIdx.x < LOADERS) load(a, b);
   }
 }

@@ -23,7 +23,7 @@ Run = Callable[[], Sequence[Tensor]]
 TOLERANCE = 5e-3
 """The relative L2 distance that a kernel's result may have from its twin's. Rounding gives about a tenth of it."""
 CUDNN_LEAD = 0.015
-"""Milliseconds. cuDNN takes 0.3 s to load, which a smaller lead would not win back in a hundred scans."""
+"""Milliseconds. Loading cuDNN takes 0.3 s, and timing it more. A smaller lead would not win that back."""
 
 
 class Planned(Operations):
@@ -162,7 +162,12 @@ class Planned(Operations):
             return made
 
         return self._plan.settle(
-            part, list(ways), make, measure, worth_trying, lambda way: CUDNN_LEAD * ("cuDNN" in way)
+            part,
+            list(ways),
+            make,
+            measure,
+            worth_trying,
+            lambda way: CUDNN_LEAD * (("cuDNN" in way) + ("timed" in way)),
         )
 
     def _allows(self, program: nvrtc.Program) -> bool:

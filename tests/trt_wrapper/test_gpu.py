@@ -4,6 +4,7 @@ import gc
 
 import pytest
 import torch
+from monai.networks.nets import UNet
 from torch import nn
 
 from benchmarks.models import make_case
@@ -105,3 +106,12 @@ def test_running_out_of_memory_in_a_build_gives_the_memory_back(tmp_path):
         TRTWrapper(module, cache_dir=tmp_path, fallback=False)(torch.randn(2, 4096, device="cuda"))
     gc.collect()
     assert caught.tb and torch.cuda.memory_allocated() - before < module[0].weight.nbytes
+
+
+def test_a_network_that_tensorrt_rtx_cannot_load_runs_in_pytorch_with_the_library_s_own_reason(tmp_path):
+    if "RTX 1.4" not in tensorrt.library():
+        pytest.skip("the fault is of TensorRT-RTX 1.4")
+    module = UNet(3, 1, 2, (16, 32, 64), strides=(2, 2), num_res_units=2).eval().cuda()
+    fast, x = TRTWrapper(module, cache_dir=tmp_path, refit=False), torch.rand(1, 1, 16, 16, 16, device="cuda")
+    close(fast(x), module(x))
+    assert "cuDNN graph compilation failed" in record(fast).reason

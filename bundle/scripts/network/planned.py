@@ -185,8 +185,9 @@ def programs(channels: int, hopper: bool) -> list[nvrtc.Program]:
     kinds: tuple[Kind, ...] = ("same", "down", "up")
     tiles = {tile for kind in kinds for n in (1, 2) for tile in tiles_for(kind, channels, n * channels, hopper)}
     marches = [*marches_for(channels), *marches_for(channels, head=True), *marches_for(2 * channels)] if hopper else []
+    convolutions = [tile.program for tile in tiles] + [march.program for march in marches]
     ends = [passes.ends_program(channels)] if channels % 16 == 0 else []
-    return [*(each.program for each in (*tiles, *marches)), *ends, passes.NORM, passes.ring_program(channels)]
+    return [*convolutions, *ends, passes.NORM, passes.ring_program(channels)]
 
 
 def _text(size: Size) -> str:

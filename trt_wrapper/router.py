@@ -187,5 +187,6 @@ class Router:
         if self._options.keep == "faster":
             return Refusal(EngineError, f"Its engine {finding}, and keep='faster'.", status=engine.status)
         name = type(self._module).__name__
-        log.warning("The engine for %s %s. Pass keep='faster' to leave such calls in PyTorch.", name, finding)
+        if self._options.fallback:  # without it, the caller has ruled PyTorch out
+            log.warning("The engine for %s %s. Pass keep='faster' to leave such calls in PyTorch.", name, finding)
         return engine

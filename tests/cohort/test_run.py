@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -84,7 +85,10 @@ def test_other_weights_under_the_same_name_redo_the_cohort(tmp_path, scans):
     assert run(scans) == ["done"] * 3
 
 
-def test_ctrl_c_keeps_what_is_finished_and_a_rerun_does_the_rest(tmp_path, scans, monkeypatch):
+def test_ctrl_c_keeps_what_is_finished_and_a_rerun_does_the_rest(tmp_path, scans, monkeypatch, request):
+    # A process that was started in the background ignores Ctrl-C.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
     label, first = Segmenter.label, threading.Lock()
 
     def interrupted(self, scan, class_ids, progress):

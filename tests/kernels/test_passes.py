@@ -67,18 +67,18 @@ def test_first_and_last_convolution(make, device, shape, scale):
 @pytest.mark.parametrize("start", [(1, 2, 3), (7, 0, 0), (0, 28, 0), (0, 0, 69)])
 @pytest.mark.parametrize("pending", [False, True], ids=["dense", "with the last norm"])
 def test_a_window_is_blended_where_it_lies_in_the_ring(make, device, channels, start, pending):
-    ring, (x, skip) = random(device, 9, 10, 75, channels), random(device, 2, 5, 7, 70, channels)
+    ring, (x, skip) = random(device, 9, 10, 75, channels).float(), random(device, 2, 5, 7, 70, channels)
     weights, norm = random(device, 5, 7, 70).float(), norm_of(x)
     features = Features(x, weights.sum(), norm, skip) if pending else Features.of(x)
     weighted = (normalised(x, norm, skip) if pending else x) * weights[..., None]
     expected = ring + functional.pad(weighted, (0, 0, 0, 5, 0, 3, 0, 4)).roll(start, (0, 1, 2))
     make("Blending", channels).blend(ring, features, weights, start)
-    torch.testing.assert_close(ring, expected.half(), atol=2e-3, rtol=2e-3)
+    torch.testing.assert_close(ring, expected.float(), atol=2e-3, rtol=2e-3)
 
 
 @pytest.mark.parametrize("check", [float("inf"), float("-inf"), float("nan")])
 def test_a_window_that_is_not_finite_stays_out_of_the_blend(make, device, check):
-    ring, x = random(device, 2, 3, 4, 5, 48)
+    ring, x = random(device, 3, 4, 5, 48).float(), random(device, 3, 4, 5, 48)
     expected, features = ring.clone(), Features(x, torch.tensor(check, device=device))
     make("Blending", 48).blend(ring, features, random(device, 3, 4, 5).float(), (0, 0, 0))
     assert torch.equal(ring, expected)
@@ -91,7 +91,7 @@ def test_labels_take_the_first_largest_logit_above_zero(make, device, classes, d
     ring, vectors = (torch.randint(-1, 2, shape).float() for shape in ((9, 11, 13, 48), (classes, 48)))
     ring[3] = 0
     ids, logits = (torch.randperm(classes) + 100).to(dtype), ring.narrow(axis, 2, 6) @ vectors.T
-    slab = ring.half().to(device).narrow(axis, 2, 6)
+    slab = ring.to(device).narrow(axis, 2, 6)
     labels = make("Blending", 48).choose(slab, vectors.to(device), ids.to(device))
     assert labels.dtype == dtype
     assert torch.equal(labels.cpu(), torch.where(logits.amax(-1) > 0, ids[logits.argmax(-1)], 0))

@@ -66,19 +66,6 @@ def test_progress_counts_every_window_and_can_end_the_sweep():
     assert len(calls) == 2
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_the_weights_of_any_grid_add_up_to_less_than_one(seed):
-    """So a blend of features at FP16's limit stays within it."""
-    rng = np.random.default_rng(seed)
-    patch, overlap = tuple(rng.choice([8, 16, 32], 3).tolist()), rng.choice([0, 0.25, 0.625, 0.8]).item()
-    settings = ModelSettings(
-        architecture=SMALL, patch_size=patch, overlap=overlap, pipeline=["research", "zoo"][seed % 2]
-    )
-    ones = SimpleNamespace(prime=lambda: None, features=lambda window: Features.of(torch.ones(*patch, 1)))
-    sweep = Sweep(torch.zeros(*(patch + rng.integers(0, 20, 3))), ones, Means(Operations(CPU, torch.float32)), settings)
-    assert 0.03 < max(slab.max().item() for _, slab in sweep._slabs(1)) < 0.95
-
-
 def test_windows_that_overflow_fp16_are_redone_in_fp32():
     network, image = overflowing_network(), smooth_noise((16, 16, 40)) / 20
     image[..., 32:] += 0.9

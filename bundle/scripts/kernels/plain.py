@@ -75,7 +75,10 @@ class Ends:
 
 
 class Blending:
-    """From windows' features to labels, by way of a ring of planes."""
+    """From windows' features to labels, by way of a ring of planes.
+
+    The ring is FP32. In FP16 it would halve the memory, but move more labels than stock FP16 does.
+    """
 
     def blend(self, ring: Tensor, features: Features, weights: Tensor, start: Sequence[int]) -> None:
         """`ring += features * weights` from `start` on, wrapping round, if the features are finite."""
@@ -90,7 +93,7 @@ class Blending:
         """The id of each voxel's largest logit, the first on a tie, or 0 where none is above 0. `slab` cuts a ring."""
         labels = []
         for features in torch.split(slab, max(LOGITS_AT_ONCE // (slab.shape[1:3].numel() * len(ids)), 1)):
-            top, index = (features.float() @ vectors.T).max(dim=-1)
+            top, index = (features @ vectors.T).max(dim=-1)
             labels.append(torch.where(top > 0, ids[index], 0))
         return torch.cat(labels)
 

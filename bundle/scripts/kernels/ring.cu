@@ -1,4 +1,4 @@
-// Blending a window into an FP16 ring, and turning a slab of the ring into labels. The compiler is given C.
+// Blending a window into an FP32 ring, and turning a slab of the ring into labels. The compiler is given C.
 
 constexpr int THREADS = 384, CELLS = C / 8;
 static_assert(THREADS % CELLS == 0, "a thread must keep its channels");
@@ -7,7 +7,7 @@ struct Blend {
   Norm norm;                  // the network's last, which is taken here
   const uint4 *input, *skip;  // skip may be null
   const float *check, *weights;
-  uint4* ring;
+  Eight* ring;
   int X, Y, Z, ring_X, ring_Y, ring_Z, x, y, z;  // the window starts at (x, y, z) of the ring, and wraps round
 };
 
@@ -25,19 +25,19 @@ extern "C" __global__ __launch_bounds__(THREADS) void blend(const Blend a) {
     const long long row = wrap(a.x + line / a.Y, a.ring_X) * a.ring_Y + wrap(a.y + line % a.Y, a.ring_Y);
     for (int z = threadIdx.x / CELLS; z < a.Z; z += THREADS / CELLS) {
       const int voxel = line * a.Z + z;
-      uint4* const target = a.ring + (row * a.ring_Z + wrap(a.z + z, a.ring_Z)) * CELLS + own;
+      Eight* const target = a.ring + (row * a.ring_Z + wrap(a.z + z, a.ring_Z)) * CELLS + own;
       const Eight x = Eight::of(a.input[voxel * CELLS + own]), skip = Eight::of(a.skip ? a.skip[voxel * CELLS + own] : uint4{});
       const float weight = a.weights[voxel];
-      Eight sum = Eight::of(*target);
+      Eight sum = *target;
       const Eight features = x.normalised(a.norm, lines, skip);
       UNROLL for (int i = 0; i < 8; ++i) sum.v[i] += weight * features.v[i];
-      *target = sum.cell();
+      *target = sum;
     }
   }
 }
 
 struct Choice {
-  const uint4* slab;
+  const Eight* slab;
   const float4* vectors;  // (classes, C)
   const short* ids;
   short* labels;          // dense
@@ -56,7 +56,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void choose(const Choice a) {
   UNROLL for (int n = 0; n < AT_ONCE; ++n) {
     const int voxel = min(first + n * THREADS, voxels - 1), line = voxel / a.Z;
     const long long row = line / a.Y * a.ring_Y + line % a.Y;
-    UNROLL for (int c = 0; c < CELLS; ++c) features[n][c] = Eight::of(a.slab[(row * a.ring_Z + voxel % a.Z) * CELLS + c]);
+    UNROLL for (int c = 0; c < CELLS; ++c) features[n][c] = a.slab[(row * a.ring_Z + voxel % a.Z) * CELLS + c];
     winner[n] = -1;
   }
   for (int start = 0; start < a.classes; start += ROUND) {

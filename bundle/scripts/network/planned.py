@@ -65,14 +65,15 @@ class Planned(Operations):
         channels = self._shape[3]
 
         def trial(blending: plain.Blending) -> Run:
-            (ring, x), weights = self._random(2, *self._shape), self._random(*self._shape[:3]).float()
+            ring, x = self._random(*self._shape).float(), self._random(*self._shape)
+            weights, slab = self._random(*self._shape[:3]).float(), ring[:8].clone()
             features, ids = Features(x, torch.zeros(())), torch.arange(1, channels + 1, device=self.device).byte()
             features = Features.of(x) if isinstance(blending, passes.Blending) else features  # The twin's would wait.
             vectors = torch.eye(channels, device=self.device)
 
             def run() -> list[Tensor]:
                 blending.blend(ring, features, weights, (1, 2, 3))
-                return [ring, blending.choose(x[:8], vectors, ids)]
+                return [ring, blending.choose(slab, vectors, ids)]
 
             return run
 

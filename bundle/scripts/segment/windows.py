@@ -21,8 +21,6 @@ Progress = Callable[[int, int], None]
 
 LIGHTEST = 1e-3
 """MONAI's floor under the weights."""
-HEAVIEST_IN_FP16 = 29
-"""Where more weight than this meets in one voxel, an FP16 ring would lose the lightest windows."""
 
 
 def pad_to_window(image: Tensor, patch: Sequence[int]) -> tuple[Tensor, Box]:
@@ -69,19 +67,8 @@ class Sweep:
         # The ring is one window thick. It is smallest across the axis that holds the most windows.
         self._axis = max(range(3), key=lambda axis: shape[axis] / patch[axis])
 
-        profiles = [_profile(size, self.settings.recipe.blend) for size in patch]
-        heaviest = 1.0  # No voxel's weights add up to more.
-        for size, profile in zip(shape, profiles, strict=True):
-            total = torch.zeros(size)
-            for span in _spans(size, len(profile), overlap):
-                total[span] += profile.clamp(min=LIGHTEST ** (1 / 3))
-            heaviest *= float(total.max())
-        # With weights that add up to less than 1, a blend of FP16 features stays within FP16. A power of 2 is exact.
-        x, y, z = (profile.to(self.image.device) for profile in profiles)
-        self._weights = (x[:, None, None] * y[:, None] * z).clamp_(min=LIGHTEST) / 2 ** math.ceil(
-            math.log2(1.1 * heaviest)
-        )
-        self._narrow = self.image.is_cuda and self.means.dtype == torch.float16 and heaviest < HEAVIEST_IN_FP16
+        x, y, z = (_profile(size, self.settings.recipe.blend).to(self.image.device) for size in patch)
+        self._weights = (x[:, None, None] * y[:, None] * z).clamp_(min=LIGHTEST)
 
     def labels(self, vectors: Tensor, ids: Tensor) -> Tensor:
         """The id of each voxel's largest logit, the first on a tie, or 0 where none is above 0."""
@@ -99,7 +86,7 @@ class Sweep:
             logits[box] += self._weights
         for planes, slab in self._slabs(len(vector)):
             for part, result in zip(torch.split(slab, 8), torch.split(logits[planes], 8), strict=True):
-                torch.div(part.float() @ vector, result, out=result)
+                torch.div(part @ vector, result, out=result)
         return logits
 
     def _slabs(self, channels: int) -> Iterator[tuple[Box, Tensor]]:
@@ -107,8 +94,8 @@ class Sweep:
         axis, shape = self._axis, list(self.image.shape)
         end, shape[axis] = shape[axis], self.settings.patch_size[axis]
         self.runner.prime()  # Setting up takes memory too, so it comes before the ring.
-        self._blending = self.means.operations.blending if self._narrow else Blending()
-        self._ring = self.image.new_zeros(*shape, channels, dtype=torch.float16 if self._narrow else torch.float32)
+        self._blending = self.means.operations.blending if self.image.is_cuda else Blending()
+        self._ring = self.image.new_zeros(*shape, channels)
         starts = sorted({box[axis].start for box in self._boxes})
         done = itertools.count(1)
         for start, stop in itertools.pairwise([*starts, end]):
@@ -122,7 +109,7 @@ class Sweep:
     def _add_row(self, boxes: list[Box], done: Iterator[int]) -> None:
         checks = []
         for box in boxes:
-            self._add(box, features := self.runner.features(self.image[box]))
+            self._add(self._blending, box, features := self.runner.features(self.image[box]))
             checks.append(features.check.clone())
             if self.progress:
                 self.progress(next(done), len(self._boxes))
@@ -132,11 +119,10 @@ class Sweep:
                 self.redone += 1
                 if not (features := Features.of(self.runner.exact(self.image[box]))).check.isfinite():
                     raise not_finite()
-                self._ring, self._blending = self._ring.float(), Blending()  # FP16 may not hold these features.
-                self._add(box, features)
+                self._add(Blending(), box, features)  # Our kernel takes only FP16 features.
 
-    def _add(self, box: Box, features: Features) -> None:
-        self._blending.blend(self._ring, features, self._weights, [span.start for span in box])
+    def _add(self, blending: Blending, box: Box, features: Features) -> None:
+        blending.blend(self._ring, features, self._weights, [span.start for span in box])
 
 
 def not_finite() -> ResourceError:

@@ -58,4 +58,4 @@ def test_fitting_changes_weights_that_the_product_can_load(tmp_path, monkeypatch
     monkeypatch.setattr(fit, "FITTED_SEEDS", range(1000, 1001))
     torch.save(fit.fit(steps=2), tmp_path / "fitted.pt")
     network = load_network("vista3d_demo", tmp_path / "fitted.pt")
-    assert network.image_encoder.encoder.conv_init.weight[0, 0, 0].abs().max() > 0
+    assert network["image_encoder.encoder.conv_init.weight"][0, 0, 0].abs().max() > 0

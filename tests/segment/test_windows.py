@@ -56,7 +56,7 @@ def test_progress_counts_every_window_and_can_end_the_sweep():
         if done == stop:
             raise KeyboardInterrupt
 
-    sweep = Sweep(smooth_noise((16, 22, 22)), toy_features, Means(CPU, torch.float32, False, False), SETTINGS, progress)
+    sweep = Sweep(smooth_noise((16, 22, 22)), TOY, Means(Operations(CPU, torch.float32)), SETTINGS, progress)
     calls, stop = [], None
     sweep.logits(torch.ones(3))
     assert calls == [(1, 4), (2, 4), (3, 4), (4, 4)]

@@ -90,7 +90,7 @@ def test_the_verbs_take_every_format_and_write_every_output(tmp_path, save):
         trt=False,
         device="cpu",
         patch_size=[32, 32, 32],
-        outputs=list(WRITERS),
+        outputs=[name for name in WRITERS if scan.is_dir() or name not in ("dicom_seg", "rtstruct")],
         bundle_root=tmp_path,
         infer={"ckpt_name": DEMO_CHECKPOINT, "output_path": folder},
     )

@@ -5,7 +5,6 @@ The clients run in another process, over the loopback interface. The server shar
 
 import argparse
 import base64
-import gzip
 import json
 import multiprocessing
 import statistics
@@ -16,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 import numpy as np
@@ -29,11 +28,20 @@ from vista3d_trt.scripts.runtime.job import Job, run_job, run_jobs
 from vista3d_trt.scripts.runtime.model import Model
 from vista3d_trt.scripts.server.app import Server
 from vista3d_trt.scripts.server.options import ServerOptions
+from vista3d_trt.scripts.server.runs import Runs
 from vista3d_trt.scripts.volumes.read import read_volume
 from vista3d_trt.scripts.volumes.write import write_labels
 
 CLIENTS, REPEATS, CLICKS, COHORT = 8, 3, 6, 10
 Point = tuple[list[int], bool]
+
+
+class Trip(NamedTuple):
+    seconds: float
+    """Until the reply is decoded. Python's time also ends before the change is put into an array of the whole scan."""
+    painting: float
+    """The seconds for that."""
+    reply_bytes: int
 
 
 def digest(gzipped: bytes) -> str:
@@ -53,14 +61,11 @@ def post_scans(url: str, scans: Sequence[Path], clients: int) -> list[tuple[floa
         return list(pool.map(post, scans))
 
 
-def post_clicks(url: str, scan: Path, structure: int, points: Sequence[Point]) -> tuple[list[float], list[int], str]:
-    """Each click's round trip with its decoding, each reply's bytes, and a digest of the labels that they add up to."""
+def post_clicks(url: str, scan: Path, structure: int, points: Sequence[Point]) -> tuple[list[Trip], str]:
+    """Each click's trip, and a digest of the labels that the replies add up to."""
 
-    def apply(reply: httpx.Response) -> None:
-        change = reply.raise_for_status().json()
-        box = tuple(slice(start, start + size) for start, size in zip(change["start"], change["size"], strict=True))
-        values = gzip.decompress(base64.b64decode(change["labels"]))
-        labels[box] = np.ndarray(change["size"], change["dtype"], values, order="F")
+    def decoded(reply: httpx.Response) -> Runs:
+        return Runs.unpacked(base64.b64decode(reply.raise_for_status().json()["runs"]))
 
     with httpx.Client(base_url=url, timeout=None, trust_env=False) as http, scan.open("rb") as file:
         described = http.post("/api/scans", files={"file": file}).raise_for_status().json()
@@ -68,17 +73,16 @@ def post_clicks(url: str, scan: Path, structure: int, points: Sequence[Point]) -
         http.post(f"{address}/segmentation").raise_for_status()
         while http.get(address).json()["progress"]["state"] in ("waiting", "running"):
             time.sleep(0.05)
-        apply(http.get(f"{address}/labels"))
-        seconds, sizes = [], []
+        decoded(http.get(f"{address}/labels")).toggle(labels)
+        trips = []
         for point, inside in points:
             began = time.perf_counter()
-            apply(
-                reply := http.post(f"{address}/clicks", json={"structure": structure, "point": point, "inside": inside})
-            )
-            seconds.append(time.perf_counter() - began)
-            sizes.append(len(reply.content))
+            reply = http.post(f"{address}/clicks", json={"structure": structure, "point": point, "inside": inside})
+            runs, arrived = decoded(reply), time.perf_counter()
+            runs.toggle(labels)
+            trips.append(Trip(arrived - began, time.perf_counter() - arrived, len(reply.content)))
         http.delete(address)
-    return seconds, sizes, xxhash.xxh128_hexdigest(labels.ravel("F").data)
+    return trips, xxhash.xxh128_hexdigest(labels.ravel("F").data)
 
 
 def click_in_python(model: Model, path: Path) -> tuple[int, list[Point], list[float], str]:
@@ -160,14 +164,16 @@ def measure(model: Model, url: str, scan: Path, folder: Path, count: int, say: C
 
         click_in_python(model, scan)  # Warms every shape that these clicks meet.
         structure, points, direct, expected = click_in_python(model, scan)
-        trips, sizes, found = clients.submit(post_clicks, url, scan, structure, points).result()
-        python_ms, http_ms = (np.round(np.multiply(seconds, 1000), 1).tolist() for seconds in (direct, trips))
+        trips, found = clients.submit(post_clicks, url, scan, structure, points).result()
+        *seconds, sizes = zip(*trips, strict=True)
+        python_ms, http_ms, painting_ms = np.round(np.multiply([direct, *seconds], 1000), 1).tolist()
         more = float(np.median(np.subtract(http_ms, python_ms)))
         say(
             "Clicks",
             python_ms=python_ms,
             http_ms=http_ms,
             median_more_ms=more,
+            painting_ms=painting_ms,
             reply_bytes=sizes,
             same=found == expected,
         )

@@ -53,15 +53,24 @@ def segment(http, address, classes=None):
     return labels_at(http, address)
 
 
-def box_of(change):
-    values = np.ndarray(change["size"], change["dtype"], gzip.decompress(base64.b64decode(change["labels"])), order="F")
-    return tuple(
-        slice(start, start + size) for start, size in zip(change["start"], change["size"], strict=True)
-    ), values
+def runs_in(packed):
+    """The start, the length and the value of each, as the routes' reference describes them."""
+    gaps, lengths, values = np.frombuffer(gzip.decompress(packed), "<u4").reshape(3, -1).astype(int)
+    return list(zip(*(row.tolist() for row in (np.cumsum(gaps + lengths) - lengths, lengths, values)), strict=True))
+
+
+def applied(change, labels):
+    flat = labels.flatten("F")
+    for start, length, value in runs_in(base64.b64decode(change["runs"])):
+        assert length and value
+        flat[start : start + length] ^= value
+    return flat.reshape(labels.shape, order="F")
 
 
 def labels_at(http, address):
-    return box_of(http.get(f"{address}/labels").json())[1].copy()
+    change = http.get(f"{address}/labels").json()
+    assert change["since"] == 0
+    return applied(change, np.zeros(change["scan"]["shape"], change["dtype"]))
 
 
 def nifti_in(content):

@@ -128,6 +128,13 @@ def test_from_upload_to_download(page, http, model, scan, tmp_path):
     page.mouse.down(), page.mouse.up()
     expect(page.locator("#marks .outside").first).to_be_visible()
 
+    # What another tab does shows with this one's next step.
+    other = {"structure": "from elsewhere", "point": [3, 3, 3]}
+    http.post(f"{address(page)}/clicks", json=other).raise_for_status()
+    http.post(f"{address(page)}/clicks", json=other | {"structure": "taken back"}).raise_for_status()
+    page.keyboard.press("Control+z")
+    expect(rows.last).to_contain_text("from elsewhere")
+
     gone = address(page)
     page.click("#delete")
     page.click("#confirm .danger")

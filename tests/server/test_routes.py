@@ -1,9 +1,11 @@
+import base64
 import io
 import json
 import os
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import httpx
 import numpy as np
@@ -13,10 +15,10 @@ import torch
 from vista3d_trt import DeviceError, InputError, ResourceError
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.segment.windows import Sweep
-from vista3d_trt.scripts.server import workspace
+from vista3d_trt.scripts.server import history, workspace
 
 from tests.networks import save_scan
-from tests.server.running import box_of, files, labels_at, nifti_in, segment, serving, until, upload
+from tests.server.running import applied, files, labels_at, nifti_in, runs_in, segment, serving, until, upload
 from tests.verbs import SHAPE
 from tests.volumes.scans import HU, dicom_slices, save_dicom, save_nrrd
 
@@ -82,24 +84,35 @@ def test_clicks_give_the_apis_labels_and_send_only_what_changed(http, model, sca
     for structure in ("spleen", "a lesion"):
         base = result
         for count, (point, inside) in enumerate(POINTS, start=1):
-            box, values = box_of(click(http, address, structure, point, inside).raise_for_status().json())
-            labels[box] = values
+            change = click(http, address, structure, point, inside).raise_for_status().json()
+            labels = applied(change, labels)
+            assert (change["since"], change["scan"]["revision"]) == (len(states), len(states) + 1)
             result = opened.click(
                 *([p for p, kind in POINTS[:count] if kind == side] for side in (1, 0)), structure, base
             )
             assert np.array_equal(labels, result.labels)
-            changed = np.argwhere(labels != states[-1])
-            assert values.shape == (tuple(np.ptp(changed, axis=0) + 1) if len(changed) else (0, 0, 0))
+            sent = sum(length for _, length, _ in runs_in(base64.b64decode(change["runs"])))
+            assert sent == (labels != states[-1]).sum()
             states.append(labels.copy())
     assert len({state.tobytes() for state in states}) > 4
     assert {each["id"]: each["name"] for each in http.get(address).json()["structures"]} == result.names
 
     for verb, expected in [*(("undo", state) for state in states[-2::-1]), *(("redo", state) for state in states[1:3])]:
-        box, values = box_of(http.post(f"{address}/{verb}").json())
-        labels[box] = values
+        labels = applied(http.post(f"{address}/{verb}").json(), labels)
         assert np.array_equal(labels, expected)
     after = click(http, address, "spleen", *POINTS[2]).json()["scan"]
     assert np.array_equal(labels_at(http, address), states[3]) and not after["can_redo"]
+
+
+def test_a_click_that_cannot_be_stored_changes_nothing(http, model, scan, monkeypatch):
+    before = segment(http, address := upload(http, scan), [1, 3])
+    with monkeypatch.context() as full_disk:
+        full_disk.setattr(history, "write_json", Mock(side_effect=OSError(28, "No space left on device")))
+        assert "No space left" in click(http, address, "a lesion", (9, 12, 12)).json()["detail"]
+    assert np.array_equal(labels_at(http, address), before)
+    after = applied(click(http, address, "a lesion", (9, 12, 12)).json(), before)
+    expected = model.open(scan).click([(9, 12, 12)], [], "a lesion", model.segment(scan, [1, 3]))
+    assert np.array_equal(after, expected.labels) and not np.array_equal(after, before)
 
 
 def test_after_many_points_their_result_becomes_the_base(http, model, scan, monkeypatch):

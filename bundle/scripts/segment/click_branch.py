@@ -11,9 +11,10 @@ from ..network.means import Means
 from ..network.operations import Operations
 from ..network.runner import FeatureRunner
 from ..network.tensors import Network
+from ..volumes.slabs import Box
 from .clicks import Point, Window, window_at
 from .recent import Recent
-from .windows import Box, Progress, not_finite
+from .windows import Progress, not_finite
 
 
 class ClickBranch:

@@ -12,10 +12,10 @@ from torch import Tensor
 from ..anatomy.prompts import Clicks
 from ..common.errors import InputError
 from ..volumes.label_map import LabelMap
+from ..volumes.slabs import Box, in_slabs, whole
 from .grid import WorkingGrid
 from .pieces import Pieces
 from .resample import Patch
-from .windows import Box
 
 POSITIVE = (1, 3)
 MARGIN = 2
@@ -93,14 +93,21 @@ def correction(mask: Tensor, window: Window) -> Tensor:
 
 def corrected(base: NDArray[Any], changes: Patch, clicks: Clicks) -> LabelMap:
     """`changes` holds 1 to add and -1 to remove. The structure grows over background, and over what was clicked."""
-    value, signs = clicks.foreground, changes.values.numpy()
-    labels = base[changes.box].astype(np.promote_types(base.dtype, np.min_scalar_type(value)), order="F")
+    value, signs, before = clicks.foreground, changes.values.numpy(), base[changes.box]
+    labels = np.empty(before.shape, np.promote_types(base.dtype, np.min_scalar_type(value)), order="F")
     inside = (point for point, label in zip(clicks.points, clicks.labels, strict=True) if label in POSITIVE)
-    yields = labels == 0
-    for other in {base[tuple(map(round, point))] for point in inside} - {0, value}:
-        yields |= labels == other
-    np.copyto(labels, 0, where=(labels == value) & (signs < 0))
-    np.copyto(labels, value, where=yields & (signs > 0))
+    others = {base[tuple(map(round, point))] for point in inside} - {0, value}
+
+    def correct(slab: Box) -> None:
+        old = before[slab].astype(labels.dtype, order="F")
+        yields = old == 0
+        for other in others:
+            yields |= old == other
+        added, removed = yields & (signs[slab] > 0), (old == value) & (signs[slab] < 0)
+        # A product is many times quicker than a copy under a mask.
+        np.add(old * ~(added | removed), added * labels.dtype.type(value), out=labels[slab])
+
+    in_slabs(whole(labels.shape), correct)
     return LabelMap(base.shape, changes.box, labels, base)
 
 

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from ..common.errors import InputError
 from ..config.settings import ModelSettings
+from ..volumes.slabs import Box
 from ..volumes.stored import size_text
 from ..volumes.volume import Volume
 from .geometry import Crop, Reorient, Respace, Step
-from .resample import Box, Matrix, Patch, Shape, footprint, nearest, trilinear
+from .resample import Matrix, Patch, Shape, footprint, nearest, trilinear
 
 HU_RANGE = (-963.8247715525971, 1053.678477684517)
 MAX_WORKING_VOXELS = 1_500_000_000

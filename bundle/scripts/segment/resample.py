@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from ..volumes.slabs import Box
+
 Shape = tuple[int, ...]
-Box = tuple[slice, ...]
 Matrix = NDArray[np.float64]
 
 SLAB_VOXELS = 1 << 23

@@ -18,6 +18,7 @@ from ..network.means import Means
 from ..network.runner import FeatureRunner
 from ..network.tensors import Network
 from ..volumes.label_map import LabelMap
+from ..volumes.slabs import Box
 from ..volumes.volume import Volume
 from .click_branch import ClickBranch
 from .clicks import Window, clicked_pieces, corrected, correction, locate, merge, refines
@@ -25,7 +26,7 @@ from .device import attempt, choose_device
 from .grid import WorkingGrid, prepare
 from .recent import Recent
 from .resample import Patch
-from .windows import Box, Progress, Sweep, pad_to_window
+from .windows import Progress, Sweep, pad_to_window
 
 T = TypeVar("T")
 Clicked = tuple[Clicks, Tensor]

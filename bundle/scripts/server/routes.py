@@ -22,8 +22,8 @@ from ..volumes.stored import header_for
 from ..volumes.volume import Volume
 from ..volumes.write import write_labels
 from . import schemas
-from .history import Box, pack
 from .replies import FORMATS, check_kinds, download, render
+from .runs import Runs
 from .service import Served, Service
 from .uploads import assemble, calling, form_schema, read_form
 from .workspace import Task, Workspace
@@ -203,9 +203,9 @@ async def redo(scan_id: str, request: Request, service: Served) -> schemas.Chang
 
 @router.get("/scans/{scan_id}/labels")
 def labels(scan_id: str, service: Served) -> schemas.Change:
-    """All the labels, in the form of a change."""
+    """All the labels, as the change since revision 0."""
     with service.using(service.find(scan_id)) as workspace:
-        return _change(workspace, tuple(slice(0, size) for size in workspace.labels().shape))
+        return _change(workspace, 0, Runs.of(workspace.labels()))
 
 
 @router.get("/scans/{scan_id}/image", response_class=Response)
@@ -242,12 +242,13 @@ async def download_outputs(scan_id: str, request: Request, service: Served, outp
         return await service.run(request, service.scans, work)
 
 
-async def _edit(request: Request, service: Service, scan_id: str, edit: Callable[[Workspace], Box]) -> schemas.Change:
+async def _edit(request: Request, service: Service, scan_id: str, edit: Callable[[Workspace], Runs]) -> schemas.Change:
     def work(_: Event) -> schemas.Change:
         with service.using(service.find(scan_id)) as workspace:
             _refuse_if_busy(workspace)
             workspace.labels()
-            return _change(workspace, edit(workspace))
+            since = workspace.history.revision
+            return _change(workspace, since, edit(workspace))
 
     with service.clicks.place():
         return await service.run(request, service.clicks, work)
@@ -258,15 +259,9 @@ def _refuse_if_busy(workspace: Workspace) -> None:
         raise HTTPException(409, "This scan is being segmented. Wait for that, or cancel it.")
 
 
-def _change(workspace: Workspace, box: Box) -> schemas.Change:
-    changed = workspace.labels()[box]
-    return schemas.Change(
-        scan=_describe(workspace),
-        start=[span.start for span in box],
-        size=list(changed.shape),
-        dtype=changed.dtype.name,
-        labels=base64.b64encode(pack(changed)).decode(),
-    )
+def _change(workspace: Workspace, since: int, runs: Runs) -> schemas.Change:
+    packed, dtype = base64.b64encode(runs.packed).decode(), workspace.labels().dtype.name
+    return schemas.Change(scan=_describe(workspace), since=since, dtype=dtype, runs=packed)
 
 
 def _describe(workspace: Workspace) -> schemas.Scan:

@@ -86,7 +86,10 @@ class Scan(BaseModel):
 
 class Change(BaseModel):
     scan: Scan
-    start: list[int] = Field(description="The first voxel of the box outside which nothing changed.")
-    size: list[int]
-    dtype: str = Field(description="uint8, or uint16 for the CT+MR model.")
-    labels: str = Field(description="Base64 of the gzip of the box's labels, with the first index running fastest.")
+    since: int = Field(description="The revision whose labels this turns into the present ones. At 0, all are 0.")
+    dtype: str = Field(description="Of the labels: uint8, or uint16 for the CT+MR model.")
+    runs: str = Field(
+        description="Base64 of the gzip of three rows of little-endian uint32, with a column for each run of voxels: "
+        "how many voxels to skip before it, with the first index running fastest; its length; "
+        "and the value to XOR its labels with."
+    )

@@ -19,7 +19,9 @@ from ..runtime.model import Model
 from ..runtime.scan import OpenScan
 from ..volumes.label_map import LabelMap
 from ..volumes.read import survey
-from .history import Box, History, hull
+from ..volumes.slabs import Box, hull
+from .history import History
+from .runs import Runs
 from .store import read_json
 from .uploads import calling
 
@@ -111,19 +113,20 @@ class Workspace:
             new = np.stack(
                 [np.where(yields[old] & (now > 0), now, kept[old]) for old, now in zip(labels.T, new.T, strict=True)]
             ).T
-        self._add(result, result.label_map.box, new, names | result.names)
+        self._add(result, result.label_map.box, LabelMap.of(new), names | result.names)
         self._base = None
         self.history.before([])  # Now, so that the first click does not wait for it.
 
-    def click(self, structure: int | str, point: Sequence[float], inside: bool) -> Box:
-        """Add a point to the present structure's, or start on another structure. Returns the box that changed."""
+    def click(self, structure: int | str, point: Sequence[float], inside: bool) -> Runs:
+        """Add a point to the present structure's, or start on another structure."""
         labels, last = self.labels(), self.history.step()
         points: dict[str, list[Any]] = {"inside": [], "outside": []}
         names, steps = dict(last.names), []
         if last.clicks and find_label(structure, names) == last.clicks["structure"]:
             structure, count = names[last.clicks["structure"]], len(last.clicks["inside"] + last.clicks["outside"])
             if count < MOST_POINTS:
-                points, steps = {side: last.clicks[side] for side in points}, [*map(self.history.step, range(count))]
+                points = {side: list(last.clicks[side]) for side in points}
+                steps = [self.history.step(back) for back in range(count)]
         points["inside" if inside else "outside"].append(list(point))
 
         first = steps[-1].number if steps else self.history.revision + 1
@@ -137,15 +140,13 @@ class Workspace:
             raise InputError("There is no id left for that structure: the server's labels end at 255.")
 
         made = result.label_map
-        box = hull([made.box, *(step.box for step in steps)])
         assert result.prompt.clicks is not None
-        return self._add(
-            result, box, made.within(box), result.names, {"structure": result.prompt.clicks.foreground, **points}
-        )
+        clicks = {"structure": result.prompt.clicks.foreground, **points}
+        return self._add(result, hull([made.box, *(step.box for step in steps)]), made, result.names, clicks)
 
-    def _add(self, result: Result, box: Box, values: NDArray[Any], names: dict[int, str], clicks: Any = None) -> Box:
+    def _add(self, result: Result, box: Box, new: LabelMap, names: dict[int, str], clicks: Any = None) -> Runs:
         warnings = [warning for warning in result.warnings if warning not in result.volume.warnings]
-        return self.history.add(box, values, names=sorted(names.items()), warnings=warnings, clicks=clicks)
+        return self.history.add(box, new, names=sorted(names.items()), warnings=warnings, clicks=clicks)
 
     def _series(self) -> Any:
         if "choices" not in self.facts:

@@ -1,6 +1,5 @@
 """Labels on a scan's grid."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -11,10 +10,9 @@ from numpy.typing import NDArray
 
 from ..common.errors import InputError
 from .read import read_volume
+from .slabs import Box, in_slabs, shared_part, size_of, whole
 from .stored import size_text
 from .volume import Volume
-
-_THREAD_VOXELS = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +20,7 @@ class LabelMap:
     """A box of `values` over other labels, or over zeros. So a click costs its box, and not the whole scan."""
 
     shape: tuple[int, ...]
-    box: tuple[slice, ...]
+    box: Box
     values: NDArray[Any]
     under: NDArray[Any] | None = None
     key: object = field(default_factory=object)
@@ -30,24 +28,27 @@ class LabelMap:
 
     @classmethod
     def of(cls, labels: NDArray[Any]) -> Self:
-        return cls(labels.shape, tuple(slice(0, size) for size in labels.shape), labels)
+        return cls(labels.shape, whole(labels.shape), labels)
 
     def array(self) -> NDArray[Any]:
-        return self.within(tuple(slice(0, size) for size in self.shape))
-
-    def within(self, box: tuple[slice, ...]) -> NDArray[Any]:
-        """The labels in a box round its own, in Fortran order: `values` itself if they fill it, else a new array."""
-        if box == self.box:
+        """All the labels, in Fortran order: `values` itself if they fill the scan, else a new array."""
+        if self.values.shape == self.shape:
             return self.values
+        labels = np.zeros(self.shape, self.values.dtype, order="F")
+        filled = self.box if self.under is None else whole(self.shape)
+        in_slabs(filled, lambda slab: np.copyto(labels[slab], self.within(slab)))
+        return labels
+
+    def within(self, box: Box) -> NDArray[Any]:
+        """The labels in any box: a view if it lies within `values`."""
+        values = self.values[shared_part(self.box, box)]
+        if values.shape == size_of(box):
+            return values
         if self.under is None:
-            labels = np.zeros([span.stop - span.start for span in box], self.values.dtype, order="F")
+            labels = np.zeros(size_of(box), values.dtype, order="F")
         else:
-            labels = self.under[box].astype(self.values.dtype, order="F")
-        inner = (slice(own.start - span.start, own.stop - span.start) for own, span in zip(self.box, box, strict=True))
-        # Most of the time goes on touching new memory, which several threads do faster.
-        parts = min(self.values.size // _THREAD_VOXELS + 1, 8)
-        with ThreadPoolExecutor(parts) as pool:
-            list(pool.map(np.copyto, *(np.array_split(x, parts, axis=2) for x in (labels[tuple(inner)], self.values))))
+            labels = self.under[box].astype(values.dtype, order="F")
+        labels[shared_part(box, self.box)] = values
         return labels
 
     def is_empty(self) -> bool:

@@ -10,7 +10,7 @@
  *   choices: {number: number | null, description: string, summary: string}[], structures: Structure[],
  *   points: Points | null, revision: number, can_undo: boolean, can_redo: boolean,
  *   progress: {state: string, done: number, total: number, error: string | null} | null}} Scan
- * @typedef {{scan: Scan, start: Triple, size: Triple, dtype: string, labels: string}} Change
+ * @typedef {{scan: Scan, since: number, dtype: string, runs: string}} Change
  */
 
 const UNREACHABLE = "The server does not answer. Check that it is running; your labels are kept there.";

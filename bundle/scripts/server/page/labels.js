@@ -16,22 +16,20 @@ export class Labels {
     return i + this.shape[0] * (j + this.shape[1] * k);
   }
 
-  /** @param {Change} change */
-  async apply({ start, size, dtype, labels }) {
-    const packed = new Blob([Uint8Array.from(atob(labels), (letter) => letter.charCodeAt(0))]);
-    const bytes = await new Response(packed.stream().pipeThrough(new DecompressionStream("gzip"))).arrayBuffer();
-    const box = dtype === "uint8" ? new Uint8Array(bytes) : new Uint16Array(bytes);
-    const { values, counts } = this;
-    for (let k = 0, from = 0; k < size[2]; k++) {
-      for (let j = 0; j < size[1]; j++) {
-        const first = this.offset([start[0], start[1] + j, start[2] + k]);
-        for (let to = first; to < first + size[0]; to++, from++) {
-          if (values[to] === box[from]) continue;
-          counts[values[to]]--;
-          counts[(values[to] = box[from])]++;
-        }
+  /** Returns whether it had any run. @param {Change} change since revision 0, or since the one that these labels are of */
+  async apply({ since, runs }) {
+    const packed = await (await fetch(`data:;base64,${runs}`)).blob();
+    const table = new Uint32Array(await new Response(packed.stream().pipeThrough(new DecompressionStream("gzip"))).arrayBuffer());
+    const [{ values, counts }, count] = [this, table.length / 3];
+    if (since === 0) for (const array of [values, counts]) array.fill(0);
+    for (let run = 0, at = 0; run < count; run++) {
+      at += table[run];
+      for (const stop = at + table[count + run]; at < stop; at++) {
+        counts[values[at]]--;
+        counts[(values[at] ^= table[2 * count + run])]++;
       }
     }
+    return count > 0;
   }
 
   /** A voxel of a structure near its middle. @param {number} id @returns {Triple | undefined} */

@@ -53,14 +53,14 @@ export async function openScan(opening, wanted) {
   if (!wanted()) return;
   showWork(true);
   await (attached ??= viewer.attach($("#planes canvas"), $("#solid canvas"), $("#marks")));
-  await viewer.open(file, change.size, change.dtype === "uint8" ? 1 : 2);
+  await viewer.open(file, change.scan.shape, change.dtype === "uint8" ? 1 : 2);
   await viewer.labels.apply(change);
   const view = JSON.parse(localStorage.getItem(path) ?? "{}");
   hidden = new Set(view.hidden);
   for (const name of ["window", "opacity"]) $(`#${name}`).value = view[name] ?? $(`#${name}`).value;
   $("#target").value = view.target ?? "";
   setTool("move");
-  viewer.crosshair = view.crosshair ?? change.size.map((/** @type {number} */ size) => size >> 1);
+  viewer.crosshair = view.crosshair ?? change.scan.shape.map((/** @type {number} */ size) => size >> 1);
   scan = change.scan;
   adjust();
   draw();
@@ -100,13 +100,12 @@ function setTool(name) {
 /** @param {Scan} open @param {Change} change */
 async function take(open, change) {
   // Another tab may have changed the labels too.
-  const whole = change.size.every((size, axis) => size === open.shape?.[axis]);
-  if (!whole && change.scan.revision > open.revision + 1) change = await json("GET", `scans/${open.id}/labels`);
+  if (change.since !== 0 && change.since !== open.revision) change = await json("GET", `scans/${open.id}/labels`);
   if (scan?.id !== open.id) return;
-  await viewer.labels.apply(change);
+  const changed = await viewer.labels.apply(change);
   scan = change.scan;
   if (scan.points) hidden.delete(scan.points.structure);
-  if (scan.points && !change.size[0]) scan.warnings.push("That changed no voxel.");
+  if (scan.points && !changed) scan.warnings.push("That changed no voxel.");
   draw();
 }
 

@@ -14,7 +14,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define SHARED_CELLS(name) uint4* const name = shared_memory
-using std::min;
+using std::max, std::min;
 struct uint2 { unsigned x, y; };
 struct uint4 { unsigned x, y, z, w; };
 struct int3 { int x, y, z; };
@@ -66,6 +66,9 @@ auto exchange(const Posted& own) {
 }
 
 float __shfl_xor_sync(unsigned, float value, int step) { return exchange({nullptr, value})(threadIdx.x % 32 ^ step).value; }
+int __float_as_int(float x) { int bits; std::memcpy(&bits, &x, 4); return bits; }
+float __int_as_float(int bits) { float x; std::memcpy(&x, &bits, 4); return x; }
+int __float2int_rn(float x) { return std::lrint(x); }
 float rsqrtf(float x) { return 1 / std::sqrt(x); }
 void atomicAdd(double* total, double term) { *total += term; }
 void prefetch(const void*) {}

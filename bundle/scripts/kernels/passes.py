@@ -70,15 +70,28 @@ class Ends(plain.Ends):
 
 
 class Blending(plain.Blending):
+    """Its ring takes 16 bits a value, in the form of `Packed` in ring.cu."""
+
+    dtype = torch.int16
+
     def __init__(self, channels: int, device: torch.device) -> None:
         self._program, self._blocks = ring_program(channels), 12 * launch.processors(device)
         self._blend, self._choose = (launch.load(self._program, name, device) for name in ("blend", "choose"))
 
     def blend(self, ring: Tensor, features: Features, weights: Tensor, start: Sequence[int]) -> None:
+        if features.values.dtype != torch.float16:  # A window that overflowed. Its size goes into the weights.
+            scale = (features.values.abs().amax() / 2**15).clamp(min=1)
+            features, weights = Features((features.values / scale).half(), features.check), weights * scale
         tensors = (features.values, features.skip, features.check, weights, ring)
         place = (index % size for index, size in zip(start, ring.shape, strict=False))
         sizes = (*weights.shape, *ring.shape[:3], *place)
         self._blend([self._blocks], THREADS, 8 * ring.shape[3], *features.norm.fields, *tensors, *sizes)
+
+    def sums(self, slab: Tensor) -> Tensor:
+        words = slab.view(torch.int32).view(*slab.shape[:3], -1, 4)
+        shifts = torch.arange(23, 31, 2, dtype=torch.int32, device=slab.device)
+        step = ((words & 3) << shifts).sum(4, keepdim=True, dtype=torch.int32).view(torch.float32)
+        return ((torch.stack([words, words << 15], 5).flatten(4) >> 17) * step).flatten(3)
 
     def choose(self, slab: Tensor, vectors: Tensor, ids: Tensor) -> Tensor:
         labels = slab.new_empty(slab.shape[:3], dtype=torch.int16)

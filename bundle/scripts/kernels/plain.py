@@ -75,10 +75,10 @@ class Ends:
 
 
 class Blending:
-    """From windows' features to labels, by way of a ring of planes.
+    """From windows' features to labels, by way of an (X, Y, Z, C) ring of planes that starts as zeros of `dtype`."""
 
-    The ring is FP32. In FP16 it would halve the memory, but move more labels than stock FP16 does.
-    """
+    dtype = torch.float32
+    """FP16 would halve the memory, but move more labels than stock FP16 does."""
 
     def blend(self, ring: Tensor, features: Features, weights: Tensor, start: Sequence[int]) -> None:
         """`ring += features * weights` from `start` on, wrapping round, if the features are finite."""
@@ -88,6 +88,10 @@ class Blending:
         for parts in itertools.product(*map(around_ring, start, weights.shape, ring.shape)):
             source, target = zip(*parts, strict=True)
             ring[target].addcmul_(values[source], weights[source][..., None])
+
+    def sums(self, slab: Tensor) -> Tensor:
+        """What a cut of the ring holds, in float32."""
+        return slab
 
     def choose(self, slab: Tensor, vectors: Tensor, ids: Tensor) -> Tensor:
         """The id of each voxel's largest logit, the first on a tie, or 0 where none is above 0. `slab` cuts a ring."""

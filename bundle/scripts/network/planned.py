@@ -65,15 +65,16 @@ class Planned(Operations):
         channels = self._shape[3]
 
         def trial(blending: plain.Blending) -> Run:
-            ring, x = self._random(*self._shape).float(), self._random(*self._shape)
-            weights, slab = self._random(*self._shape[:3]).float(), ring[:8].clone()
-            features, ids = Features(x, torch.zeros(())), torch.arange(1, channels + 1, device=self.device).byte()
+            x, weights = self._random(*self._shape), self._random(*self._shape[:3]).float()
+            ring, ids = torch.zeros_like(x, dtype=blending.dtype), torch.arange(channels, device=self.device).byte() + 1
+            features = Features(x, torch.zeros(()))
             features = Features.of(x) if isinstance(blending, passes.Blending) else features  # The twin's would wait.
             vectors = torch.eye(channels, device=self.device)
+            blending.blend(ring, features, weights, (0, 0, 0))
 
             def run() -> list[Tensor]:
                 blending.blend(ring, features, weights, (1, 2, 3))
-                return [ring, blending.choose(slab, vectors, ids)]
+                return [blending.sums(ring[::7, ::5]), blending.choose(ring[:8], vectors, ids)]
 
             return run
 

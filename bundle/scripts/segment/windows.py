@@ -15,8 +15,8 @@ from ..kernels.plain import Blending, around_ring
 from ..kernels.values import Features
 from ..network.means import Means
 from ..network.runner import FeatureRunner
+from ..volumes.slabs import Box
 
-Box = tuple[slice, ...]
 Progress = Callable[[int, int], None]
 
 LIGHTEST = 1e-3
@@ -86,7 +86,7 @@ class Sweep:
             logits[box] += self._weights
         for planes, slab in self._slabs(len(vector)):
             for part, result in zip(torch.split(slab, 8), torch.split(logits[planes], 8), strict=True):
-                torch.div(part @ vector, result, out=result)
+                torch.div(self._blending.sums(part) @ vector, result, out=result)
         return logits
 
     def _slabs(self, channels: int) -> Iterator[tuple[Box, Tensor]]:
@@ -94,8 +94,9 @@ class Sweep:
         axis, shape = self._axis, list(self.image.shape)
         end, shape[axis] = shape[axis], self.settings.patch_size[axis]
         self.runner.prime()  # Setting up takes memory too, so it comes before the ring.
-        self._blending = self.means.operations.blending if self.image.is_cuda else Blending()
-        self._ring = self.image.new_zeros(*shape, channels)
+        beside = self.image.device.type == self.means.device.type
+        self._blending = self.means.operations.blending if beside else Blending()
+        self._ring = self.image.new_zeros(*shape, channels, dtype=self._blending.dtype)
         starts = sorted({box[axis].start for box in self._boxes})
         done = itertools.count(1)
         for start, stop in itertools.pairwise([*starts, end]):
@@ -109,7 +110,7 @@ class Sweep:
     def _add_row(self, boxes: list[Box], done: Iterator[int]) -> None:
         checks = []
         for box in boxes:
-            self._add(self._blending, box, features := self.runner.features(self.image[box]))
+            self._add(box, features := self.runner.features(self.image[box]))
             checks.append(features.check.clone())
             if self.progress:
                 self.progress(next(done), len(self._boxes))
@@ -119,10 +120,10 @@ class Sweep:
                 self.redone += 1
                 if not (features := Features.of(self.runner.exact(self.image[box]))).check.isfinite():
                     raise not_finite()
-                self._add(Blending(), box, features)  # Our kernel takes only FP16 features.
+                self._add(box, features)
 
-    def _add(self, blending: Blending, box: Box, features: Features) -> None:
-        blending.blend(self._ring, features, self._weights, [span.start for span in box])
+    def _add(self, box: Box, features: Features) -> None:
+        self._blending.blend(self._ring, features, self._weights, [span.start for span in box])
 
 
 def not_finite() -> ResourceError:

@@ -86,6 +86,7 @@ def test_a_glob_picks_scans_in_the_folder():
 
 
 def test_a_section_that_does_not_count_is_not_left_out_silently(study):
+    study.scan("a.nii")
     assert study.outcomes(f"{datalist({'training': ['a.nii'], 'tesing': ['b.nii']})} --dry-run") == {"a.nii": "to do"}
     assert [(name, "under 'tesing'" in reason) for name, reason in study.passed_over] == [("b.nii", True)]
 

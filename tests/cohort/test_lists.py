@@ -65,6 +65,8 @@ def test_train_val_and_test_all_count_and_other_sections_are_accounted_for(tmp_p
         ("list.csv", "a.nii\nscan\nb.nii\n", "above the header"),
         ("list.csv", "image\n", "lists no scan"),
         ("list.txt", "größe.nii", "Save it as UTF-8"),
+        ("list.txt", "a.nii".encode("utf-16-le").decode(), "Save it as UTF-8"),
+        ("list.json", r'["\ud800.nii"]', "no path in this system's encoding"),
     ],
 )
 def test_a_list_that_could_lose_a_scan_is_refused(tmp_path, name, text, message):

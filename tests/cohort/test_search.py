@@ -76,6 +76,12 @@ def test_a_dry_run_shows_the_same_and_writes_nothing(study):
     assert files(".") == before
 
 
+def test_a_dry_run_finds_the_listed_scans_that_are_absent_or_empty(study):
+    study.scan("a.nii.gz"), put("empty.nii", b""), put("list.txt", b"a.nii.gz\ntypo.nii.gz\nempty.nii\n")
+    assert study.outcomes("list.txt --dry-run") == {"a.nii.gz": "to do", "typo.nii.gz": "failed", "empty.nii": "failed"}
+    assert "typo.nii.gz does not exist" in study.run("segment list.txt --dry-run")
+
+
 @pytest.mark.parametrize("sidecar", [b'{"format_version": 1}', b'{"Modality": "CT",}'])
 def test_a_sidecar_does_not_hide_its_scan(study, sidecar):
     study.scan("in/a.nii.gz"), put("in/a.json", sidecar)

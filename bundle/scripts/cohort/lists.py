@@ -34,15 +34,23 @@ def read_list(source: Path, root: Path, image_key: str) -> list[Listed]:
     try:
         content = source.read_bytes()
         if suffix not in LIST_SUFFIXES[1:] or _JSON_START.match(content):
-            return _from_json(parse_json(content), root, image_key)
-        text = content.decode("utf-8-sig")
-        entries = _from_lines(text, root) if suffix == ".txt" else _from_table(text, root, image_key)
+            entries = _from_json(parse_json(content), root, image_key)
+        else:
+            text = content.decode("utf-8-sig")
+            entries = _from_lines(text, root) if suffix == ".txt" else _from_table(text, root, image_key)
+        if any(b"\0" in os.fsencode(entry.scan) for entry in entries):
+            raise InputError("a path holds a NUL character. Save it as UTF-8.")
     except OSError as error:
         raise InputError(f"Cannot read the datalist {source}: {error.strerror}. Check the path.") from error
     except InputError as error:
         raise InputError(f"The datalist {source}: {error}") from None
     except UnicodeDecodeError as error:
         raise InputError(f"The datalist {source} is not UTF-8 text. Save it as UTF-8.") from error
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"The datalist {source} names {error.object!a}, which is no path in this system's encoding, "
+            f"{error.encoding}. Correct it, or set PYTHONUTF8=1."
+        ) from error
     except (ValueError, csv.Error) as error:
         raise InputError(
             f"The datalist {source} is not valid {'CSV' if isinstance(error, csv.Error) else 'JSON'}: {error}."

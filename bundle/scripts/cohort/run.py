@@ -17,6 +17,7 @@ from ..outputs.result import Result
 from ..outputs.save import check_destination, set_aside_stale, summary_place
 from ..runtime.job import Job, run_jobs
 from ..runtime.model import Model
+from ..volumes.read import check_present
 from .claim import claiming
 from .listing import Entry, Listing
 from .ranks import joined_ranks
@@ -103,6 +104,11 @@ def rehearse(listing: Listing, prompt: Prompt, model: Model, *, resume: bool) ->
             entry: Outcome("to do", "a scan on its own always runs") if outcome.has_result else outcome
             for entry, outcome in outcomes.items()
         }
+    for entry in [entry for entry, outcome in outcomes.items() if outcome.outcome == "to do"]:
+        try:
+            check_present(entry.found.path)
+        except Vista3dError as error:
+            outcomes[entry] = Outcome("failed", str(error))
     summary = Summary(summarise(outcomes, listing.passed_over))
     log.info("Scans: %s. Nothing was written.", summary.counts)
     return summary

@@ -60,6 +60,12 @@ def survey(path: Path, modality: str = "CT", files: Sequence[Path] | None = None
     return make_survey(path, found, modality, by_folder=path.is_dir())
 
 
+def check_present(path: Path) -> None:
+    """Refuse a scan that is absent or empty, or a zip that cannot be opened, as reading it would."""
+    with _reading(path):
+        pass
+
+
 def stem_of(path: Path) -> str:
     """The name that a scan's results are called after: a file's without its format suffix, or a folder's."""
     name = Path(os.path.normpath(path.absolute())).name

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..volumes.slabs import Box
 from ..volumes.volume import Volume
 
 
@@ -23,7 +24,7 @@ class Structure:
     mean: float
     std: float
     """Of the scan's values in the structure, with divisor n."""
-    box: tuple[slice, ...]
+    box: Box
     """The smallest block of the (X, Y, Z) grid that holds it."""
 
     @property

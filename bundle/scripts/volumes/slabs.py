@@ -1,10 +1,11 @@
 """Work on a box of a Fortran-ordered array, a few planes at a time."""
 
 import math
-import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+from .parallel_gzip import usable_cores
 
 T = TypeVar("T")
 Box = tuple[slice, ...]
@@ -21,7 +22,7 @@ def in_slabs(box: Box, work: Callable[[Box], T]) -> list[T]:
     slabs = [(*plane, slice(k, min(k + step, depth.stop))) for k in range(depth.start, depth.stop, step)]
     if len(slabs) < 2:
         return list(map(work, slabs))
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+    with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
         return list(pool.map(work, slabs))
 
 

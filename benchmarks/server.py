@@ -4,7 +4,6 @@ The clients run in another process, over the loopback interface. The server shar
 """
 
 import argparse
-import base64
 import json
 import multiprocessing
 import statistics
@@ -20,6 +19,7 @@ from typing import Any, NamedTuple
 import httpx
 import numpy as np
 import psutil
+import torch
 import xxhash
 from isal import igzip
 from vista3d_trt.scripts.anatomy.prompts import class_prompt
@@ -65,7 +65,9 @@ def post_clicks(url: str, scan: Path, structure: int, points: Sequence[Point]) -
     """Each click's trip, and a digest of the labels that the replies add up to."""
 
     def decoded(reply: httpx.Response) -> Runs:
-        return Runs.unpacked(base64.b64decode(reply.raise_for_status().json()["runs"]))
+        line, _, packed = reply.raise_for_status().content.partition(b"\n")
+        json.loads(line)
+        return Runs(packed)
 
     with httpx.Client(base_url=url, timeout=None, trust_env=False) as http, scan.open("rb") as file:
         described = http.post("/api/scans", files={"file": file}).raise_for_status().json()
@@ -73,13 +75,13 @@ def post_clicks(url: str, scan: Path, structure: int, points: Sequence[Point]) -
         http.post(f"{address}/segmentation").raise_for_status()
         while http.get(address).json()["progress"]["state"] in ("waiting", "running"):
             time.sleep(0.05)
-        decoded(http.get(f"{address}/labels")).toggle(labels)
+        decoded(http.get(f"{address}/labels")).toggle(torch.from_numpy(labels))
         trips = []
         for point, inside in points:
             began = time.perf_counter()
             reply = http.post(f"{address}/clicks", json={"structure": structure, "point": point, "inside": inside})
             runs, arrived = decoded(reply), time.perf_counter()
-            runs.toggle(labels)
+            runs.toggle(torch.from_numpy(labels))
             trips.append(Trip(arrived - began, time.perf_counter() - arrived, len(reply.content)))
         http.delete(address)
     return trips, xxhash.xxh128_hexdigest(labels.ravel("F").data)
@@ -123,8 +125,6 @@ def gauges(model: Model) -> Callable[[], Sequence[float]]:
     process, device = psutil.Process(), model.segmenter().device
     if device.type != "cuda":
         return lambda: (process.memory_info().rss / 2**30, 0, 0)
-    import torch
-
     return lambda: (
         process.memory_info().rss / 2**30,
         torch.cuda.memory_reserved(device) / 2**30,

@@ -120,6 +120,9 @@ def test_special_classes_get_their_own_click_labels_and_wide_ids_wide_labels(sca
     scan.click([SPOT], [ORGAN], "hepatic tumor", painted(organ=1))
     assert runs["prompt"] == (None, [3, 2])
     assert near(scan.click([SPOT], structure=300, base=painted(organ=1)), painted(organ=1, spot=300))
+    assert np.array_equal(scan.click([], [ORGAN], 300, painted(organ=44)).labels, painted(organ=44)), "300 - 256"
+    highest = painted(organ=1, other=2).astype(np.uint16) * 30_000
+    assert near(scan.click([SPOT], [OTHER], 60_000, highest), np.where(painted(spot=1), 60_000, highest % 60_000))
 
 
 @pytest.mark.parametrize(

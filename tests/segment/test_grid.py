@@ -98,7 +98,7 @@ def test_a_box_is_restored_as_the_whole_grid_is(tmp_path, seed, pipeline):
         whole = resample.Patch.of(labels)
         for step in reversed(grid.steps):
             whole = resample.Patch.of(step.restore(whole).whole())
-        assert torch.equal(grid.restore_patch(resample.Patch.around(labels)).whole(), whole.values)
+        assert torch.equal(grid.undo(resample.Patch.around(labels)).whole().cpu(), whole.values)
 
 
 def test_spacing_may_differ_between_axes(tmp_path):

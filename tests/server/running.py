@@ -1,7 +1,7 @@
 """A real server on a free port of this machine, in a thread of the test's process."""
 
-import base64
 import gzip
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -53,22 +53,27 @@ def segment(http, address, classes=None):
     return labels_at(http, address)
 
 
-def runs_in(packed):
-    """The start, the length and the value of each, as the routes' reference describes them."""
-    gaps, lengths, values = np.frombuffer(gzip.decompress(packed), "<u4").reshape(3, -1).astype(int)
-    return list(zip(*(row.tolist() for row in (np.cumsum(gaps + lengths) - lengths, lengths, values)), strict=True))
+def click(http, address, structure, point, inside=True):
+    return http.post(f"{address}/clicks", json={"structure": structure, "point": point, "inside": inside})
+
+
+def expanded(runs, dtype):
+    """A value for each voxel, from runs as the routes' reference describes them."""
+    count = len(runs) // (2 + np.dtype(dtype).itemsize)
+    return np.frombuffer(runs, dtype, offset=2 * count).repeat(np.frombuffer(runs, "<u2", count))
+
+
+def change_in(reply):
+    line, _, runs = reply.raise_for_status().content.partition(b"\n")
+    return json.loads(line) | {"runs": runs}
 
 
 def applied(change, labels):
-    flat = labels.flatten("F")
-    for start, length, value in runs_in(base64.b64decode(change["runs"])):
-        assert length and value
-        flat[start : start + length] ^= value
-    return flat.reshape(labels.shape, order="F")
+    return labels ^ expanded(change["runs"], change["dtype"]).reshape(labels.shape, order="F")
 
 
 def labels_at(http, address):
-    change = http.get(f"{address}/labels").json()
+    change = change_in(http.get(f"{address}/labels"))
     assert change["since"] == 0
     return applied(change, np.zeros(change["scan"]["shape"], change["dtype"]))
 

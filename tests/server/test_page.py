@@ -1,6 +1,7 @@
 """The page in Chromium. A stand-in click head marks a small ball round each inside point."""
 
 import io
+import json
 import shutil
 
 import nibabel as nib
@@ -169,7 +170,7 @@ def test_a_click_on_the_screen_lands_on_its_voxel_and_the_label_on_the_click(pag
             expect(page.locator("#readout")).to_contain_text(f"{value} HU · voxel {str(voxel)[1:-1]}")
         with page.expect_response("**/clicks") as reply:
             page.mouse.click(*(corner + quarter + pixels[0])[::-1].tolist())
-        assert reply.value.json()["scan"]["points"]["inside"][-1] == voxel
+        assert json.loads(reply.value.body().partition(b"\n")[0])["scan"]["points"]["inside"][-1] == voxel
         expect(page.locator("#marks .inside")).to_have_count(3)
         assert np.ptp(picture(page)[0][tuple(quarter + pixels[-1])]) > 20
         assert labels_at(http, address(page))[tuple(voxel)] == 200

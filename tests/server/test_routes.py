@@ -1,11 +1,9 @@
-import base64
 import io
 import json
 import os
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from unittest.mock import Mock
 
 import httpx
 import numpy as np
@@ -15,18 +13,10 @@ import torch
 from vista3d_trt import DeviceError, InputError, ResourceError
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.segment.windows import Sweep
-from vista3d_trt.scripts.server import history, workspace
 
 from tests.networks import save_scan
-from tests.server.running import applied, files, labels_at, nifti_in, runs_in, segment, serving, until, upload
-from tests.verbs import SHAPE
+from tests.server.running import click, files, labels_at, nifti_in, segment, serving, until, upload
 from tests.volumes.scans import HU, dicom_slices, save_dicom, save_nrrd
-
-POINTS = [((4, 9, 4), True), ((15, 6, 19), False), ((9, 12, 12), True), ((3, 3, 20), False)]
-
-
-def click(http, address, structure, point, inside=True):
-    return http.post(f"{address}/clicks", json={"structure": structure, "point": point, "inside": inside})
 
 
 @pytest.fixture
@@ -74,55 +64,6 @@ def test_a_clients_name_stays_text_and_never_becomes_a_path(http, scan):
     assert json.loads(archive.read("_b_é;%0dx_statistics.json"))["scan"] == "_b_é;%0dx"
     scan_id = http.post("/api/scans", files={"file": (name, scan.read_bytes())}).json()["id"]
     assert {file.name for file in http.server.service.find(scan_id).folder.iterdir()} == {"scan.json", "upload.nii.gz"}
-
-
-def test_clicks_give_the_apis_labels_and_send_only_what_changed(http, model, scan):
-    address, opened = upload(http, scan), model.open(scan)
-    labels = segment(http, address, [1, 3, 4])
-    result, states = opened.segment([1, 3, 4]), [labels.copy()]
-    assert np.array_equal(labels, result.labels)
-    for structure in ("spleen", "a lesion"):
-        base = result
-        for count, (point, inside) in enumerate(POINTS, start=1):
-            change = click(http, address, structure, point, inside).raise_for_status().json()
-            labels = applied(change, labels)
-            assert (change["since"], change["scan"]["revision"]) == (len(states), len(states) + 1)
-            result = opened.click(
-                *([p for p, kind in POINTS[:count] if kind == side] for side in (1, 0)), structure, base
-            )
-            assert np.array_equal(labels, result.labels)
-            sent = sum(length for _, length, _ in runs_in(base64.b64decode(change["runs"])))
-            assert sent == (labels != states[-1]).sum()
-            states.append(labels.copy())
-    assert len({state.tobytes() for state in states}) > 4
-    assert {each["id"]: each["name"] for each in http.get(address).json()["structures"]} == result.names
-
-    for verb, expected in [*(("undo", state) for state in states[-2::-1]), *(("redo", state) for state in states[1:3])]:
-        labels = applied(http.post(f"{address}/{verb}").json(), labels)
-        assert np.array_equal(labels, expected)
-    after = click(http, address, "spleen", *POINTS[2]).json()["scan"]
-    assert np.array_equal(labels_at(http, address), states[3]) and not after["can_redo"]
-
-
-def test_a_click_that_cannot_be_stored_changes_nothing(http, model, scan, monkeypatch):
-    before = segment(http, address := upload(http, scan), [1, 3])
-    with monkeypatch.context() as full_disk:
-        full_disk.setattr(history, "write_json", Mock(side_effect=OSError(28, "No space left on device")))
-        assert "No space left" in click(http, address, "a lesion", (9, 12, 12)).json()["detail"]
-    assert np.array_equal(labels_at(http, address), before)
-    after = applied(click(http, address, "a lesion", (9, 12, 12)).json(), before)
-    expected = model.open(scan).click([(9, 12, 12)], [], "a lesion", model.segment(scan, [1, 3]))
-    assert np.array_equal(after, expected.labels) and not np.array_equal(after, before)
-
-
-def test_after_many_points_their_result_becomes_the_base(http, model, scan, monkeypatch):
-    monkeypatch.setattr(workspace, "MOST_POINTS", 1)
-    address, opened = upload(http, scan), model.open(scan)
-    result = np.zeros(SHAPE, np.uint8)
-    for point in ((4, 9, 4), (9, 12, 12)):
-        assert click(http, address, 3, point).json()["scan"]["points"]["inside"] == [list(point)]
-        result = opened.click([point], [], 3, result)
-    assert np.array_equal(labels_at(http, address), result.labels) and result.labels.any()
 
 
 def test_further_classes_keep_the_others_but_a_tumour_is_cut_from_its_organ(http, model, scan):

@@ -8,15 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..anatomy.clicking import structure_prompt
-from ..anatomy.prompts import Prompt, class_prompt
+from ..anatomy.prompts import Clicks, Prompt, class_prompt
 from ..common.errors import InputError
 from ..outputs.given import given_result
 from ..outputs.result import Origin, Result
 from ..volumes.label_map import check_same_grid
+from ..volumes.slabs import copied
 from ..volumes.volume import Volume
 from .worker import Progress, Worker
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
+    from ..segment.corrections import Base
     from ..segment.segmenter import Clicked, Scan, Segmentation, Segmenter
 
 
@@ -86,8 +90,7 @@ class OpenScan:
         `structure` is a class or a new name. `base` is a result, a label map file or an array of labels: the points
         correct that structure in it. Another structure loses voxels only if an inside point lies on it.
         """
-        if self.origin.settings.model.recipe.ctmr:
-            raise InputError("The CT+MR model takes no clicks. Use the CT model.")
+        self._check_takes_clicks()
         if isinstance(base, Result):
             check_same_grid(base.label_map.shape, base.affine, self.volume, f"The result for {base.volume}")
         elif base is not None:
@@ -121,7 +124,7 @@ class OpenScan:
         made = self._worker.run(work, progress, cancel, urgent=clicks is not None)
         labels = made.label_map
         if made.pinned and not transient:
-            labels = replace(labels, values=labels.values.copy("F"))
+            labels = replace(labels, values=copied(labels.values))
         if history is not None and clicks is not None:
             history.clicked = made.clicked
 
@@ -130,6 +133,16 @@ class OpenScan:
             cause = "the clicks lie on the object" if clicks else "the scan shows the classes that were asked for"
             warnings += (f"The result is empty: no voxel got a label. Check that {cause}.",)
         return Result(self.volume, labels, prompt, self.origin, segmenter.backend, warnings, made.seconds)
+
+    def correct_on_device(self, clicks: Clicks, base: "Base") -> tuple["Tensor", tuple[str, ...]]:
+        """For the server, whose labels stay on the device: what `click` makes of `base`, and the run's warnings."""
+        self._check_takes_clicks()
+        clicks.check_inside(self.shape)
+        return self._worker.run(lambda _: self._segmenter.correct_on_device(self._prepared, clicks, base), urgent=True)
+
+    def _check_takes_clicks(self) -> None:
+        if self.origin.settings.model.recipe.ctmr:
+            raise InputError("The CT+MR model takes no clicks. Use the CT model.")
 
     def _class_prompt(self, classes: Any) -> Prompt:
         settings = self.origin.settings

@@ -52,7 +52,7 @@ class ClickBranch:
             seen = [inside for point in points if point.label >= 0 and (inside := point.within(box))]
             key = place, *seen, prompt_class
             logits, redone = self.logits.get(key, lambda: self._run(image[box], place, seen, prompt_class))
-            return Window(key, box, seen, logits.to(image.device), redone)
+            return Window(place, key, box, seen, logits.to(image.device), redone)
 
         # Windows whose features are at hand go first, before the others push those out.
         done: dict[int, Window] = {}

@@ -2,17 +2,14 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ..anatomy.prompts import Clicks
 from ..common.errors import InputError
-from ..volumes.label_map import LabelMap
-from ..volumes.slabs import Box, in_slabs, whole
+from ..volumes.slabs import Box
 from .grid import WorkingGrid
 from .pieces import Pieces
 from .resample import Patch
@@ -43,6 +40,8 @@ class Point:
 class Window:
     """What the click head makes of the points in one box."""
 
+    place: Hashable
+    """The scan and the box."""
     key: Hashable
     """All that the logits depend on."""
     box: Box
@@ -89,26 +88,6 @@ def correction(mask: Tensor, window: Window) -> Tensor:
     # On the file's grid, a mask that was drawn there reaches a little further or less far. No sliver of it may stay.
     added, removed = map(_grown, _changes(mask, window))
     return torch.where(torch.where(window.logits > 0, added, removed), window.logits, 0)
-
-
-def corrected(base: NDArray[Any], changes: Patch, clicks: Clicks) -> LabelMap:
-    """`changes` holds 1 to add and -1 to remove. The structure grows over background, and over what was clicked."""
-    value, signs, before = clicks.foreground, changes.values.numpy(), base[changes.box]
-    labels = np.empty(before.shape, np.promote_types(base.dtype, np.min_scalar_type(value)), order="F")
-    inside = (point for point, label in zip(clicks.points, clicks.labels, strict=True) if label in POSITIVE)
-    others = {base[tuple(map(round, point))] for point in inside} - {0, value}
-
-    def correct(slab: Box) -> None:
-        old = before[slab].astype(labels.dtype, order="F")
-        yields = old == 0
-        for other in others:
-            yields |= old == other
-        added, removed = yields & (signs[slab] > 0), (old == value) & (signs[slab] < 0)
-        # A product is many times quicker than a copy under a mask.
-        np.add(old * ~(added | removed), added * labels.dtype.type(value), out=labels[slab])
-
-    in_slabs(whole(labels.shape), correct)
-    return LabelMap(base.shape, changes.box, labels, base)
 
 
 def clicked_pieces(mask: Patch, points: list[Point]) -> Patch:

@@ -1,7 +1,7 @@
 """A scan on the working grid, as each pipeline prepares it, and the way back."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -36,32 +36,33 @@ class WorkingGrid:
 
     def restore(self, labels: Tensor, pin: bool = False) -> Tensor:
         """Values of `image` on the file's own grid: on the CPU, in Fortran order."""
-        return _on_host(self._undo(Patch.of(labels)).whole(), pin)
+        return on_host(self.undo(Patch.of(labels)).whole(), pin)
 
-    def restore_patch(self, labels: Patch, pin: bool = False) -> Patch:
-        """The same for a box, at the cost of that box. `pin` leaves alone a box that is the whole grid."""
-        restored = self._undo(labels)
-        return replace(restored, values=_on_host(restored.values, pin and restored.values.shape != restored.shape))
-
-    def sample(self, labels: NDArray[Any], value: int, box: Box) -> Tensor:
-        """Where labels on the file's grid have `value`, in as much of `box` as lies in `image`."""
-        backward = np.linalg.inv(reduce(np.matmul, [step.forward for step in reversed(self.steps)])).astype(np.float64)
-        source = footprint(box, backward, labels.shape)
-        mask = torch.from_numpy(labels[source] == value).to(self.image.device)
-        patch = Patch(mask, tuple(span.start for span in source), labels.shape)
-        return nearest(patch, backward, tuple(self.image.shape), box).values
-
-    def _undo(self, labels: Patch) -> Patch:
+    def undo(self, labels: Patch) -> Patch:
+        """A box of values of `image` on the file's own grid, at the cost of that box."""
         for step in reversed(self.steps):
             labels = step.restore(labels)
         return labels
 
+    def sample(self, labels: Tensor, value: int, box: Box) -> Tensor:
+        """Where labels on the file's grid have `value`, in as much of `box` as lies in `image`."""
+        backward = np.linalg.inv(reduce(np.matmul, [step.forward for step in reversed(self.steps)])).astype(np.float64)
+        source = footprint(box, backward, labels.shape)
+        patch = Patch(labels[source] == value, tuple(span.start for span in source), labels.shape)
+        return nearest(patch, backward, tuple(self.image.shape), box).values
 
-def _on_host(values: Tensor, pin: bool) -> Tensor:
+
+def on_host(values: Tensor, pin: bool) -> Tensor:
+    """In Fortran order."""
     stored = values.permute(2, 1, 0).contiguous()
     if stored.is_cuda:
         stored = torch.empty_like(stored, device="cpu", pin_memory=pin).copy_(stored)
     return stored.permute(2, 1, 0)
+
+
+def unsigned(labels: Tensor) -> NDArray[Any]:
+    """PyTorch has few operators for uint16, so wide labels are int16 until they leave."""
+    return labels.numpy().view(np.uint16) if labels.dtype == torch.int16 else labels.numpy()
 
 
 def prepare(volume: Volume, settings: ModelSettings, device: torch.device) -> WorkingGrid:

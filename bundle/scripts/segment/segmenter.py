@@ -21,9 +21,10 @@ from ..volumes.label_map import LabelMap
 from ..volumes.slabs import Box
 from ..volumes.volume import Volume
 from .click_branch import ClickBranch
-from .clicks import Window, clicked_pieces, corrected, correction, locate, merge, refines
+from .clicks import clicked_pieces, locate, merge, refines
+from .corrections import Base, Corrections, corrected
 from .device import attempt, choose_device
-from .grid import WorkingGrid, prepare
+from .grid import WorkingGrid, on_host, prepare, unsigned
 from .recent import Recent
 from .resample import Patch
 from .windows import Progress, Sweep, pad_to_window
@@ -66,7 +67,7 @@ class Segmenter:
         self.features = FeatureRunner(network, "classes", settings, self._means)
         self._clicks = ClickBranch(network, settings, self._means)
         self._swept: Recent[tuple[Tensor, int]] = Recent(3)
-        self._corrections: Recent[Tensor] = Recent(32)
+        self._corrections = Corrections()
 
     @property
     def backend(self) -> str:
@@ -82,7 +83,7 @@ class Segmenter:
             labels = sweep.labels(class_vectors(self._network, class_ids), self._ids(class_ids))
 
             def restore() -> LabelMap:
-                return LabelMap.of(_unsigned(scan.grid.restore(labels[inner], pin=True)))
+                return LabelMap.of(unsigned(scan.grid.restore(labels[inner], pin=True)))
 
             return replace(self._finish(restore, labels, began, sweep.redone), pinned=labels.is_cuda)
 
@@ -122,11 +123,8 @@ class Segmenter:
                 mask, values=mask.values * self._ids([clicks.class_id or clicks.foreground]).to(image.device)
             )
 
-            def restore() -> LabelMap:
-                patch = scan.grid.restore_patch(labels, pin=True)
-                return LabelMap(patch.shape, patch.box, _unsigned(patch.values))
-
-            made = self._finish(restore, logits, began, redone + sum(window.redone for window in windows))
+            redone += sum(window.redone for window in windows)
+            made = self._finish(lambda: _label_map(scan.grid.undo(labels)), logits, began, redone)
             return replace(made, clicked=(clicks, logits), pinned=logits.is_cuda)
 
         return self._on(scan, work)
@@ -135,32 +133,24 @@ class Segmenter:
         self, scan: Scan, clicks: Clicks, base: NDArray[Any], base_key: object, progress: Progress | None = None
     ) -> Segmentation:
         """`base`, labels on the file's grid, with the clicks' changes to their foreground. `base_key` stands for it."""
-        structure = scan.key, base_key, clicks.foreground
-
-        def vote(window: Window) -> Tensor:
-            def sample() -> Tensor:
-                return pad_to_window(scan.grid.sample(base, clicks.foreground, window.box), self._settings.patch_size)[
-                    0
-                ]
-
-            mask = self._corrections.get((structure, *(span.start for span in window.box)), sample)
-            return self._corrections.get(
-                (structure, window.key), lambda: correction(mask.to(window.logits.device), window)
-            )
+        wide = base.itemsize > 1 or clicks.foreground > 255
 
         def work(image: Tensor, inner: Box) -> Segmentation:
-            began, points = time.perf_counter(), locate(clicks, scan.grid, inner)
-            windows = self._clicks.windows(scan.key, image, points, 0, clicks.prompt_class, progress)
-            votes = torch.zeros_like(image)
-            for window in windows:
-                votes[window.box] += vote(window).to(image.device)
-            changes = Patch.around(votes[inner].sign().to(torch.int8))
-            return self._finish(
-                lambda: corrected(base, scan.grid.restore_patch(changes), clicks),
-                votes,
-                began,
-                sum(window.redone for window in windows),
-            )
+            began, place = time.perf_counter(), image.device
+            placed = self._corrections.bases.get((base_key, wide, place), lambda: Base.of(base, wide, place))
+            patch, redone = self._corrected(scan, image, inner, clicks, placed, progress)
+            made = self._finish(lambda: _label_map(patch, base), image, began, redone)
+            return replace(made, pinned=image.is_cuda)
+
+        return self._on(scan, work)
+
+    def correct_on_device(self, scan: Scan, clicks: Clicks, base: Base) -> tuple[Tensor, tuple[str, ...]]:
+        """The same for labels that stay on the device: all the new ones, and the warnings."""
+
+        def work(image: Tensor, inner: Box) -> tuple[Tensor, tuple[str, ...]]:
+            placed = replace(base, labels=base.labels.to(image.device))
+            patch, redone = self._corrected(scan, image, inner, clicks, placed, None)
+            return placed.under(patch), self._warnings(image, redone)
 
         return self._on(scan, work)
 
@@ -213,8 +203,16 @@ class Segmenter:
         logits, redone = self._swept.get((scan.key, class_id), run)
         return logits.to(image.device), redone
 
+    def _corrected(
+        self, scan: Scan, image: Tensor, inner: Box, clicks: Clicks, base: Base, progress: Progress | None
+    ) -> tuple[Patch, int]:
+        """Also how many windows were redone."""
+        points = locate(clicks, scan.grid, inner)
+        windows = self._clicks.windows(scan.key, image, points, 0, clicks.prompt_class, progress)
+        votes = self._corrections.votes(scan.grid, image, base, clicks.foreground, windows)
+        return corrected(scan.grid, votes[inner], base, clicks), sum(window.redone for window in windows)
+
     def _ids(self, class_ids: Sequence[int]) -> Tensor:
-        # PyTorch has few operators for uint16, so wide labels are int16 until they leave.
         wide = self._settings.recipe.ctmr or max(class_ids) > 255
         return torch.tensor(class_ids, dtype=torch.int16 if wide else torch.uint8)
 
@@ -223,13 +221,16 @@ class Segmenter:
             torch.cuda.current_stream().synchronize()
         labelled = time.perf_counter()
         label_map = restore()
+        seconds = {"windows": labelled - began, "restore": time.perf_counter() - labelled}
+        return Segmentation(label_map, seconds, self._warnings(made, redone))
+
+    def _warnings(self, made: Tensor, redone: int) -> tuple[str, ...]:
         warnings = []
         if redone:
             warnings.append(f"{redone} windows overflowed in reduced precision and were redone in FP32.")
         if made.device != self.device:
             warnings.append("The GPU ran out of memory, so the scan was blended in host memory, which is slower.")
-        seconds = {"windows": labelled - began, "restore": time.perf_counter() - labelled}
-        return Segmentation(label_map, seconds, tuple(warnings))
+        return tuple(warnings)
 
     def _release(self) -> None:
         self.forget()
@@ -237,5 +238,6 @@ class Segmenter:
         self._clicks.release()
 
 
-def _unsigned(labels: Tensor) -> NDArray[Any]:
-    return labels.numpy().view(np.uint16) if labels.dtype == torch.int16 else labels.numpy()
+def _label_map(patch: Patch, under: NDArray[Any] | None = None) -> LabelMap:
+    """A box that is the whole grid is handed out as it is, so it is never pinned."""
+    return LabelMap(patch.shape, patch.box, unsigned(on_host(patch.values, patch.values.shape != patch.shape)), under)

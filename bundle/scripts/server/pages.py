@@ -39,7 +39,7 @@ def reference(request: Request) -> Response:
                 parts.append(f"<h2>{escape(tag)}</h2>")
             bodies = route.get("requestBody", {}).get("content", {}).values()
             body: Any = next((content["schema"] for content in bodies), {})
-            reply = next(iter(route["responses"].values())).get("content", {}).get("application/json", {})
+            reply = next(iter(route["responses"].values())).get("content", {})
             query = {item["name"]: item["schema"] for item in route.get("parameters", ()) if item["in"] == "query"}
             parts.append(f"<h3>{method.upper()} {escape(path)}</h3><p>{escape(route.get('description', ''))}</p>")
             parts += [_table("Query", query), _table("Body", body.get("properties", {}))]
@@ -48,7 +48,8 @@ def reference(request: Request) -> Response:
             ]
     parts.append("<h2>Objects</h2>")
     for name, kind in schema["components"]["schemas"].items():
-        parts.append(f'<h3 id="{name}">{name}</h3>{_table("Field", kind["properties"])}')
+        parts.append(f'<h3 id="{name}">{name}</h3><p>{escape(kind.get("description", ""))}</p>')
+        parts.append(_table("Field", kind["properties"]))
     return HTMLResponse(
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>VISTA3D routes</title>'
         '<link rel="stylesheet" href="page/style.css"><link rel="icon" href="page/icon.svg"><body class="reference">'

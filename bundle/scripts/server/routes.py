@@ -1,6 +1,5 @@
 """Our own routes, which the page uses too."""
 
-import base64
 import json
 import logging
 from collections.abc import Callable, Iterator
@@ -39,6 +38,13 @@ _SEGMENT = _SCAN | {
     "classes": "Names, ids and groups, with commas. By default, everything.",
     "outputs": f"Any of {', '.join((*FORMATS, *WRITERS))}. By default nii.gz. Several files come as a zip.",
 }
+
+
+class _Binary(Response):
+    media_type = "application/octet-stream"
+
+
+_CHANGE: dict[str, Any] = {"response_class": _Binary, "responses": {200: {"model": schemas.Change}}}
 
 
 @router.get("/info")
@@ -183,29 +189,29 @@ def cancel_segmentation(scan_id: str, service: Served) -> None:
             workspace.task.cancel.set()
 
 
-@router.post("/scans/{scan_id}/clicks")
-async def click(scan_id: str, asked: schemas.Click, request: Request, service: Served) -> schemas.Change:
+@router.post("/scans/{scan_id}/clicks", **_CHANGE)
+async def click(scan_id: str, asked: schemas.Click, request: Request, service: Served) -> Response:
     """Add one point to a structure. Others lose voxels only if an inside point lies on them."""
     return await _edit(request, service, scan_id, lambda scan: scan.click(asked.structure, asked.point, asked.inside))
 
 
-@router.post("/scans/{scan_id}/undo")
-async def undo(scan_id: str, request: Request, service: Served) -> schemas.Change:
+@router.post("/scans/{scan_id}/undo", **_CHANGE)
+async def undo(scan_id: str, request: Request, service: Served) -> Response:
     """Take back the last click or segmentation."""
     return await _edit(request, service, scan_id, lambda scan: scan.history.move(forward=False))
 
 
-@router.post("/scans/{scan_id}/redo")
-async def redo(scan_id: str, request: Request, service: Served) -> schemas.Change:
+@router.post("/scans/{scan_id}/redo", **_CHANGE)
+async def redo(scan_id: str, request: Request, service: Served) -> Response:
     """Do again what was last undone."""
     return await _edit(request, service, scan_id, lambda scan: scan.history.move(forward=True))
 
 
-@router.get("/scans/{scan_id}/labels")
-def labels(scan_id: str, service: Served) -> schemas.Change:
+@router.get("/scans/{scan_id}/labels", **_CHANGE)
+def labels(scan_id: str, service: Served) -> Response:
     """All the labels, as the change since revision 0."""
     with service.using(service.find(scan_id)) as workspace:
-        return _change(workspace, 0, Runs.of(workspace.labels()))
+        return _change(workspace, 0, workspace.history.runs())
 
 
 @router.get("/scans/{scan_id}/image", response_class=Response)
@@ -222,7 +228,7 @@ def image(scan_id: str, service: Served) -> Response:
         yield header.binaryblock + bytes(4)
         yield from (plane.tobytes() for plane in volume.voxels.T)
 
-    return StreamingResponse(chunks(), media_type="application/octet-stream")
+    return StreamingResponse(chunks(), media_type=_Binary.media_type)
 
 
 @router.get("/scans/{scan_id}/download", response_class=Response)
@@ -233,7 +239,7 @@ async def download_outputs(scan_id: str, request: Request, service: Served, outp
     def work(_: Event) -> Response:
         with service.using(service.find(scan_id)) as workspace:
             names, hu = dict(workspace.history.step().names), service.model.settings.scan.expects_hu
-            labelled = Labelled(workspace.scan().volume, workspace.labels().copy("F"), names, hu)
+            labelled = Labelled(workspace.scan().volume, workspace.history.array(), names, hu)
         with service.store.scratch() as folder, calling(workspace.upload, labelled.volume.name):
             warnings = json.dumps(check_kinds(kinds, labelled.volume))
             return download(render(labelled, kinds, folder), labelled.volume.name, {"X-Warnings": warnings})
@@ -242,11 +248,10 @@ async def download_outputs(scan_id: str, request: Request, service: Served, outp
         return await service.run(request, service.scans, work)
 
 
-async def _edit(request: Request, service: Service, scan_id: str, edit: Callable[[Workspace], Runs]) -> schemas.Change:
-    def work(_: Event) -> schemas.Change:
+async def _edit(request: Request, service: Service, scan_id: str, edit: Callable[[Workspace], Runs]) -> Response:
+    def work(_: Event) -> Response:
         with service.using(service.find(scan_id)) as workspace:
             _refuse_if_busy(workspace)
-            workspace.labels()
             since = workspace.history.revision
             return _change(workspace, since, edit(workspace))
 
@@ -259,9 +264,9 @@ def _refuse_if_busy(workspace: Workspace) -> None:
         raise HTTPException(409, "This scan is being segmented. Wait for that, or cancel it.")
 
 
-def _change(workspace: Workspace, since: int, runs: Runs) -> schemas.Change:
-    packed, dtype = base64.b64encode(runs.packed).decode(), workspace.labels().dtype.name
-    return schemas.Change(scan=_describe(workspace), since=since, dtype=dtype, runs=packed)
+def _change(workspace: Workspace, since: int, runs: Runs) -> Response:
+    change = schemas.Change(scan=_describe(workspace), since=since, dtype=workspace.dtype)
+    return _Binary(b"".join([change.model_dump_json().encode(), b"\n", runs.packed]))
 
 
 def _describe(workspace: Workspace) -> schemas.Scan:

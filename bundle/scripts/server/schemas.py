@@ -85,11 +85,9 @@ class Scan(BaseModel):
 
 
 class Change(BaseModel):
+    """One line of JSON, and then runs of voxels, with the first index running fastest: all their lengths as uint16, and
+    then, in `dtype`, the value to XOR each run's labels with. Both are little-endian."""
+
     scan: Scan
     since: int = Field(description="The revision whose labels this turns into the present ones. At 0, all are 0.")
     dtype: str = Field(description="Of the labels: uint8, or uint16 for the CT+MR model.")
-    runs: str = Field(
-        description="Base64 of the gzip of three rows of little-endian uint32, with a column for each run of voxels: "
-        "how many voxels to skip before it, with the first index running fastest; its length; "
-        "and the value to XOR its labels with."
-    )

@@ -7,20 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 
 from ..anatomy.classes import LIES_INSIDE
-from ..anatomy.clicking import find_label
-from ..anatomy.prompts import Prompt
+from ..anatomy.clicking import find_label, structure_prompt
 from ..common.atomic import write_json
 from ..common.errors import InputError
 from ..outputs.result import Result
 from ..runtime.model import Model
 from ..runtime.scan import OpenScan
-from ..volumes.label_map import LabelMap
+from ..segment.corrections import Base
+from ..segment.device import HOST
 from ..volumes.read import survey
-from ..volumes.slabs import Box, hull
-from .history import History
+from .history import Form, History
 from .runs import Runs
 from .store import read_json
 from .uploads import calling
@@ -56,16 +55,17 @@ class Workspace:
         self.folder, self.id, self.facts = folder, folder.name, read_json(folder / "scan.json")
         self.upload: Path = folder / self.facts["upload"]
         self.lock = threading.RLock()
-        self.history = History(folder / "history")
+        self.history = History(folder / "history", self._form)
         self.task: Task | None = None
         self._model = model
         self._scan: OpenScan | None = None
-        self._base: tuple[int, Result] | None = None
+        self._base: tuple[int, Base] | None = None
         """The labels before the present structure's first point, with the number of that point's step."""
 
     @property
     def nbytes(self) -> int:
-        return (scan.nbytes if (scan := self._scan) else 0) + self.history.nbytes
+        scan, base = self._scan, self._base
+        return (scan.nbytes if scan else 0) + (base[1].labels.nbytes if base else 0) + self.history.nbytes
 
     @property
     def is_precious(self) -> bool:
@@ -99,54 +99,54 @@ class Workspace:
             self.note(choices=[{"number": s.number, "description": s.description, "summary": s.summary} for s in found])
         return len(found) > 1
 
-    def labels(self) -> NDArray[Any]:
-        shape = self.facts.get("shape") or self.scan().shape
-        return self.history.load(tuple(shape), np.uint16 if self.facts["ctmr"] else np.uint8)
+    @property
+    def dtype(self) -> str:
+        return "uint16" if self.facts["ctmr"] else "uint8"
 
     def add_classes(self, result: Result) -> None:
         """The result's classes replace themselves. Others stay, except where a tumour or the like lies inside them."""
-        labels, names, new = self.labels(), dict(self.history.step().names), result.labels
+        names, new = dict(self.history.step().names), result.labels
         if names.keys() - result.names.keys():
-            kept = np.arange(max(names) + 1, dtype=labels.dtype)
+            labels, kept = self.history.array(), np.arange(max(names) + 1, dtype=self.dtype)
             kept[list(names.keys() & result.names.keys())] = 0
             yields = np.isin(kept, [0, *(outer for inner in result.names for outer in LIES_INSIDE.get(inner, ()))])
             new = np.stack(
                 [np.where(yields[old] & (now > 0), now, kept[old]) for old, now in zip(labels.T, new.T, strict=True)]
             ).T
-        self._add(result, result.label_map.box, LabelMap.of(new), names | result.names)
+        warnings = [warning for warning in result.warnings if warning not in result.volume.warnings]
+        tensor = Base.of(new, self.facts["ctmr"], HOST).labels
+        self.history.add(tensor, names=sorted((names | result.names).items()), warnings=warnings)
         self._base = None
-        self.history.before([])  # Now, so that the first click does not wait for it.
 
     def click(self, structure: int | str, point: Sequence[float], inside: bool) -> Runs:
         """Add a point to the present structure's, or start on another structure."""
-        labels, last = self.labels(), self.history.step()
+        scan, last = self.scan(), self.history.step()
         points: dict[str, list[Any]] = {"inside": [], "outside": []}
-        names, steps = dict(last.names), []
+        names, count = dict(last.names), 0
         if last.clicks and find_label(structure, names) == last.clicks["structure"]:
-            structure, count = names[last.clicks["structure"]], len(last.clicks["inside"] + last.clicks["outside"])
-            if count < MOST_POINTS:
-                points = {side: list(last.clicks[side]) for side in points}
-                steps = [self.history.step(back) for back in range(count)]
+            structure = names[last.clicks["structure"]]
+            if (so_far := len(last.clicks["inside"] + last.clicks["outside"])) < MOST_POINTS:
+                points, count = {side: list(last.clicks[side]) for side in points}, so_far
         points["inside" if inside else "outside"].append(list(point))
 
-        first = steps[-1].number if steps else self.history.revision + 1
-        if self._base is None or self._base[0] != first:
-            before, known = self.history.before(steps), dict(self.history.step(len(steps)).names)
-            prompt = Prompt(tuple(known), names=tuple(known.values()))
-            self._base = first, Result(self.scan().volume, LabelMap.of(before), prompt, self.scan().origin)
-        base = self._base[1]
-        result = self.scan().click(points["inside"], points["outside"], structure, base)
-        if result.label_map.values.dtype != labels.dtype:
+        prompt = structure_prompt(points["inside"], points["outside"], structure, dict(self.history.step(count).names))
+        assert prompt.clicks is not None
+        if prompt.clicks.foreground > np.iinfo(self.dtype).max:
             raise InputError("There is no id left for that structure: the server's labels end at 255.")
+        first = self.history.step(count - 1).number if count else self.history.revision + 1
+        if self._base is None or self._base[0] != first:
+            self._base = first, Base(self.history.before(count))
+        labels, warnings = scan.correct_on_device(prompt.clicks, self._base[1])
+        return self.history.add(
+            labels,
+            names=sorted(zip(prompt.class_ids, prompt.names, strict=True)),
+            warnings=[*prompt.warnings, *warnings],
+            clicks={"structure": prompt.clicks.foreground, **points},
+        )
 
-        made = result.label_map
-        assert result.prompt.clicks is not None
-        clicks = {"structure": result.prompt.clicks.foreground, **points}
-        return self._add(result, hull([made.box, *(step.box for step in steps)]), made, result.names, clicks)
-
-    def _add(self, result: Result, box: Box, new: LabelMap, names: dict[int, str], clicks: Any = None) -> Runs:
-        warnings = [warning for warning in result.warnings if warning not in result.volume.warnings]
-        return self.history.add(box, new, names=sorted(names.items()), warnings=warnings, clicks=clicks)
+    def _form(self) -> Form:
+        dtype = torch.int16 if self.facts["ctmr"] else torch.uint8
+        return self.facts.get("shape") or self.scan().shape, dtype, self._model.segmenter().device
 
     def _series(self) -> Any:
         if "choices" not in self.facts:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..common.errors import InputError
 from .read import read_volume
-from .slabs import Box, in_slabs, shared_part, size_of, whole
+from .slabs import Box, copy_into
 from .stored import size_text
 from .volume import Volume
 
@@ -28,27 +28,16 @@ class LabelMap:
 
     @classmethod
     def of(cls, labels: NDArray[Any]) -> Self:
-        return cls(labels.shape, whole(labels.shape), labels)
+        return cls(labels.shape, tuple(slice(0, size) for size in labels.shape), labels)
 
     def array(self) -> NDArray[Any]:
         """All the labels, in Fortran order: `values` itself if they fill the scan, else a new array."""
         if self.values.shape == self.shape:
             return self.values
         labels = np.zeros(self.shape, self.values.dtype, order="F")
-        filled = self.box if self.under is None else whole(self.shape)
-        in_slabs(filled, lambda slab: np.copyto(labels[slab], self.within(slab)))
-        return labels
-
-    def within(self, box: Box) -> NDArray[Any]:
-        """The labels in any box: a view if it lies within `values`."""
-        values = self.values[shared_part(self.box, box)]
-        if values.shape == size_of(box):
-            return values
-        if self.under is None:
-            labels = np.zeros(size_of(box), values.dtype, order="F")
-        else:
-            labels = self.under[box].astype(values.dtype, order="F")
-        labels[shared_part(box, self.box)] = values
+        if self.under is not None:
+            copy_into(labels, self.under)
+        copy_into(labels[self.box], self.values)
         return labels
 
     def is_empty(self) -> bool:

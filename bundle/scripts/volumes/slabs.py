@@ -1,47 +1,32 @@
-"""Work on a box of a Fortran-ordered array, a few planes at a time."""
+"""Copying large arrays in Fortran order. What takes the time is touching new memory, so several threads do it."""
 
-import math
-from collections.abc import Callable, Iterable
+import os
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from .parallel_gzip import usable_cores
 
-T = TypeVar("T")
 Box = tuple[slice, ...]
 
-NOWHERE: Box = (slice(0, 0),) * 3
 SLAB_VOXELS = 1 << 20
-"""Temporaries of this size stay in the processor's cache, and touch no new memory, which is what takes the time."""
 
 
-def in_slabs(box: Box, work: Callable[[Box], T]) -> list[T]:
-    """What `work` returns for each slab of the box, in order. Several threads call it."""
-    *plane, depth = box
-    step = max(SLAB_VOXELS // max(math.prod(size_of(tuple(plane))), 1), 1)
-    slabs = [(*plane, slice(k, min(k + step, depth.stop))) for k in range(depth.start, depth.stop, step)]
-    if len(slabs) < 2:
-        return list(map(work, slabs))
-    with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
-        return list(pool.map(work, slabs))
+def copy_into(target: NDArray[Any], source: NDArray[Any]) -> NDArray[Any]:
+    step = max(SLAB_VOXELS * source.shape[2] // max(source.size, 1), 1)
+    slabs = [np.s_[:, :, start : start + step] for start in range(0, source.shape[2], step)]
+    list(_threads(os.getpid()).map(lambda slab: np.copyto(target[slab], source[slab]), slabs))
+    return target
 
 
-def whole(shape: Iterable[int]) -> Box:
-    return tuple(slice(0, size) for size in shape)
+def copied(source: NDArray[Any]) -> NDArray[Any]:
+    return copy_into(np.empty(source.shape, source.dtype, order="F"), source)
 
 
-def size_of(box: Box) -> tuple[int, ...]:
-    return tuple(span.stop - span.start for span in box)
-
-
-def shared_part(box: Box, other: Box) -> Box:
-    """What `box` shares with `other`, in the indices of an array that fills `box`."""
-    return tuple(
-        slice(*(min(max(end, own.start), own.stop) - own.start for end in (span.start, span.stop)))
-        for own, span in zip(box, other, strict=True)
-    )
-
-
-def hull(boxes: Iterable[Box]) -> Box:
-    real = [box for box in boxes if all(size_of(box))] or [NOWHERE]
-    return tuple(slice(min(s.start for s in spans), max(s.stop for s in spans)) for spans in zip(*real, strict=True))
+@cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """Starting them would cost a click 2 ms. A forked process needs its own."""
+    return ThreadPoolExecutor(min(usable_cores(), 8), "vista3d-copy")

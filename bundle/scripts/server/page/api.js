@@ -10,7 +10,8 @@
  *   choices: {number: number | null, description: string, summary: string}[], structures: Structure[],
  *   points: Points | null, revision: number, can_undo: boolean, can_redo: boolean,
  *   progress: {state: string, done: number, total: number, error: string | null} | null}} Scan
- * @typedef {{scan: Scan, since: number, dtype: string, runs: string}} Change
+ * @typedef {{scan: Scan & {shape: Triple}, since: number, dtype: string, lengths: Uint16Array,
+ *   values: Uint8Array | Uint16Array}} Change
  */
 
 const UNREACHABLE = "The server does not answer. Check that it is running; your labels are kept there.";
@@ -37,6 +38,16 @@ export async function request(method, path, body) {
 
 /** @param {string} method @param {string} path @param {object} [body] */
 export const json = async (method, path, body) => (await request(method, path, body)).json();
+
+/** A line of JSON, and then runs. @param {string} method @param {string} path @param {object} [body] @returns {Promise<Change>} */
+export async function changeFrom(method, path, body) {
+  const bytes = await (await request(method, path, body)).arrayBuffer();
+  const start = new Uint8Array(bytes).indexOf(10) + 1;
+  const change = JSON.parse(new TextDecoder().decode(bytes.slice(0, start)));
+  const Values = change.dtype === "uint8" ? Uint8Array : Uint16Array;
+  const middle = start + (2 * (bytes.byteLength - start)) / (2 + Values.BYTES_PER_ELEMENT);
+  return { ...change, lengths: new Uint16Array(bytes.slice(start, middle)), values: new Values(bytes.slice(middle)) };
+}
 
 /**
  * `fetch` cannot report an upload's progress.

@@ -16,20 +16,17 @@ export class Labels {
     return i + this.shape[0] * (j + this.shape[1] * k);
   }
 
-  /** Returns whether it had any run. @param {Change} change since revision 0, or since the one that these labels are of */
-  async apply({ since, runs }) {
-    const packed = await (await fetch(`data:;base64,${runs}`)).blob();
-    const table = new Uint32Array(await new Response(packed.stream().pipeThrough(new DecompressionStream("gzip"))).arrayBuffer());
-    const [{ values, counts }, count] = [this, table.length / 3];
+  /** Returns whether it changed any. @param {Change} change since revision 0, or since the one that these labels are of */
+  apply({ since, lengths, values: bits }) {
+    const { values, counts } = this;
     if (since === 0) for (const array of [values, counts]) array.fill(0);
-    for (let run = 0, at = 0; run < count; run++) {
-      at += table[run];
-      for (const stop = at + table[count + run]; at < stop; at++) {
+    for (let run = 0, start = 0; run < bits.length; start += lengths[run++]) {
+      for (let at = start, stop = bits[run] && start + lengths[run]; at < stop; at++) {
         counts[values[at]]--;
-        counts[(values[at] ^= table[2 * count + run])]++;
+        counts[(values[at] ^= bits[run])]++;
       }
     }
-    return count > 0;
+    return bits.some(Boolean);
   }
 
   /** A voxel of a structure near its middle. @param {number} id @returns {Triple | undefined} */

@@ -1,6 +1,6 @@
 /** The screen of one open scan. The server holds its labels and their history; this browser holds how it is viewed. */
 
-import { download, json, request } from "./api.js";
+import { changeFrom, download, json, request } from "./api.js";
 import { $, ask, make, pair, showError } from "./dom.js";
 import { chosen } from "./search.js";
 import { Viewer } from "./viewer.js";
@@ -48,13 +48,13 @@ function act(action) {
 /** @param {Scan} opening @param {() => boolean} wanted whether the user is still waiting for it */
 export async function openScan(opening, wanted) {
   const path = `scans/${opening.id}`;
-  const [file, change] = await Promise.all([(await request("GET", `${path}/image`)).arrayBuffer(), json("GET", `${path}/labels`)]);
+  const [file, change] = await Promise.all([(await request("GET", `${path}/image`)).arrayBuffer(), changeFrom("GET", `${path}/labels`)]);
   await queue;
   if (!wanted()) return;
   showWork(true);
   await (attached ??= viewer.attach($("#planes canvas"), $("#solid canvas"), $("#marks")));
   await viewer.open(file, change.scan.shape, change.dtype === "uint8" ? 1 : 2);
-  await viewer.labels.apply(change);
+  viewer.labels.apply(change);
   const view = JSON.parse(localStorage.getItem(path) ?? "{}");
   hidden = new Set(view.hidden);
   for (const name of ["window", "opacity"]) $(`#${name}`).value = view[name] ?? $(`#${name}`).value;
@@ -100,9 +100,9 @@ function setTool(name) {
 /** @param {Scan} open @param {Change} change */
 async function take(open, change) {
   // Another tab may have changed the labels too.
-  if (change.since !== 0 && change.since !== open.revision) change = await json("GET", `scans/${open.id}/labels`);
+  if (change.since !== 0 && change.since !== open.revision) change = await changeFrom("GET", `scans/${open.id}/labels`);
   if (scan?.id !== open.id) return;
-  const changed = await viewer.labels.apply(change);
+  const changed = viewer.labels.apply(change);
   scan = change.scan;
   if (scan.points) hidden.delete(scan.points.structure);
   if (scan.points && !changed) scan.warnings.push("That changed no voxel.");
@@ -110,7 +110,7 @@ async function take(open, change) {
 }
 
 /** @param {string} verb @param {object} [body] */
-const edit = (verb, body) => act(async (open) => take(open, await json("POST", `scans/${open.id}/${verb}`, body)));
+const edit = (verb, body) => act(async (open) => take(open, await changeFrom("POST", `scans/${open.id}/${verb}`, body)));
 
 /** Show a segmentation's progress, and then its labels. @param {Scan} polled */
 async function follow(polled) {
@@ -125,7 +125,7 @@ async function follow(polled) {
     showProgress(null);
   }
   if (polled.progress?.error) throw new Error(polled.progress.error);
-  if (scan?.id === id) act(async (open) => take(open, await json("GET", `scans/${id}/labels`)));
+  if (scan?.id === id) act(async (open) => take(open, await changeFrom("GET", `scans/${id}/labels`)));
 }
 
 /** @param {number | null} share */

@@ -67,7 +67,8 @@ def post_clicks(url: str, scan: Path, structure: int, points: Sequence[Point]) -
     def decoded(reply: httpx.Response) -> Runs:
         line, _, packed = reply.raise_for_status().content.partition(b"\n")
         json.loads(line)
-        return Runs(packed)
+        (runs := Runs(packed)).unpack(1)
+        return runs
 
     with httpx.Client(base_url=url, timeout=None, trust_env=False) as http, scan.open("rb") as file:
         described = http.post("/api/scans", files={"file": file}).raise_for_status().json()

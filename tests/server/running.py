@@ -1,6 +1,7 @@
 """A real server on a free port of this machine, in a thread of the test's process."""
 
 import gzip
+import io
 import json
 import threading
 import time
@@ -59,8 +60,14 @@ def click(http, address, structure, point, inside=True):
 
 def expanded(runs, dtype):
     """A value for each voxel, from runs as the routes' reference describes them."""
-    count = len(runs) // (2 + np.dtype(dtype).itemsize)
-    return np.frombuffer(runs, dtype, offset=2 * count).repeat(np.frombuffer(runs, "<u2", count))
+    stream = io.BytesIO(runs)
+    short = stream.read(int.from_bytes(stream.read(4), "little"))
+    long = iter(np.frombuffer(stream.read(2 * short.count(0)), "<u2"))
+    given, values = iter(np.frombuffer(stream.read(), dtype)), []
+    for byte in short:
+        values.append(values[-2] if byte else next(given))
+    assert next(given, None) is None
+    return np.array(values, dtype).repeat([int(byte or next(long)) for byte in short])
 
 
 def change_in(reply):

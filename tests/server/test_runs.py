@@ -28,3 +28,12 @@ def test_a_large_even_stretch_takes_few_bytes_and_keeps_its_length():
     assert len(found.packed) < 200
     assert np.array_equal(expanded(found.packed, np.uint8), np.full(labels.numel(), 9))
     assert not found.toggle(labels).any()
+
+
+@pytest.mark.parametrize("gap", [1, 255, 256])
+def test_runs_of_two_values_take_a_byte_each_if_they_are_short(gap):
+    row = np.tile(np.repeat(np.array([0, 7], np.uint8), [gap, 3]), 100)
+    found = Runs.of(labels := torch.tensor(row).view(-1, 1, 1))
+    assert len(found.packed) == 4 + 200 + 3 * (2 if gap < 256 else 101)
+    assert np.array_equal(expanded(found.packed, np.uint8), row)
+    assert not found.toggle(labels).any()

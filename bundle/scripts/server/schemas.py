@@ -85,8 +85,10 @@ class Scan(BaseModel):
 
 
 class Change(BaseModel):
-    """One line of JSON, and then runs of voxels, with the first index running fastest: all their lengths as uint16, and
-    then, in `dtype`, the value to XOR each run's labels with. Both are little-endian."""
+    """One line of JSON, and then runs of voxels, with the first index running fastest. XOR each run's labels with its
+    value. The runs are little-endian: their number as uint32, and then a byte for each. A byte above 0 is the run's
+    length, and its value is that of the run before last. For the runs whose byte is 0, all the lengths follow as
+    uint16, and then all the values in `dtype`."""
 
     scan: Scan
     since: int = Field(description="The revision whose labels this turns into the present ones. At 0, all are 0.")

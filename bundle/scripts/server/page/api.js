@@ -45,8 +45,16 @@ export async function changeFrom(method, path, body) {
   const start = new Uint8Array(bytes).indexOf(10) + 1;
   const change = JSON.parse(new TextDecoder().decode(bytes.slice(0, start)));
   const Values = change.dtype === "uint8" ? Uint8Array : Uint16Array;
-  const middle = start + (2 * (bytes.byteLength - start)) / (2 + Values.BYTES_PER_ELEMENT);
-  return { ...change, lengths: new Uint16Array(bytes.slice(start, middle)), values: new Values(bytes.slice(middle)) };
+  const count = new DataView(bytes).getUint32(start, true);
+  const rest = start + 4 + count;
+  const middle = rest + (2 * (bytes.byteLength - rest)) / (2 + Values.BYTES_PER_ELEMENT);
+  const [long, given] = [new Uint16Array(bytes.slice(rest, middle)), new Values(bytes.slice(middle))];
+  const [lengths, values] = [new Uint16Array(new Uint8Array(bytes, start + 4, count)), new Values(count)];
+  for (let run = 0, next = 0; run < count; run++) {
+    values[run] = lengths[run] ? values[run - 2] : given[next];
+    lengths[run] ||= long[next++];
+  }
+  return { ...change, lengths, values };
 }
 
 /**

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +12,11 @@ DATA = Path(os.environ.get("VISTA3D_TEST_DATA", Path(__file__).parents[2] / "sha
 if "PYTEST_XDIST_WORKER" in os.environ:  # Each worker has one core.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    """Tracing makes much garbage, and each collection would search all the imported modules again."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

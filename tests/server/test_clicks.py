@@ -37,7 +37,7 @@ def test_clicks_give_the_apis_labels_and_send_only_what_changed(http, model, sca
                 *([p for p, kind in POINTS[:count] if kind == side] for side in (1, 0)), structure, base
             )
             assert np.array_equal(labels, result.labels)
-            assert len(change["runs"]) <= 4 + 4 * (2 * (labels != states[-1]).sum() + 1)
+            assert len(change["runs"]) <= 3 * (2 * (labels != states[-1]).sum() + 1)
             states.append(labels.copy())
     assert len({state.tobytes() for state in states}) > 4
     assert {each["id"]: each["name"] for each in http.get(address).json()["structures"]} == result.names

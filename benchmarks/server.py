@@ -67,7 +67,7 @@ def post_clicks(url: str, scan: Path, structure: int, points: Sequence[Point]) -
     def decoded(reply: httpx.Response) -> Runs:
         line, _, packed = reply.raise_for_status().content.partition(b"\n")
         json.loads(line)
-        (runs := Runs(packed)).unpack(1)
+        (runs := Runs(packed)).unpack(1)  # So that the trip's time includes it. `toggle` does it again.
         return runs
 
     with httpx.Client(base_url=url, timeout=None, trust_env=False) as http, scan.open("rb") as file:

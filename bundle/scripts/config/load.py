@@ -19,7 +19,7 @@ from .files import find_configs, flatten, read_config
 from .layers import Given, Layers, referenced_keys
 from .settings import (
     PATCH_MULTIPLES,
-    RECIPES,
+    PIPELINES,
     REWRITES,
     EditedTransforms,
     HubFile,
@@ -92,7 +92,7 @@ def _checked(layers: Layers, required_folders: tuple[Path, ...]) -> Settings:
         return None if values.is_unset(layers.get(key)) else read(convert, key, *options)
 
     architecture = read(values.choice, "model", PATCH_MULTIPLES)
-    pipeline = read(values.choice, "pipeline", RECIPES)
+    pipeline = read(values.choice, "pipeline", PIPELINES)
     if read(values.integer, "input_channels") != 1:
         raise values.refusal("input_channels", "1", layers.get("input_channels"))
 
@@ -137,7 +137,7 @@ def _hub_file(layers: Layers, model: str, pipeline: str) -> HubFile | None:
         return None
     if model == "vista3d_demo":
         raise InputError("The demo model knows only its phantom. Give no verb to run it, or drop demo.yaml.")
-    if (name == _CTMR_CHECKPOINT) != RECIPES[pipeline].ctmr:
+    if (name == _CTMR_CHECKPOINT) != (pipeline == "ctmr"):
         raise InputError("The pipeline ctmr and the CT+MR weights go together. Put configs/ctmr.yaml last.")
     keys = ("huggingface#repo_id", "huggingface#checkpoint_file", "huggingface#revision")
     return HubFile(*(values.text(key, layers.get(key)) for key in keys)) if enabled else None

@@ -13,23 +13,8 @@ REWRITES = frozenset({"subpixel", "pooled_norm", "paired", "stem", "kernels", "h
 PATCH_MULTIPLES = {"vista3d_segresnet_d": 16, "vista3d_demo": 4}
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """How one of the published pipelines prepares a scan and blends its windows."""
-
-    blend: Literal["gaussian", "constant"]
-    crops: bool
-    """Resample, crop to the body, scale and reorient, in place of scale, reorient and resample."""
-    ctmr: bool = False
-    """The CT+MR model: intensities scaled by percentiles, more classes, 16-bit labels and no clicks."""
-    repository: str = "nvidia/NV-Segment-CT"
-
-
-RECIPES = {
-    "research": Recipe("gaussian", crops=False),
-    "zoo": Recipe("constant", crops=True),
-    "ctmr": Recipe("constant", crops=True, ctmr=True, repository="nvidia/NV-Segment-CTMR"),
-}
+PIPELINES = ("research", "zoo", "ctmr")
+"""The published ways to prepare a scan and blend its windows: the research code's, the model zoo's, and CT+MR."""
 
 
 @dataclass(frozen=True)
@@ -94,8 +79,31 @@ class ModelSettings:
             raise refusal("overlap", "a fraction from 0 to below 1", self.overlap)
 
     @property
-    def recipe(self) -> Recipe:
-        return RECIPES[self.pipeline]
+    def ctmr(self) -> bool:
+        """Whether this is the CT+MR model, which scales intensities by percentiles and has more classes."""
+        return self.pipeline == "ctmr"
+
+    @property
+    def crops(self) -> bool:
+        """Whether the pipeline resamples, crops to the body, scales and reorients, in that order.
+
+        The research pipeline scales, reorients and resamples, and does not crop.
+        """
+        return self.pipeline != "research"
+
+    @property
+    def blend(self) -> Literal["gaussian", "constant"]:
+        """How the pipeline weights the voxels of overlapping windows."""
+        return "gaussian" if self.pipeline == "research" else "constant"
+
+    @property
+    def repository(self) -> str:
+        """The Hugging Face repository of the pipeline's weights."""
+        return "nvidia/NV-Segment-CTMR" if self.ctmr else "nvidia/NV-Segment-CT"
+
+    @property
+    def recipe(self) -> "ModelSettings":
+        return self
 
 
 @dataclass(frozen=True)
@@ -139,5 +147,5 @@ class Settings:
     output: OutputSettings = field(default_factory=OutputSettings)
 
     def __post_init__(self) -> None:
-        if not self.model.recipe.ctmr and not self.scan.expects_hu:
+        if not self.model.ctmr and not self.scan.expects_hu:
             raise InputError(f"The CT model cannot segment {self.scan.modality}. Add configs/ctmr.yaml to config_file.")

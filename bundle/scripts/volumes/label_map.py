@@ -9,9 +9,9 @@ from nibabel import orientations
 from numpy.typing import NDArray
 
 from ..common.errors import InputError
+from .geometry import size_text
 from .read import read_volume
 from .slabs import Box, copy_into
-from .stored import size_text
 from .volume import Volume
 
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from ..common.errors import InputError
 from . import nifti
+from .geometry import LPS_TO_RAS, RawVolume, check_affine, checked_shape, header_for
 from .read import stem_of, to_volume
-from .stored import LPS_TO_RAS, Stored, check_affine, checked_shape, header_for
 from .volume import Source, Volume
 
 _IMAGE = Path("The image")  # What the readers' messages call it.
@@ -40,7 +40,7 @@ def volume_from(image: Any, affine: Any = None, expect_hu: bool = True) -> Volum
     return to_volume(stored, name, Source(None, stored.header), expect_hu)
 
 
-def _from_nibabel(image: Any) -> Stored:
+def _from_nibabel(image: Any) -> RawVolume:
     shape, affine, header = checked_shape(_IMAGE, image.shape), _matrix(image.affine), image.header
     warnings: tuple[str, ...] = ()
     if isinstance(header, Nifti1Header) and np.allclose(header.get_best_affine(), affine):
@@ -52,15 +52,15 @@ def _from_nibabel(image: Any) -> Stored:
     if image.in_memory or not isinstance(proxy := image.dataobj, ArrayProxy):
         # What get_fdata gave stays with the image, along with the caller's changes to it.
         values = image.get_fdata(caching="unchanged") if isinstance(image.dataobj, ArrayProxy) else image.dataobj
-        return Stored(_copy(np.asarray(values), shape), affine, warnings, header=header)
+        return RawVolume(_copy(np.asarray(values), shape), affine, warnings, header=header)
     try:
         values = proxy.get_unscaled()
     except (OSError, EOFError) as error:
         raise InputError(f"Cannot read the voxels of {image.get_filename()}: {error}. Copy it again.") from error
-    return Stored(_copy(values, shape), affine, warnings, float(proxy.slope), float(proxy.inter), header)
+    return RawVolume(_copy(values, shape), affine, warnings, float(proxy.slope), float(proxy.inter), header)
 
 
-def _from_itk(image: Any) -> Stored:
+def _from_itk(image: Any) -> RawVolume:
     import SimpleITK
 
     channels = image.GetNumberOfComponentsPerPixel()
@@ -71,7 +71,7 @@ def _from_itk(image: Any) -> Stored:
     return _stored(SimpleITK.GetArrayViewFromImage(image).T, LPS_TO_RAS @ lps, implied=True)
 
 
-def _stored(array: Any, affine: NDArray[np.float64], implied: bool = False) -> Stored:
+def _stored(array: Any, affine: NDArray[np.float64], implied: bool = False) -> RawVolume:
     """`implied` says that the library would have made up a geometry for an image that was given none."""
     sizes = tuple(np.shape(array))
     while len(sizes) > 3 and sizes[0] == 1:  # MONAI puts the batch and the channel first.
@@ -84,7 +84,7 @@ def _stored(array: Any, affine: NDArray[np.float64], implied: bool = False) -> S
             "The image has its library's default geometry: 1 mm voxels at the origin. "
             "Unless that is true of the scan, the labels are wrong."
         )
-    return Stored(_copy(_array(array), shape), affine, tuple(warnings))
+    return RawVolume(_copy(_array(array), shape), affine, tuple(warnings))
 
 
 def _array(array: Any) -> NDArray[Any]:

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..common.errors import InputError
+from .filesystem import FileSystem
+from .geometry import LPS_TO_RAS, MILLIMETRES, NO_DIRECTIONS, NO_SPACING, RawVolume, check_affine, checked_shape
 from .raw import Encoding, Layout, explained, header_lines, named_files, read_values
-from .store import Store
-from .stored import LPS_TO_RAS, MILLIMETRES, NO_DIRECTIONS, NO_SPACING, Stored, check_affine, checked_shape
 
 _TYPE_NAMES = {
     **{"i1": "CHAR", "u1": "UCHAR", "i2": "SHORT", "u2": "USHORT", "i4": "INT", "u4": "UINT"},
@@ -20,8 +20,8 @@ _TYPE_NAMES = {
 _TYPES = {f"MET_{name}": code for code, name in _TYPE_NAMES.items()} | {"MET_LONG": "i4", "MET_ULONG": "u4"}
 
 
-def read_metaimage(path: Path, store: Store) -> Stored:
-    with store.open(path) as stream, explained(path, "MetaImage"):
+def read_metaimage(path: Path, fs: FileSystem) -> RawVolume:
+    with fs.open(path) as stream, explained(path, "MetaImage"):
         fields, files = read_header(path, stream)
         sizes = [int(size) for size in fields["DimSize"].split()]
         if len(sizes) != int(fields["NDims"]):
@@ -30,7 +30,7 @@ def read_metaimage(path: Path, store: Store) -> Stored:
         checked_shape(path, (*shape, int(fields.get("ElementNumberOfChannels", 1))))
         affine, warnings = _affine(fields, len(sizes))
         check_affine(path, affine)
-        return Stored(read_values(path, stream, store, _layout(path, fields, shape, files)), affine, warnings)
+        return RawVolume(read_values(path, stream, fs, _layout(path, fields, shape, files)), affine, warnings)
 
 
 def read_header(path: Path, stream: io.BufferedIOBase) -> tuple[dict[str, str], list[Path]]:

@@ -14,10 +14,10 @@ from nibabel.spatialimages import HeaderDataError
 from numpy.typing import NDArray
 
 from ..common.errors import InputError
+from .filesystem import FileSystem, ZipFileSystem
+from .geometry import RawVolume, blank_header, check_affine, checked_shape, spacing_text
 from .parallel_gzip import fill_in_parallel
 from .raw import MAX_DEFLATE_RATIO, check_end, explained, fill, inflating
-from .store import Archive, Store
-from .stored import Stored, blank_header, check_affine, checked_shape, spacing_text
 
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by NIfTI unit code: metres, microns
 _GEOMETRY_FIELDS = (
@@ -28,8 +28,8 @@ _GEOMETRY_FIELDS = (
 _UNHEARD = logging.Logger(__name__, level=logging.CRITICAL + 1)
 
 
-def read_nifti(path: Path, store: Store) -> Stored:
-    with store.open(path) as file, explained(path, "NIfTI"):
+def read_nifti(path: Path, fs: FileSystem) -> RawVolume:
+    with fs.open(path) as file, explained(path, "NIfTI"):
         stream = inflating(file) if _is_gzip(path) else file
         try:
             header = _read_header(path, stream)
@@ -38,8 +38,8 @@ def read_nifti(path: Path, store: Store) -> Stored:
             slope, intercept = header.get_slope_inter()
         except HeaderDataError as error:
             raise ValueError(error) from error
-        values = _read_values(path, stream, header, shape, store)
-    return Stored(values, affine, warnings, slope or 1.0, intercept or 0.0, _geometry_only(header, shape))
+        values = _read_values(path, stream, header, shape, fs)
+    return RawVolume(values, affine, warnings, slope or 1.0, intercept or 0.0, _geometry_only(header, shape))
 
 
 def _is_gzip(path: Path) -> bool:
@@ -71,15 +71,15 @@ def _read_header(path: Path, stream: io.BufferedIOBase) -> Nifti1Header:
 
 
 def _read_values(
-    path: Path, stream: io.BufferedIOBase, header: Nifti1Header, shape: tuple[int, int, int], store: Store
+    path: Path, stream: io.BufferedIOBase, header: Nifti1Header, shape: tuple[int, int, int], fs: FileSystem
 ) -> NDArray[Any]:
     dtype = header.get_data_dtype()
     offset = max(header.get_data_offset(), header.single_vox_offset)
     size = math.prod(shape) * dtype.itemsize
-    if offset + size > store.size(path) * (MAX_DEFLATE_RATIO if _is_gzip(path) else 1):
+    if offset + size > fs.size(path) * (MAX_DEFLATE_RATIO if _is_gzip(path) else 1):
         raise EOFError
     buffer = np.empty(size, np.uint8)
-    if isinstance(store, Archive) or not (_is_gzip(path) and fill_in_parallel(path, offset, buffer)):
+    if isinstance(fs, ZipFileSystem) or not (_is_gzip(path) and fill_in_parallel(path, offset, buffer)):
         stream.seek(offset)
         fill(stream, buffer)
         # Some programs pad the file. An axis that is declared too short leaves a plane over at least.

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..common.errors import InputError
+from .filesystem import FileSystem
+from .geometry import LPS_TO_RAS, MILLIMETRES, NO_DIRECTIONS, NO_SPACING, RawVolume, check_affine, checked_shape
 from .raw import Encoding, Layout, explained, header_lines, named_files, read_values
-from .store import Store
-from .stored import LPS_TO_RAS, MILLIMETRES, NO_DIRECTIONS, NO_SPACING, Stored, check_affine, checked_shape
 
 _SIGNS_TO_RAS = {
     **dict.fromkeys(("rightanteriorsuperior", "ras", "rast"), (1, 1, 1)),
@@ -39,8 +39,8 @@ _ENCODINGS: Mapping[str, Encoding] = {
 }
 
 
-def read_nrrd(path: Path, store: Store) -> Stored:
-    with store.open(path) as stream, explained(path, "NRRD"):
+def read_nrrd(path: Path, fs: FileSystem) -> RawVolume:
+    with fs.open(path) as stream, explained(path, "NRRD"):
         fields, files = read_header(path, stream)
         layout = _layout(path, fields, files)
         # Colours or time points may lie on any axis.
@@ -51,8 +51,8 @@ def read_nrrd(path: Path, store: Store) -> Stored:
             raise InputError(f"{path} is a 2D image with colours or time points. Give the whole 3D scan.")
         affine, warnings = _affine(fields, axes[:3])
         check_affine(path, affine)
-        values = read_values(path, stream, store, layout)
-    return Stored(values.transpose(axes).reshape(shape, order="F"), affine, warnings)
+        values = read_values(path, stream, fs, layout)
+    return RawVolume(values.transpose(axes).reshape(shape, order="F"), affine, warnings)
 
 
 def read_header(path: Path, stream: io.BufferedIOBase) -> tuple[dict[str, str], list[Path]]:

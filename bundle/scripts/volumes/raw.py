@@ -18,8 +18,8 @@ from isal import isal_zlib
 from numpy.typing import NDArray
 
 from ..common.errors import InputError
-from .store import Store
-from .stored import size_text
+from .filesystem import FileSystem
+from .geometry import size_text
 
 Encoding = Literal["raw", "gzip", "zlib", "bzip2", "hex", "text"]
 
@@ -114,7 +114,7 @@ def check_end(path: Path, stream: io.BufferedIOBase, sizes: Sequence[int], size:
         )
 
 
-def read_values(path: Path, stream: io.BufferedIOBase, store: Store, layout: Layout) -> NDArray[Any]:
+def read_values(path: Path, stream: io.BufferedIOBase, fs: FileSystem, layout: Layout) -> NDArray[Any]:
     """An array of `layout.sizes`, in Fortran order. `stream` is that of the header, and stands just after it."""
     count, files = math.prod(layout.sizes), layout.files or [path]
     if count % len(files):
@@ -123,14 +123,14 @@ def read_values(path: Path, stream: io.BufferedIOBase, store: Store, layout: Lay
     if layout.skip_lines < 0 or not -1 <= layout.skip_bytes <= most:
         raise ValueError("the lines or bytes to skip are out of range")
     ratio = {"raw": 1, "bzip2": math.inf}.get(layout.encoding, MAX_DEFLATE_RATIO)
-    if count * layout.dtype.itemsize > sum(map(store.size, files)) * ratio:
+    if count * layout.dtype.itemsize > sum(map(fs.size, files)) * ratio:
         raise EOFError
     shares = np.empty((len(files), count // len(files)), layout.dtype)
     if not layout.files:
-        _read_share(path, stream, store.size(path), layout, shares[0])
+        _read_share(path, stream, fs.size(path), layout, shares[0])
     for file, share in zip(layout.files, shares, strict=False):
-        with store.open(file) as data:
-            _read_share(file, data, store.size(file), layout, share)
+        with fs.open(file) as data:
+            _read_share(file, data, fs.size(file), layout, share)
     return shares.reshape(-1).reshape(layout.sizes, order="F")
 
 

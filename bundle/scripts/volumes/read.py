@@ -10,12 +10,12 @@ import numpy as np
 
 from ..common.errors import InputError, ResourceError
 from . import metaimage, nrrd
-from .dicom_series import choose_series, make_survey
+from .dicom.series import Contents, NoVolumeError, Series, Survey
+from .dicom.survey import choose_series, make_survey
+from .filesystem import FileSystem, ZipFileSystem, open_filesystem
 from .formats import DICOM_START_BYTES, METAIMAGE, NIFTI, NRRD, SCAN_SUFFIXES, ZIP, named_like_slices, starts_like_dicom
+from .geometry import RawVolume
 from .nifti import read_nifti
-from .series import Found, NoVolumeError, Series, Survey
-from .store import Archive, Store, open_store
-from .stored import Stored
 from .values import to_voxels
 from .volume import Source, Volume
 
@@ -31,16 +31,16 @@ def read_volume(path: Path, *, series: str | Series | None = None, expect_hu: bo
     `series` picks one of several DICOM volumes: by number, UID or part of its description, or as `survey` found it.
     `expect_hu` is false for MR, whose values are left as they are.
     """
-    with _reading(path) as store:
-        if not isinstance(series, Series) and (file := _one_file(path, store)):
-            stored = _read_file(file, store)
+    with _reading(path) as fs:
+        if not isinstance(series, Series) and (file := _one_file(path, fs)):
+            stored = _read_file(file, fs)
             source = Source(path, stored.header)
         else:
-            stored, source = _read_series(path, store, series, "CT" if expect_hu else "MR")
+            stored, source = _read_series(path, fs, series, "CT" if expect_hu else "MR")
         return to_volume(stored, stem_of(path), source, expect_hu)
 
 
-def to_volume(stored: Stored, name: str, source: Source, expect_hu: bool) -> Volume:
+def to_volume(stored: RawVolume, name: str, source: Source, expect_hu: bool) -> Volume:
     voxels, warnings = to_voxels(stored, expect_hu)
     extent = float((np.linalg.norm(stored.affine[:3, :3], axis=0) * voxels.shape).min())
     if extent < _THINNEST_SCAN_MM:
@@ -53,10 +53,10 @@ def survey(path: Path, modality: str = "CT", files: Sequence[Path] | None = None
 
     `files` limits a folder to some of those under it.
     """
-    with _reading(path) as store:
-        if _one_file(path, store):
+    with _reading(path) as fs:
+        if _one_file(path, fs):
             return None
-        found = _find(path, store.files(path) if files is None else list(files), store)
+        found = _find(path, fs.files(path) if files is None else list(files), fs)
     return make_survey(path, found, modality, by_folder=path.is_dir())
 
 
@@ -80,17 +80,17 @@ def data_files(path: Path) -> list[Path]:
     """The files in which a NRRD or MetaImage header says that its voxels lie. Empty if it cannot be read."""
     name = path.name.lower()
     if name.endswith(NRRD + METAIMAGE):
-        with suppress(InputError, OSError, EOFError, ValueError), Store().open(path) as stream:
+        with suppress(InputError, OSError, EOFError, ValueError), FileSystem().open(path) as stream:
             return (nrrd.read_header if name.endswith(NRRD) else metaimage.read_header)(path, stream)[1]
     return []
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[Store]:
+def _reading(path: Path) -> Iterator[FileSystem]:
     try:
         if not path.is_dir() and path.stat().st_size == 0:
             raise InputError(f"{path} is empty (0 bytes). Copy or export it again.")
-        with open_store(path) as store:
+        with open_filesystem(path) as fs:
             yield store
     except FileNotFoundError as error:
         raise InputError(f"{error.filename or path} does not exist. Check the path of the scan.") from error
@@ -100,12 +100,12 @@ def _reading(path: Path) -> Iterator[Store]:
         raise ResourceError(f"{path} does not fit in memory. Crop it, or use a machine with more.") from error
 
 
-def _one_file(path: Path, store: Store) -> Path | None:
+def _one_file(path: Path, fs: FileSystem) -> Path | None:
     """The NIfTI, NRRD or MetaImage file that `path` is or holds. None for DICOM."""
-    if isinstance(store, Archive):
-        files = store.files(path)
+    if isinstance(fs, ZipFileSystem):
+        files = fs.files(path)
         scans = [file for file in files if file.name.lower().endswith(SCAN_SUFFIXES)]
-        if not scans or any(_is_dicom(file, store) for file in files):
+        if not scans or any(_is_dicom(file, fs) for file in files):
             return None
         if len(scans) > 1 or scans[0].name.lower().endswith(ZIP):
             held = f"{len(scans)} scans or zips" if len(scans) > 1 else "another zip"
@@ -115,7 +115,7 @@ def _one_file(path: Path, store: Store) -> Path | None:
         return None
     if path.name.lower().endswith(_ONE_FILE):
         return path
-    if not _is_dicom(path, store):
+    if not _is_dicom(path, fs):
         raise InputError(
             f"{path} is not in a supported format. Give a DICOM folder, or a file that ends in one of "
             f"{', '.join(SCAN_SUFFIXES)}."
@@ -123,45 +123,45 @@ def _one_file(path: Path, store: Store) -> Path | None:
     return None
 
 
-def _is_dicom(file: Path, store: Store) -> bool:
-    with store.open(file) as stream:
+def _is_dicom(file: Path, fs: FileSystem) -> bool:
+    with fs.open(file) as stream:
         return starts_like_dicom(stream.read(DICOM_START_BYTES))
 
 
-def _read_file(file: Path, store: Store) -> Stored:
+def _read_file(file: Path, fs: FileSystem) -> RawVolume:
     name = file.name.lower()
     if name.endswith(NIFTI):
-        return read_nifti(file, store)
-    return nrrd.read_nrrd(file, store) if name.endswith(NRRD) else metaimage.read_metaimage(file, store)
+        return read_nifti(file, fs)
+    return nrrd.read_nrrd(file, fs) if name.endswith(NRRD) else metaimage.read_metaimage(file, fs)
 
 
-def _find(path: Path, files: list[Path], store: Store) -> Found:
+def _find(path: Path, files: list[Path], fs: FileSystem) -> Contents:
     """Sort the files by their first bytes. pydicom is needed only if some are DICOM."""
     dicom: list[Path] = []
     foreign: list[Path] = []
     unreadable = []
     for file in files:
         try:
-            (dicom if _is_dicom(file, store) else foreign).append(file)
+            (dicom if _is_dicom(file, fs) else foreign).append(file)
         except OSError:
             unreadable.append(file)
-    found = Found()
+    found = Contents()
     if dicom:
         if importlib.util.find_spec("pydicom") is None:
             raise ResourceError(f"Reading {path} as DICOM needs two packages. Run: pip install pydicom imagecodecs")
-        from .dicom_frames import find_frames
+        from .dicom.headers import find_frames
 
-        found = find_frames(dicom, store)
+        found = find_frames(dicom, fs)
     found.damaged += unreadable + named_like_slices(foreign, [frame.path for frame in found.frames])
-    if isinstance(store, Archive):
+    if isinstance(fs, ZipFileSystem):
         found.nested += [file for file in foreign if file.name.lower().endswith(SCAN_SUFFIXES)]
     return found
 
 
-def _read_series(path: Path, store: Store, series: str | Series | None, modality: str) -> tuple[Stored, Source]:
+def _read_series(path: Path, fs: FileSystem, series: str | Series | None, modality: str) -> tuple[RawVolume, Source]:
     if not isinstance(series, Series):
-        whole = make_survey(path, _find(path, store.files(path), store), modality, by_folder=False)
+        whole = make_survey(path, _find(path, fs.files(path), fs), modality, by_folder=False)
         series = choose_series(path, whole, series, modality)
-    from .dicom import read_dicom
+    from .dicom.volume import read_dicom
 
-    return read_dicom(path, series, store, modality)
+    return read_dicom(path, series, fs, modality)

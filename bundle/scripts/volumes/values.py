@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .stored import Stored
+from .geometry import RawVolume
 
 AIR = -1024
 _PADDING_BELOW = -1500
@@ -13,7 +13,7 @@ _PADDING_BELOW = -1500
 _INT16 = np.iinfo(np.int16)
 
 
-def to_voxels(stored: Stored, expect_hu: bool) -> tuple[NDArray[Any], list[str]]:
+def to_voxels(stored: RawVolume, expect_hu: bool) -> tuple[NDArray[Any], list[str]]:
     """The (X, Y, Z) values as `Volume.voxels` holds them, and warnings about them. Consumes `stored.values`."""
     values = np.require(stored.values, requirements=["F", "W"])
     if not values.dtype.isnative:
@@ -40,7 +40,7 @@ def to_voxels(stored: Stored, expect_hu: bool) -> tuple[NDArray[Any], list[str]]
     return voxels, warnings
 
 
-def _as_int16(values: NDArray[Any], stored: Stored) -> tuple[NDArray[Any], float, float] | None:
+def _as_int16(values: NDArray[Any], stored: RawVolume) -> tuple[NDArray[Any], float, float] | None:
     """The rescaled values and their range, if int16 holds them exactly."""
     if values.dtype.kind == "f" or stored.slope != 1 or stored.intercept % 1:
         return None
@@ -55,7 +55,7 @@ def _as_int16(values: NDArray[Any], stored: Stored) -> tuple[NDArray[Any], float
     return voxels, low, high
 
 
-def _as_float32(values: NDArray[Any], stored: Stored) -> tuple[NDArray[Any], float, float]:
+def _as_float32(values: NDArray[Any], stored: RawVolume) -> tuple[NDArray[Any], float, float]:
     """The rescaled values and their range, which is not finite if any value is not."""
     voxels = values if values.dtype == np.float32 else np.empty(values.shape, np.float32, order="F")
     with np.errstate(over="ignore", invalid="ignore"):

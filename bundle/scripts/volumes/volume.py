@@ -8,8 +8,8 @@ import numpy as np
 from nibabel.nifti1 import Nifti1Header
 from numpy.typing import NDArray
 
-from .series import Series
-from .stored import header_for
+from .dicom.series import Series
+from .geometry import header_for
 
 if TYPE_CHECKING:
     from pydicom import Dataset

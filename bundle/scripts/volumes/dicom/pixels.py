@@ -11,11 +11,11 @@ from pydicom import Dataset, uid
 from pydicom.encaps import generate_frames
 from pydicom.pixels.processing import apply_modality_lut
 
-from ..common.errors import InputError, ResourceError
-from .dicom_frames import read_dataset
+from ...common.errors import InputError, ResourceError
+from ..filesystem import FileSystem
+from ..values import AIR
+from .headers import read_dataset
 from .series import Frame
-from .store import Store
-from .values import AIR
 
 # Those of imagecodecs. pydicom itself reads uncompressed and RLE pixels, and the rest if it finds a plugin.
 _DECODERS = {
@@ -27,10 +27,10 @@ _END_OF_IMAGE = b"\xff\xd9"
 _DENSEST_BONE_HU = 2000
 
 
-def read_planes(frames: list[Frame], store: Store) -> list[NDArray[Any]]:
+def read_planes(frames: list[Frame], fs: FileSystem) -> list[NDArray[Any]]:
     """The (columns, rows) values of some frames of one file: int16 where that holds them, or else float32."""
     file, (columns, rows) = frames[0].path, frames[0].facts.size
-    with store.open(file) as stream:
+    with fs.open(file) as stream:
         content = io.BytesIO(stream.read())
     try:
         image = read_dataset(content, pixels=True)

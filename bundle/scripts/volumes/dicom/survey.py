@@ -6,14 +6,14 @@ from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from ..common.errors import InputError
-from .dicom_stacks import Stack, find_stacks, grouped
-from .series import Found, Frame, NoVolumeError, Other, Series, Survey
+from ...common.errors import InputError
+from .series import Contents, Frame, NoVolumeError, Other, Series, Survey
+from .stacks import Stack, find_stacks, grouped
 
 _CUT_SHORT = "The scan may be cut short."
 
 
-def make_survey(path: Path, found: Found, modality: str, *, by_folder: bool) -> Survey:
+def make_survey(path: Path, found: Contents, modality: str, *, by_folder: bool) -> Survey:
     """With `by_folder`, each volume has the folder of its files as its path, and is named within that."""
 
     def home(held: Iterable[Path]) -> Path:

@@ -22,7 +22,7 @@ MAX_UNPACKED_BYTES = 50 * 10**9
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
-class Store:
+class FileSystem:
     """The file system."""
 
     def files(self, path: Path) -> list[Path]:
@@ -37,7 +37,7 @@ class Store:
         return file.stat().st_size
 
 
-class Archive(Store):
+class ZipFileSystem(FileSystem):
     """A zip, whose members are called `study.zip/folder/name`. These paths are only names: nothing is unpacked."""
 
     def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
@@ -71,12 +71,12 @@ class Archive(Store):
 
 
 @contextmanager
-def open_store(path: Path) -> Iterator[Store]:
+def open_filesystem(path: Path) -> Iterator[FileSystem]:
     if path.is_dir() or not path.name.lower().endswith(ZIP):
-        yield Store()
+        yield FileSystem()
         return
     try:
-        with Store().open(path) as file:
+        with FileSystem().open(path) as file:
             # Opening a zip parses its whole table of contents, so first ask the record at its end how long that is.
             end = zipfile._EndRecData(file)  # type: ignore[attr-defined]
             declared = end[zipfile._ECD_ENTRIES_TOTAL] if end else 0  # type: ignore[attr-defined]
@@ -86,7 +86,7 @@ def open_store(path: Path) -> Iterator[Store]:
                 if len(members) < declared:
                     raise zipfile.BadZipFile(f"it lists {len(members)} of its {declared} members")
                 _check_limits(path, len(members), sum(member.file_size for member in members))
-                yield Archive(path, archive)
+                yield ZipFileSystem(path, archive)
     except ZIP_ERRORS as error:
         raise InputError(f"{path} is truncated, damaged or not a zip ({error}). Copy or export it again.") from error
 

@@ -28,7 +28,7 @@ _VOXEL_SIZES, _FARTHEST_ORIGIN = (1e-7, 1e5), 1e9
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class RawVolume:
     """A scan before its values are rescaled and checked."""
 
     values: NDArray[Any]

@@ -9,10 +9,10 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 from pydicom import Dataset, dcmread, uid
 
-from ..common.errors import InputError
-from .formats import DICOM_START_BYTES
-from .series import Facts, Found, Frame, Other
-from .store import ZIP_ERRORS, Store
+from ...common.errors import InputError
+from ..filesystem import ZIP_ERRORS, FileSystem
+from ..formats import DICOM_START_BYTES
+from .series import Contents, Facts, Frame, Other
 
 _NOT_SCANS = ("SEG", "RTDOSE")
 # In the order in which they are tried, each with the functional group that holds it in a multi-frame file.
@@ -28,12 +28,12 @@ _PHASE_TAGS = (
 _NOT_HU_IMAGE_TYPES = {"EFF_ATOMIC_NUM", "ELECTRON_DENSITY", "MAT_FRACTIONAL"}
 
 
-def find_frames(files: Iterable[Path], store: Store) -> Found:
-    found = Found()
+def find_frames(files: Iterable[Path], fs: FileSystem) -> Contents:
+    found = Contents()
     shared: dict[Any, Any] = {}
     for file in files:
         try:
-            with store.open(file) as stream:
+            with fs.open(file) as stream:
                 header = read_dataset(stream, pixels=False)
             if header.file_meta.get("MediaStorageSOPClassUID") == uid.MediaStorageDirectoryStorage:
                 continue

@@ -7,37 +7,37 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..common.errors import InputError
-from .dicom_frames import read_dataset
-from .dicom_grid import find_grid
-from .dicom_pixels import read_planes
-from .dicom_stacks import grouped
-from .parallel_gzip import usable_cores
+from ...common.errors import InputError
+from ..filesystem import FileSystem
+from ..geometry import RawVolume, checked_shape
+from ..parallel_gzip import usable_cores
+from ..volume import DicomSource
+from .grid import find_grid
+from .headers import read_dataset
+from .pixels import read_planes
 from .series import Series
-from .store import Store
-from .stored import Stored, checked_shape
-from .volume import DicomSource
+from .stacks import grouped
 
 _MAX_THREADS = 8
 
 
-def read_dicom(path: Path, series: Series, store: Store, modality: str) -> tuple[Stored, DicomSource]:
+def read_dicom(path: Path, series: Series, fs: FileSystem, modality: str) -> tuple[RawVolume, DicomSource]:
     affine, indices, notes = find_grid(path, series.places)
     shape = checked_shape(path, (*series.facts.size, round(indices[-1]) + 1))
     if series.kind != modality:
         expected = f"{modality} in HU" if series.facts.units and modality == "CT" else modality
         notes.append(f"Series {series.key} is {series.kind}, but the model expects {expected}.")
-    values = _values(path, series, store)
+    values = _values(path, series, fs)
     if not np.array_equal(indices, np.arange(len(indices))):
         values = _resampled(values, indices, shape)
     first = series.places[0][0]
-    with store.open(first.path) as stream:
+    with fs.open(first.path) as stream:
         tags = read_dataset(stream, pixels=False)
     source = DicomSource(path, series=series, planes=tuple(np.rint(indices).astype(int).tolist()), tags=tags)
-    return Stored(values, affine, (*series.notes, *notes)), source
+    return RawVolume(values, affine, (*series.notes, *notes)), source
 
 
-def _values(path: Path, series: Series, store: Store) -> NDArray[Any]:
+def _values(path: Path, series: Series, fs: FileSystem) -> NDArray[Any]:
     """int16, until a slice needs float32."""
     values: NDArray[Any] = np.zeros((*series.facts.size, len(series.places)), np.int16, order="F")
     heights = {frame: z for z, place in enumerate(series.places) for frame in place}
@@ -45,7 +45,7 @@ def _values(path: Path, series: Series, store: Store) -> NDArray[Any]:
     filled: dict[int, Path] = {}
     pool = ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS))
     try:
-        for frames, planes in zip(files, pool.map(lambda frames: read_planes(frames, store), files), strict=True):
+        for frames, planes in zip(files, pool.map(lambda frames: read_planes(frames, fs), files), strict=True):
             for frame, plane in zip(frames, planes, strict=True):
                 z = heights[frame]
                 if z in filled and not np.array_equal(values[:, :, z], plane):

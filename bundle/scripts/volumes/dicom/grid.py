@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ..common.errors import InputError
-from .dicom_stacks import MAX_SIDEWAYS, Stack, heights, sideways
-from .stored import LPS_TO_RAS, check_affine, is_sheared
+from ...common.errors import InputError
+from ..geometry import LPS_TO_RAS, check_affine, is_sheared
+from .stacks import MAX_SIDEWAYS, Stack, heights, sideways
 
 # How far a slice may lie from its place on an even grid, in voxels. Rounded positions stay below the limit;
 # a missing slice moves some slice by a third of a voxel at least.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..common.errors import InputError
-from .stored import size_text
+from ...common.errors import InputError
+from ..geometry import size_text
 
 
 class NoVolumeError(InputError):
@@ -64,7 +64,7 @@ class Other(NamedTuple):
 
 
 @dataclass
-class Found:
+class Contents:
     """A folder's files, before its slices are stacked."""
 
     frames: list[Frame] = field(default_factory=list)

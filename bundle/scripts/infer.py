@@ -35,7 +35,7 @@ class InferClass:
         from .outputs.writers import check_settings
 
         self._settings = load_settings(config_file, overrides)
-        self._vocabulary = self._settings.model.recipe.ctmr, self._settings.scan.modality
+        self._vocabulary = self._settings.model.ctmr, self._settings.scan.modality
         check_settings(self._settings.output)
         self._kept: Kept | None = None
         self._seconds: Mapping[str, float] = {}
@@ -101,7 +101,7 @@ class InferClass:
 
     def classes(self, search: str | None = None) -> dict[int, str]:
         """The model's classes by id: all of them, or those whose name holds the words of `search`."""
-        return classes.search_classes("" if search is None else str(search), self._settings.model.recipe.ctmr)
+        return classes.search_classes("" if search is None else str(search), self._settings.model.ctmr)
 
     def build_engines(self) -> None:
         """Build the TensorRT engines now, so that no scan waits for them. Fails if they cannot run."""

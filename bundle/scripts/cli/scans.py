@@ -70,7 +70,7 @@ def segment(
 
     with options.usage():
         asked = None if classes is None else options.joined(classes)
-        prompt = class_prompt(asked, settings.model.recipe.ctmr, settings.scan.modality)
+        prompt = class_prompt(asked, settings.model.ctmr, settings.scan.modality)
     paths = [values.path("SCAN", scan) for scan in scans]
     listing, model = list_paths(paths, settings, basedir, glob), Model(settings)
     alone = listing.is_one_scan and "report" not in settings.output.outputs

@@ -23,7 +23,7 @@ def classes(
 ) -> Answer:
     """List the classes, or search them."""
     with options.usage():
-        ctmr = load_settings(config, options.overrides(assignments)).model.recipe.ctmr
+        ctmr = load_settings(config, options.overrides(assignments)).model.ctmr
     found = table.search_classes(" ".join(words or ()), ctmr)
     if not words:
         log.info("Groups: %s", ", ".join(name for name in table.NAMED_GROUPS if len(table.find_group(name, ctmr)) > 1))

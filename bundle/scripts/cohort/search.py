@@ -12,9 +12,9 @@ from ..common import values
 from ..common.errors import InputError, Vista3dError
 from ..config.settings import Settings
 from ..outputs.ownership import read_record
+from ..volumes.dicom.series import Series, Survey
 from ..volumes.formats import SCAN_SUFFIXES, ZIP, is_dicom
 from ..volumes.read import data_files, survey
-from ..volumes.series import Series, Survey
 
 _SURELY_NO_SCAN = (
     *(

@@ -20,7 +20,7 @@ def check_weights(settings: ModelSettings) -> None:
     if settings.checkpoint.is_dir():
         raise ResourceError(f"The checkpoint {settings.checkpoint} is a folder. Point infer#ckpt_name at the file.")
     if not settings.checkpoint.exists() and settings.hub_file is None:
-        repository = settings.recipe.repository
+        repository = settings.repository
         raise ResourceError(
             f"The checkpoint {settings.checkpoint} does not exist. Correct infer#ckpt_name, or save "
             f"vista3d_pretrained_model/model.pt from https://huggingface.co/{repository} there. It is downloaded "

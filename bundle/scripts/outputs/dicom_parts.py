@@ -19,7 +19,7 @@ from pydicom.tag import Tag
 
 from ..anatomy.codes import ClassCodes, Code
 from ..version import __version__
-from ..volumes.series import Frame
+from ..volumes.dicom.series import Frame
 from ..volumes.volume import DicomSource
 from .dicom_source import IDENTITY, REQUIRED_IDENTITY
 from .structures import Structure

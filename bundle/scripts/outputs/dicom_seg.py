@@ -16,8 +16,8 @@ from ..anatomy.codes import class_codes
 from ..common.atomic import replacing
 from ..common.errors import InputError
 from ..version import __version__
-from ..volumes.dicom_stacks import grouped, heights
-from ..volumes.series import Frame
+from ..volumes.dicom.series import Frame
+from ..volumes.dicom.stacks import grouped, heights
 from ..volumes.volume import DicomSource, Volume
 from . import dicom_parts as parts
 from .dicom_parts import dataset

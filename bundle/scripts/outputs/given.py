@@ -27,7 +27,7 @@ def given_result(volume: Volume, origin: Origin, labels: Any) -> Result:
         ids = checked_labels(labels, volume, "The array of labels")
     else:
         raise InputError(f"Labels must be a result, a label map file or a NumPy array of ids, not {type(labels)}.")
-    table = model_classes(origin.settings.model.recipe.ctmr)
+    table = model_classes(origin.settings.model.ctmr)
     for class_id in {found for plane in ids.T for found in np.flatnonzero(np.bincount(plane.ravel())).tolist()} - {0}:
         names.setdefault(class_id, table.get(class_id, f"class {class_id}"))
     prompt = Prompt(tuple(sorted(names)), names=tuple(name for _, name in sorted(names.items())))

@@ -16,8 +16,8 @@ from ..common import identity
 from ..common.errors import Vista3dError
 from ..config.settings import Settings
 from ..version import __version__
+from ..volumes.dicom.series import Series
 from ..volumes.read import data_files
-from ..volumes.series import Series
 from .ownership import Record, is_whole, read_record
 from .writers import per_scan
 

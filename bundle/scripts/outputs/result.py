@@ -18,8 +18,8 @@ from ..anatomy.prompts import Prompt
 from ..common import values
 from ..common.errors import InputError, ResourceError
 from ..config.settings import Settings
+from ..volumes.geometry import LPS_TO_RAS
 from ..volumes.label_map import LabelMap
-from ..volumes.stored import LPS_TO_RAS
 from ..volumes.volume import Volume
 from .save import label_map_path, save_result
 from .statistics import measure

@@ -11,7 +11,7 @@ from pydicom import Dataset, uid
 
 from ..anatomy.codes import class_codes
 from ..common.atomic import replacing
-from ..volumes.dicom_stacks import grouped
+from ..volumes.dicom.stacks import grouped
 from ..volumes.volume import DicomSource, Volume
 from . import dicom_parts as parts
 from .contours import trace

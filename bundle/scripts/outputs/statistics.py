@@ -11,7 +11,7 @@ import numpy as np
 
 from ..common.atomic import replacing
 from ..common.errors import InputError
-from ..volumes.series import Series
+from ..volumes.dicom.series import Series
 from ..volumes.volume import Volume
 from .structures import Labelled, Structure
 

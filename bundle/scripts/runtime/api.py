@@ -48,7 +48,7 @@ class Vista3d:
         cancel: Event | None = None,
     ) -> Result:
         """Label `classes`, by default all, on the image's own grid. `progress` and `cancel` are as for an open scan."""
-        prompt = class_prompt(classes, self._settings.model.recipe.ctmr, self._settings.scan.modality)
+        prompt = class_prompt(classes, self._settings.model.ctmr, self._settings.scan.modality)
         scan = self.open(image, affine=affine, name=name, series=series)
         result = scan.answer(prompt, progress, cancel)
         return replace(result, seconds={**scan.seconds, **result.seconds})
@@ -67,7 +67,7 @@ class Vista3d:
 
     def classes(self, search: str = "") -> dict[int, str]:
         """The model's classes by id: all of them, or those whose name holds the words of `search`."""
-        return search_classes(search, self._settings.model.recipe.ctmr)
+        return search_classes(search, self._settings.model.ctmr)
 
     @property
     def backend(self) -> str:

@@ -141,9 +141,9 @@ class OpenScan:
         return self._worker.run(lambda _: self._segmenter.correct_on_device(self._prepared, clicks, base), urgent=True)
 
     def _check_takes_clicks(self) -> None:
-        if self.origin.settings.model.recipe.ctmr:
+        if self.origin.settings.model.ctmr:
             raise InputError("The CT+MR model takes no clicks. Use the CT model.")
 
     def _class_prompt(self, classes: Any) -> Prompt:
         settings = self.origin.settings
-        return class_prompt(classes, settings.model.recipe.ctmr, settings.scan.modality)
+        return class_prompt(classes, settings.model.ctmr, settings.scan.modality)

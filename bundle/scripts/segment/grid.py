@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..common.errors import InputError
 from ..config.settings import ModelSettings
+from ..volumes.geometry import size_text
 from ..volumes.slabs import Box
-from ..volumes.stored import size_text
 from ..volumes.volume import Volume
 from .geometry import Crop, Reorient, Respace, Step
 from .resample import Matrix, Patch, Shape, footprint, nearest, trilinear
@@ -72,7 +72,7 @@ def prepare(volume: Volume, settings: ModelSettings, device: torch.device) -> Wo
 
         image, inverse = through_monai(volume, settings.transforms)
         return WorkingGrid(image.to(device, torch.float32).contiguous(), (inverse,))
-    return (_zoo if settings.recipe.crops else _research)(volume, settings, device)
+    return (_zoo if settings.crops else _research)(volume, settings, device)
 
 
 def _research(volume: Volume, settings: ModelSettings, device: torch.device) -> WorkingGrid:
@@ -92,7 +92,7 @@ def _zoo(volume: Volume, settings: ModelSettings, device: torch.device) -> Worki
         raise InputError(f"{volume} has no voxel above 0, so cropping leaves nothing. Check its intensities.")
     kept = Patch.around(body, margin=10)
     crop, image = Crop(kept.shape, kept.start), image[kept.box]
-    low, high = np.percentile(image.cpu().numpy(), (1, 99)).tolist() if settings.recipe.ctmr else HU_RANGE
+    low, high = np.percentile(image.cpu().numpy(), (1, 99)).tolist() if settings.ctmr else HU_RANGE
     if low == high:
         raise InputError(f"{volume} holds the value {low:g} almost everywhere. Check that it is a scan.")
     reorient = Reorient.to_ras(respace.affine, tuple(image.shape))

@@ -91,7 +91,7 @@ def _reading(path: Path) -> Iterator[FileSystem]:
         if not path.is_dir() and path.stat().st_size == 0:
             raise InputError(f"{path} is empty (0 bytes). Copy or export it again.")
         with open_filesystem(path) as fs:
-            yield store
+            yield fs
     except FileNotFoundError as error:
         raise InputError(f"{error.filename or path} does not exist. Check the path of the scan.") from error
     except OSError as error:

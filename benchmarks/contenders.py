@@ -129,7 +129,7 @@ class _VarMeanNorm(nn.Module):
 
 class _CompiledRunner(FeatureRunner):
     def _build(self) -> Callable[[Tensor], Features]:
-        net: Any = placed(self._net, self._means.device, self._means.dtype)
+        net: Any = placed(self._net, self._backend.device, self._backend.dtype)
         for parent in list(net.modules()):
             for name, child in parent.named_children():
                 if isinstance(child, InstanceNorm):

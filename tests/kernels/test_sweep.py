@@ -8,7 +8,7 @@ from vista3d_trt.scripts.config.settings import ModelSettings
 from vista3d_trt.scripts.kernels import launch, nvrtc, passes
 from vista3d_trt.scripts.kernels.values import Features
 from vista3d_trt.scripts.network import planned
-from vista3d_trt.scripts.network.means import Means
+from vista3d_trt.scripts.network.backend import Backend
 from vista3d_trt.scripts.network.operations import Operations
 from vista3d_trt.scripts.network.plan import Plan
 from vista3d_trt.scripts.segment.windows import Sweep
@@ -27,7 +27,7 @@ def test_a_sweep_gives_what_its_twin_gives_also_where_windows_overflow(device, s
     settings, operations = ModelSettings(architecture=SMALL, patch_size=(8, 8, 8)), Operations(device, torch.float16)
     operations.blending = passes.Blending(16, device)
     ours, twin = (
-        Sweep(image, runner, Means(each), settings) for each in (operations, Operations(device, torch.float16))
+        Sweep(image, runner, Backend(each), settings) for each in (operations, Operations(device, torch.float16))
     )
     assert agreement(ours.labels(vectors, ids).cpu(), twin.labels(vectors, ids).cpu()) > 0.998
     assert ours.redone == twin.redone == 1

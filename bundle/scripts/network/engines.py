@@ -12,10 +12,10 @@ from trt_wrapper.errors import InputOverflowError
 
 from ..config.settings import REWRITES, ModelSettings
 from ..kernels.values import Features
+from .backend import Backend
 from .features import ChannelsLast, FeatureNet, Level
 from .fused import FusedNet
 from .graph import milliseconds
-from .means import Means
 from .plan import Times
 from .rewrites import for_export
 
@@ -23,7 +23,7 @@ Stage = Callable[[Tensor], Features]
 WHOLE = "one engine for everything"
 
 
-def with_engine(net: FeatureNet, wrapped: nn.ModuleDict, settings: ModelSettings, means: Means) -> Stage | None:
+def with_engine(net: FeatureNet, wrapped: nn.ModuleDict, settings: ModelSettings, backend: Backend) -> Stage | None:
     """The fastest stage in which an engine, kept in `wrapped`, has a part. None, with a warning, if there is none."""
     levels: dict[str, Level] = {}
     level = net.top
@@ -44,7 +44,7 @@ def with_engine(net: FeatureNet, wrapped: nn.ModuleDict, settings: ModelSettings
             return _proven(lambda window: Features.of(whole(window[..., None]).contiguous()), sample)
         # At its few voxels, TensorRT's own norm is the faster.
         engines = {levels[way]: engine(levels[way], settings.rewrites - {"pooled_norm"})}
-        return _proven(FusedNet(net, settings.patch_size, means.operations, engines), sample)
+        return _proven(FusedNet(net, settings.patch_size, backend.operations, engines), sample)
 
     def measure(way: str) -> float:
         stage = make(way)
@@ -56,16 +56,16 @@ def with_engine(net: FeatureNet, wrapped: nn.ModuleDict, settings: ModelSettings
         return way == WHOLE or (list(times) == ways[: ways.index(way)] and tried == sorted(tried, reverse=True))
 
     try:
-        assert means.plan is not None
+        assert backend.plan is not None
         size = "x".join(map(str, settings.patch_size))
         off = "".join(f", no {name}" for name in sorted(REWRITES - settings.rewrites))
         part = f"{BACKENDS['tensorrt'].library()} in {settings.architecture} on {size}{off}"
-        sample = _sample(settings.patch_size).to(means.device, means.dtype)
-        return means.plan.settle(part, ways, make, measure, worth_trying)
+        sample = _sample(settings.patch_size).to(backend.device, backend.dtype)
+        return backend.plan.settle(part, ways, make, measure, worth_trying)
     except EngineError as error:
-        means.drop_engines(str(error))
+        backend.drop_engines(str(error))
     except torch.OutOfMemoryError:
-        means.drop_engines("The GPU ran out of memory while an engine was built or loaded. Free some.")
+        backend.drop_engines("The GPU ran out of memory while an engine was built or loaded. Free some.")
     wrapped.clear()
     return None
 

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from ..config.settings import ModelSettings
 from ..kernels.values import Features
+from .backend import Backend
 from .features import Branch, ChannelsLast, FeatureNet, placed
 from .fused import FusedNet
 from .graph import Graph
-from .means import Means
 from .tensors import Network
 
 Stage = Callable[[Tensor], Features]
@@ -23,16 +23,16 @@ class FeatureRunner:
     The network stays on the CPU. Nothing reaches the device before the first call.
     """
 
-    def __init__(self, network: Network, branch: Branch, settings: ModelSettings, means: Means) -> None:
+    def __init__(self, network: Network, branch: Branch, settings: ModelSettings, backend: Backend) -> None:
         self._net = FeatureNet(network, branch)
-        self._settings, self._means = settings, means
+        self._settings, self._backend = settings, backend
         self._stage: Stage | None = None
         self.wrapped = nn.ModuleDict()
         """The module that `trt_wrap` has replaced, for `trt_wrapper.status`."""
 
     def __call__(self, window: Tensor) -> Tensor:
         """Dense (X, Y, Z, C) features."""
-        return self._means.operations.sums.dense(self.features(window))
+        return self._backend.operations.sums.dense(self.features(window))
 
     def features(self, window: Tensor) -> Features:
         return self.prime()(window)
@@ -40,8 +40,8 @@ class FeatureRunner:
     def prime(self) -> Stage:
         """Set up, unless that is done."""
         if self._stage is None:
-            stage, means = self._build(), self._means
-            staged = torch.zeros(self._settings.patch_size, dtype=means.dtype, device=means.device)
+            stage, backend = self._build(), self._backend
+            staged = torch.zeros(self._settings.patch_size, dtype=backend.dtype, device=backend.device)
             run: Callable[[], Features] = partial(stage, staged)
             if staged.is_cuda and self._settings.amp and "graph" in self._settings.rewrites:
                 run()
@@ -56,7 +56,7 @@ class FeatureRunner:
 
     def exact(self, window: Tensor) -> Tensor:
         """Dense features in FP32, for a window that overflows."""
-        features: Tensor = self._exact(window.to(self._means.device)[..., None])
+        features: Tensor = self._exact(window.to(self._backend.device)[..., None])
         return features.contiguous()
 
     def release(self) -> None:
@@ -67,16 +67,16 @@ class FeatureRunner:
 
     @cached_property
     def _exact(self) -> nn.Module:
-        return ChannelsLast(placed(self._net, self._means.device, torch.float32))
+        return ChannelsLast(placed(self._net, self._backend.device, torch.float32))
 
     def _build(self) -> Stage:
-        means = self._means
-        if means.engines:
+        backend = self._backend
+        if backend.engines:
             from .engines import with_engine
 
-            if stage := with_engine(self._net, self.wrapped, self._settings, means):
+            if stage := with_engine(self._net, self.wrapped, self._settings, backend):
                 return stage
-        if means.device.type == "cuda" and means.dtype == torch.float16:
-            return FusedNet(self._net, self._settings.patch_size, means.operations, {})
-        module = ChannelsLast(placed(self._net, means.device, means.dtype))
+        if backend.device.type == "cuda" and backend.dtype == torch.float16:
+            return FusedNet(self._net, self._settings.patch_size, backend.operations, {})
+        module = ChannelsLast(placed(self._net, backend.device, backend.dtype))
         return lambda window: Features.of(module(window[..., None]).contiguous())

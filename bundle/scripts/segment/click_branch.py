@@ -6,30 +6,30 @@ import torch
 from torch import Tensor
 
 from ..config.settings import ModelSettings
+from ..network.backend import Backend
 from ..network.click_head import ClickHead
-from ..network.means import Means
 from ..network.operations import Operations
 from ..network.runner import FeatureRunner
 from ..network.tensors import Network
 from ..volumes.slabs import Box
 from .clicks import Point, Window, window_at
-from .recent import Recent
+from .lru import LRUCache
 from .windows import Progress, not_finite
 
 
 class ClickBranch:
     """It reaches the device with the first click."""
 
-    def __init__(self, network: Network, settings: ModelSettings, means: Means) -> None:
-        self.runner = FeatureRunner(network, "clicks", settings, means)
-        self.features: Recent[Tensor] = Recent(4)  # 200 MB each
-        self.logits: Recent[tuple[Tensor, bool]] = Recent(32)  # 8 MB each
-        self._network, self._patch, self._means = network, settings.patch_size, means
+    def __init__(self, network: Network, settings: ModelSettings, backend: Backend) -> None:
+        self.runner = FeatureRunner(network, "clicks", settings, backend)
+        self.features: LRUCache[Tensor] = LRUCache(4)  # 200 MB each
+        self.logits: LRUCache[tuple[Tensor, bool]] = LRUCache(32)  # 8 MB each
+        self._network, self._patch, self._backend = network, settings.patch_size, backend
         self._heads: dict[torch.dtype, ClickHead] = {}
 
     def prime(self) -> None:
         self.runner.prime()
-        self._head(self._means.dtype)
+        self._head(self._backend.dtype)
 
     def release(self) -> None:
         self.runner.release()
@@ -74,7 +74,9 @@ class ClickBranch:
 
     def _head(self, dtype: torch.dtype) -> ClickHead:
         if dtype not in self._heads:
-            operations = self._means.operations if dtype == self._means.dtype else Operations(self._means.device, dtype)
+            operations = (
+                self._backend.operations if dtype == self._backend.dtype else Operations(self._backend.device, dtype)
+            )
             self._heads[dtype] = ClickHead(self._network, self._patch, operations)
         return self._heads[dtype]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..anatomy.prompts import Clicks
 from .clicks import POSITIVE, Window, correction
 from .grid import WorkingGrid
-from .recent import Recent
+from .lru import LRUCache
 from .resample import Patch
 from .windows import pad_to_window
 
@@ -43,8 +43,8 @@ class Corrections:
     """What a further click leaves the same is not worked out again."""
 
     def __init__(self) -> None:
-        self.bases: Recent[Base] = Recent(2)
-        self._windows: Recent[Tensor] = Recent(32)
+        self.bases: LRUCache[Base] = LRUCache(2)
+        self._windows: LRUCache[Tensor] = LRUCache(32)
 
     def clear(self) -> None:
         self.bases.clear()

@@ -13,8 +13,8 @@ from torch import Tensor
 from ..anatomy.prompts import Clicks
 from ..common.errors import DeviceError
 from ..config.settings import ModelSettings
+from ..network.backend import Backend
 from ..network.features import class_vectors
-from ..network.means import Means
 from ..network.runner import FeatureRunner
 from ..network.tensors import Network
 from ..volumes.label_map import LabelMap
@@ -25,7 +25,7 @@ from .clicks import clicked_pieces, locate, merge, refines
 from .corrections import Base, Corrections, corrected
 from .device import attempt, choose_device
 from .grid import WorkingGrid, on_host, prepare, unsigned
-from .recent import Recent
+from .lru import LRUCache
 from .resample import Patch
 from .windows import Progress, Sweep, pad_to_window
 
@@ -63,16 +63,16 @@ class Segmenter:
         """`network` is on the CPU, where it stays."""
         self.device = choose_device(settings.device)
         self._settings, self._network = settings, network
-        self._means = Means.available(settings, self.device, network)
-        self.features = FeatureRunner(network, "classes", settings, self._means)
-        self._clicks = ClickBranch(network, settings, self._means)
-        self._swept: Recent[tuple[Tensor, int]] = Recent(3)
+        self._backend = Backend.available(settings, self.device, network)
+        self.features = FeatureRunner(network, "classes", settings, self._backend)
+        self._clicks = ClickBranch(network, settings, self._backend)
+        self._swept: LRUCache[tuple[Tensor, int]] = LRUCache(3)
         self._corrections = Corrections()
 
     @property
     def backend(self) -> str:
         """What ran the last window, with its device and precision."""
-        return str(self._means)
+        return str(self._backend)
 
     def prepare(self, volume: Volume) -> Scan:
         return Scan(volume, attempt(lambda place: prepare(volume, self._settings, place), self.device))
@@ -157,19 +157,19 @@ class Segmenter:
     def build(self) -> None:
         """Time every choice afresh and store the plan, with the engines of both branches if `trt` is on."""
         self._release()
-        self._means.forget_plan()
+        self._backend.forget_plan()
         self._prime()
 
     def build_engines(self) -> None:
         """Build, check and cache the engines of both branches."""
         self._prime()
-        if not self._means.engines:
-            raise DeviceError(f"No engines were built. {self._means.engine_failure or 'Set `trt: true`.'}")
+        if not self._backend.engines:
+            raise DeviceError(f"No engines were built. {self._backend.engine_failure or 'Set `trt: true`.'}")
 
     def _prime(self) -> None:
         def work(_: torch.device) -> None:
             self.features.prime()
-            self._means.operations.blending  # noqa: B018 - settles that part of the plan
+            self._backend.operations.blending  # noqa: B018 - settles that part of the plan
             if not self._settings.recipe.ctmr:
                 self._clicks.prime()
 
@@ -191,7 +191,7 @@ class Segmenter:
 
     def _sweep(self, image: Tensor, progress: Progress | None) -> Sweep:
         self._clicks.features.clear()  # The blend needs their memory.
-        return Sweep(image, self.features, self._means, self._settings, progress)
+        return Sweep(image, self.features, self._backend, self._settings, progress)
 
     def _class_logits(self, scan: Scan, image: Tensor, class_id: int, progress: Progress | None) -> tuple[Tensor, int]:
         """Also how many windows were redone for them."""

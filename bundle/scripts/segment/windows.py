@@ -13,7 +13,7 @@ from ..common.errors import ResourceError
 from ..config.settings import ModelSettings
 from ..kernels.plain import Blending, around_ring
 from ..kernels.values import Features
-from ..network.means import Means
+from ..network.backend import Backend
 from ..network.runner import FeatureRunner
 from ..volumes.slabs import Box
 
@@ -54,7 +54,7 @@ class Sweep:
 
     image: Tensor
     runner: FeatureRunner
-    means: Means
+    backend: Backend
     settings: ModelSettings
     progress: Progress | None = None
     """Called after each window with how many are done, and of how many. What it raises ends the sweep."""
@@ -94,8 +94,8 @@ class Sweep:
         axis, shape = self._axis, list(self.image.shape)
         end, shape[axis] = shape[axis], self.settings.patch_size[axis]
         self.runner.prime()  # Setting up takes memory too, so it comes before the ring.
-        beside = self.image.device.type == self.means.device.type
-        self._blending = self.means.operations.blending if beside else Blending()
+        beside = self.image.device.type == self.backend.device.type
+        self._blending = self.backend.operations.blending if beside else Blending()
         self._ring = self.image.new_zeros(*shape, channels, dtype=self._blending.dtype)
         starts = sorted({box[axis].start for box in self._boxes})
         done = itertools.count(1)

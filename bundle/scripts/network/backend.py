@@ -17,8 +17,8 @@ PRECISIONS = {torch.float32: "FP32", torch.float16: "FP16", torch.bfloat16: "BF1
 
 
 @dataclass
-class Means:
-    """The branches share it, so that each failure is met and reported once."""
+class Backend:
+    """The device, precision, kernels and engines in use. Both decoders share one, so a failure is reported once."""
 
     operations: Operations
     engines: bool = False
@@ -26,12 +26,12 @@ class Means:
     engine_failure: str | None = None
 
     @classmethod
-    def available(cls, settings: ModelSettings, device: torch.device, network: Network) -> "Means":
+    def available(cls, settings: ModelSettings, device: torch.device, network: Network) -> "Backend":
         if device.type != "cuda":
-            means = cls(Operations(device, _cpu_dtype(settings)))
+            backend = cls(Operations(device, _cpu_dtype(settings)))
             if settings.trt:
-                means.drop_engines("TensorRT needs an NVIDIA GPU, and this run is on the CPU. Use a CUDA device.")
-            return means
+                backend.drop_engines("TensorRT needs an NVIDIA GPU, and this run is on the CPU. Use a CUDA device.")
+            return backend
         plan, channels = Plan.of(device), len(Weights.of(network)["image_encoder.encoder.conv_init.weight"])
         if not settings.amp:
             return cls(Operations(device, torch.float32), settings.trt, plan)

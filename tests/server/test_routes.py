@@ -49,11 +49,11 @@ def test_one_call_turns_any_format_into_the_apis_labels_and_keeps_nothing(http, 
             for file in sent:
                 archive.write(file, f"../{file.name}")
         sent = [path]
-    before = set(http.server.service.store.root.rglob("*"))
+    before = set(http.server.service.data.root.rglob("*"))
     reply = http.post("/api/segment", files=files(*sent), data={"classes": "liver,kidney_left,3"}).raise_for_status()
     assert np.array_equal(nifti_in(reply.content), model.segment(path, [1, 14, 3]).labels)
     assert json.loads(reply.headers["x-warnings"]) == []
-    assert set(http.server.service.store.root.rglob("*")) == before
+    assert set(http.server.service.data.root.rglob("*")) == before
 
 
 def test_a_clients_name_stays_text_and_never_becomes_a_path(http, scan):
@@ -111,7 +111,7 @@ def test_a_slice_that_was_emptied_is_not_dropped_in_silence(http, tmp_path):
 
 
 def test_bad_input_gets_its_cause_and_the_server_goes_on(http, scan, tmp_path):
-    address, sent, root = upload(http, scan), files(scan), http.server.service.store.root
+    address, sent, root = upload(http, scan), files(scan), http.server.service.data.root
     (tmp_path / "voxels").write_bytes(bytes(8))
     header = f"NRRD0004\ntype: uchar\ndimension: 3\nsizes: 2 2 2\nencoding: raw\ndata file: {tmp_path}/voxels\n\n"
     multipart = {"content-type": "multipart/form-data; boundary=x"}
@@ -161,7 +161,7 @@ def test_a_client_that_hangs_up_cancels_its_scan(http, scan, held):
     with pytest.raises(httpx.ReadTimeout):
         http.post("/api/segment", files=files(scan), timeout=httpx.Timeout(30, read=1))
     assert not held.entered.is_set() or held.left.wait(30)
-    until(lambda: not any((http.server.service.store.root / "tmp").iterdir()))
+    until(lambda: not any((http.server.service.data.root / "tmp").iterdir()))
 
 
 def test_a_full_queue_says_when_to_come_back(model, scan, tmp_path, held):

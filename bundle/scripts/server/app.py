@@ -17,11 +17,11 @@ from ..common.errors import Cancelled, InputError, ResourceError, Vista3dError
 from ..demo.phantom import make_phantom
 from ..runtime.model import Model
 from ..version import __version__
-from . import monai_label, nim, pages, routes
+from . import editing_routes, monai_label, nim, pages, routes
+from .data_folder import DataFolder
 from .guard import Guard
 from .options import ServerOptions
 from .service import Service
-from .store import Store
 
 log = logging.getLogger("vista3d")
 
@@ -31,7 +31,7 @@ _EXPIRY_SECONDS = 3600
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="VISTA3D", version=__version__, docs_url=None, redoc_url=None)
     app.state.service = service
-    for module in (routes, monai_label, nim, pages):
+    for module in (routes, editing_routes, monai_label, nim, pages):
         app.include_router(module.router)
     app.add_middleware(Guard, options=service.options)
     for kind in (Vista3dError, OSError, ClientDisconnect, RequestValidationError):
@@ -62,8 +62,8 @@ class Server(uvicorn.Server):
         model.check()
         with ExitStack() as stack:
             self._socket = stack.enter_context(_bound(options))
-            stack.callback((store := Store(options.data_dir)).close)
-            self.service = Service(model, options, store)
+            stack.callback((data := DataFolder(options.data_dir)).close)
+            self.service = Service(model, options, data)
             stack.callback(self.service.close)
             self._stack = stack.pop_all()
         host = {"0.0.0.0": socket.gethostname(), "::": socket.gethostname()}.get(options.host, options.host)

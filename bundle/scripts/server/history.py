@@ -16,8 +16,8 @@ from torch import Tensor
 from ..common.atomic import replacing, write_json
 from ..segment.device import attempt
 from ..segment.grid import on_host, unsigned
+from .data_folder import read_json
 from .runs import Runs
-from .store import read_json
 
 T = TypeVar("T")
 Form = tuple[Sequence[int], torch.dtype, torch.device]

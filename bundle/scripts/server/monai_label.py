@@ -21,10 +21,10 @@ from ..runtime.scan import OpenScan
 from ..version import __version__
 from ..volumes.formats import LABEL_SUFFIXES
 from ..volumes.write import write_labels
+from .data_folder import read_json
 from .guard import is_token
 from .replies import attachment, download
 from .service import Served, Service
-from .store import read_json
 from .uploads import assemble, calling, form_schema, read_form, shown
 from .workspace import Workspace
 
@@ -88,7 +88,7 @@ async def infer(
     if model not in (SEGMENTATION, CLICKS):
         raise HTTPException(404, f"There is no model {model[:40]!r}. Use {SEGMENTATION} or {CLICKS}.")
     lane = service.clicks if model == CLICKS else service.scans
-    with lane.place(), service.store.scratch() as folder:
+    with lane.place(), service.data.scratch() as folder:
         form = await read_form(request, folder, service.options.upload_bytes)
         params = form.params()
         dtype = values.choice("result_dtype", params.get("result_dtype") or "uint8", _DTYPES)
@@ -117,7 +117,7 @@ async def infer(
 
 @router.put("/session/", openapi_extra=form_schema(files="A scan, or the files of a DICOM series."))
 async def create_session(request: Request, service: Served) -> dict[str, Any]:
-    with service.scans.place(), service.store.scratch() as folder:
+    with service.scans.place(), service.data.scratch() as folder:
         form = await read_form(request, folder, service.options.upload_bytes)
         workspace = await service.run(request, service.scans, lambda _: service.add(*assemble(form.files, folder)))
     return {"session_id": workspace.id, "session_info": session(workspace.id, service)}
@@ -149,7 +149,7 @@ def datastore(service: Served, output: str = "stats") -> dict[str, Any]:
 @router.put("/datastore/", openapi_extra=form_schema(params="JSON.", file="The scan."))
 async def add_image(request: Request, service: Served, image: _Id = "") -> dict[str, str]:
     """Only the client that uploaded an image may put another scan under its id."""
-    with service.scans.place(), service.store.scratch() as folder:
+    with service.scans.place(), service.data.scratch() as folder:
         form = await read_form(request, folder, service.options.upload_bytes)
         owner = [str(form.params().get("client_id")), request.client and request.client.host]
 
@@ -191,7 +191,7 @@ def download_image(image: _Id, service: Served) -> Response:
 async def save_label(image: _Id, request: Request, service: Served, tag: _Id = "") -> dict[str, str]:
     """The file is kept as it is, and so is every earlier one."""
     workspace = _image(service, image)
-    with service.scans.place(), service.store.scratch() as folder:
+    with service.scans.place(), service.data.scratch() as folder:
         form = await read_form(request, folder, service.options.upload_bytes)
         if len(form.files) != 1 or not (suffix := form.files[0].suffix((".seg.nrrd", *LABEL_SUFFIXES))):
             raise InputError(f"Send one label map, whose name ends in one of {', '.join(LABEL_SUFFIXES)}.")

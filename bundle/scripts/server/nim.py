@@ -76,7 +76,7 @@ async def inference(asked: Inference, request: Request, service: Served) -> Resp
         return result
 
     def work(cancel: Event) -> Response:
-        with service.store.scratch() as folder:
+        with service.data.scratch() as folder:
             path, name = assemble([fetch(asked.image, folder / "fetched", service.options, cancel)], folder)
             with calling(path, name):
                 result = answer(service.model.open(path, name=name), cancel)

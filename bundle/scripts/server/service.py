@@ -16,8 +16,8 @@ from ..anatomy.prompts import Prompt, class_prompt
 from ..common.errors import DeviceError, InputError
 from ..runtime.job import IN_FLIGHT
 from ..runtime.model import Model
+from .data_folder import DataFolder
 from .options import ServerOptions
-from .store import Store
 from .workspace import Workspace
 
 log = logging.getLogger("vista3d")
@@ -43,14 +43,14 @@ class Lane:
 
 
 class Service:
-    def __init__(self, model: Model, options: ServerOptions, store: Store) -> None:
-        self.model, self.options, self.store = model, options, store
+    def __init__(self, model: Model, options: ServerOptions, data: DataFolder) -> None:
+        self.model, self.options, self.data = model, options, data
         self.scans, self.clicks = Lane("scan", options.queue), Lane("click", options.queue)
         self.failure: DeviceError | None = None
         """Set once the GPU has failed. The server then stops."""
         self.lock = threading.RLock()
         self._running: set[threading.Event] = set()
-        found = (Workspace(folder, model) for folder in store.folders())
+        found = (Workspace(folder, model) for folder in data.folders())
         self._workspaces = {workspace.id: workspace for workspace in found}
         """From the least to the most recently used."""
 
@@ -106,7 +106,7 @@ class Service:
     def add(self, upload: Path, name: str, choose: bool = False, **facts: Any) -> Workspace:
         """Keep a scan, if it can be read. With `choose`, also if it holds several series to choose from."""
         facts |= {"name": name, "ctmr": self.model.settings.model.recipe.ctmr}
-        workspace = Workspace(self.store.add(upload, facts), self.model)
+        workspace = Workspace(self.data.add(upload, facts), self.model)
         try:
             try:
                 workspace.scan()
@@ -114,7 +114,7 @@ class Service:
                 if not (choose and workspace.offer_series()):
                     raise
         except BaseException:
-            self.store.remove(workspace.folder)
+            self.data.remove(workspace.folder)
             raise
         with self.lock:
             self._workspaces[workspace.id] = workspace
@@ -142,7 +142,7 @@ class Service:
             with self.lock:
                 known = self._workspaces.pop(workspace.id, None)
             if known:
-                self.store.remove(workspace.folder)
+                self.data.remove(workspace.folder)
                 workspace.close()
 
     def expire(self) -> None:

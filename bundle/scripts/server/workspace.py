@@ -19,9 +19,9 @@ from ..runtime.scan import OpenScan
 from ..segment.corrections import Base
 from ..segment.device import HOST
 from ..volumes.read import survey
+from .data_folder import read_json
 from .history import Form, History
 from .runs import Runs
-from .store import read_json
 from .uploads import calling
 
 MOST_POINTS = 32

@@ -26,7 +26,7 @@ from ..common.errors import InputError, ResourceError
 FORMAT_VERSION = 1
 
 
-class Store:
+class DataFolder:
     def __init__(self, root: Path) -> None:
         self.root, self._scans, self._temporary = root, root / "scans", root / "tmp"
         root.mkdir(mode=0o700, parents=True, exist_ok=True)

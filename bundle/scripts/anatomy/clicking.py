@@ -10,6 +10,7 @@ import numpy as np
 from ..common import values
 from ..common.errors import InputError
 from . import classes
+from .levels import CLICKED, ORGANS, level_of
 from .prompts import Clicks, Prompt
 
 FIRST_NEW_ID = 200
@@ -18,8 +19,17 @@ UNNAMED = "clicked object"
 LONGEST_NAME = 64
 
 
-def structure_prompt(inside: Any, outside: Any, structure: int | str | None, base: Mapping[int, str] | None) -> Prompt:
-    """`base` holds the names of the label map that the clicks correct. The prompt then names those too."""
+def structure_prompt(
+    inside: Any,
+    outside: Any,
+    structure: int | str | None,
+    base: Mapping[int, str] | None,
+    levels: Mapping[int, int] | None = None,
+) -> Prompt:
+    """The prompt for clicks on one structure.
+
+    `base` and `levels` hold the names and levels of the labels that the clicks correct. The prompt lists those too.
+    """
     positive, negative = _points("inside", inside), _points("outside", outside)
     if structure is None and base is None:
         class_id, name, warnings = 1, UNNAMED, ""
@@ -35,7 +45,9 @@ def structure_prompt(inside: Any, outside: Any, structure: int | str | None, bas
         foreground=class_id,
     )
     names = {**(base or {}), class_id: name}
-    return Prompt(tuple(names), clicks, tuple(names.values()), (warnings,) if warnings else ())
+    new_levels = {label: (levels or {}).get(label, ORGANS) for label in base or {}}
+    new_levels.setdefault(class_id, level_of(known, names) if known else CLICKED)
+    return Prompt(tuple(names), clicks, tuple(names.values()), (warnings,) if warnings else (), new_levels)
 
 
 def find_label(structure: int | str, names: Mapping[int, str]) -> int | None:

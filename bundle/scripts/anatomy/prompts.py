@@ -1,12 +1,13 @@
 """Class names, groups and clicks, as checked prompts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..common import values
 from ..common.errors import InputError
 from . import classes
+from .levels import CLICKED, ORGANS, level_of
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,17 @@ class Prompt:
     names: tuple[str, ...] = ()
     """One per id."""
     warnings: tuple[str, ...] = ()
+    levels: Mapping[int, int] = field(default_factory=dict, hash=False)
+    """The level of each id's layer. An id that is left out lies with the organs."""
+
+    def level(self, class_id: int) -> int:
+        return self.levels.get(class_id, ORGANS)
+
+    @property
+    def layers(self) -> dict[int, tuple[int, ...]]:
+        """The ids of each layer in the order asked for, by level, the lowest first."""
+        used = sorted({self.level(class_id) for class_id in self.class_ids})
+        return {level: tuple(i for i in self.class_ids if self.level(i) == level) for level in used}
 
 
 def class_prompt(label_prompt: object, ctmr: bool = False, modality: str | None = None) -> Prompt:
@@ -54,7 +66,7 @@ def class_prompt(label_prompt: object, ctmr: bool = False, modality: str | None 
         raise InputError(f"The CT+MR model needs the setting modality: one of {', '.join(classes.EVERYTHING)}.")
     if values.is_unset(label_prompt):
         everything = classes.EVERYTHING[modality or "CT_BODY"]
-        return Prompt(everything, names=tuple(map(classes.class_name, everything)))
+        return Prompt(everything, names=tuple(map(classes.class_name, everything)), levels=_levels(everything))
 
     groups = (classes.find_group(str(item), ctmr) or (item,) for item in values.items(label_prompt))
     asked = _class_ids("A class", [item for group in groups for item in group], ctmr)
@@ -67,7 +79,7 @@ def class_prompt(label_prompt: object, ctmr: bool = False, modality: str | None 
             raise InputError(
                 f"The model is not trained on {_describe(class_id)}.{remedy} `vista3d classes` lists what it knows."
             )
-    return Prompt(ids, names=tuple(map(classes.class_name, ids)), warnings=_hidden_classes(ids))
+    return Prompt(ids, names=tuple(map(classes.class_name, ids)), levels=_levels(ids))
 
 
 def click_prompt(
@@ -105,12 +117,12 @@ def click_prompt(
     if (hint if target is None else target) in classes.SPECIAL_CLICKS:
         labels = [label + 2 if label in (0, 1) else label for label in labels]
     if target is None:
-        return Prompt((1,), Clicks(points, tuple(labels), start, None, hint), ("clicked object",))
+        return Prompt((1,), Clicks(points, tuple(labels), start, None, hint), ("clicked object",), levels={1: CLICKED})
     if classes.is_trained(target, ctmr=False):
         clicks = Clicks(points, tuple(labels), start, target, hint)
     else:  # Its class embedding means nothing, so the clicks alone find it.
         clicks = Clicks(points, tuple(labels), start, None, target if hint is None else hint, target)
-    return Prompt((target,), clicks, (classes.class_name(target),))
+    return Prompt((target,), clicks, (classes.class_name(target),), levels=_levels([target]))
 
 
 def _points(point: object) -> tuple[tuple[float, float, float], ...]:
@@ -152,15 +164,8 @@ def _class_ids(name: str, value: object, ctmr: bool) -> list[int]:
     return ids
 
 
-def _hidden_classes(ids: Sequence[int]) -> tuple[str, ...]:
-    pairs = [(inner, outer) for inner in ids for outer in classes.LIES_INSIDE.get(inner, ()) if outer in ids]
-    if not pairs:
-        return ()
-    listed = "; ".join(f"{_describe(inner)} and {_describe(outer)}" for inner, outer in pairs[:3])
-    return (
-        f"These classes overlap and can hide each other in one label map: {listed}{'; and more' * (len(pairs) > 3)}. "
-        "Segment them in separate runs.",
-    )
+def _levels(ids: Sequence[int]) -> dict[int, int]:
+    return {class_id: level_of(class_id, ids) for class_id in ids}
 
 
 def _describe(class_id: int) -> str:

@@ -1,0 +1,28 @@
+"""Which layer each class lies in. Classes compete for a voxel only with those of the same level."""
+
+from collections.abc import Collection
+
+WHOLES = -1
+"""A whole lung or spine of the CT+MR model, when its lobes or vertebrae are asked for too."""
+ORGANS = 0
+"""Organs, bones, muscles and large vessels: all that "everything" gives on a CT."""
+PARTS = 1
+"""What lies inside an organ and is healthy: hepatic vessels, airways, chambers of the heart, regions of the brain."""
+LESIONS = 2
+CLICKED = 3
+"""Structures that a user has named and clicked. Higher levels hold what overlaps in a file made elsewhere."""
+
+_PARTS = frozenset({25, 132, 147, 148, 149, 151, 152, 153, 154, *range(214, 346)})
+_LESIONS = frozenset({23, 24, 26, 27, 128, 129, 130, 150, 176})
+_MEMBERS_OF_WHOLES = {135: (28, 29), 136: (30, 31, 32), 146: (*range(33, 57), 127)}
+
+
+def level_of(class_id: int, beside: Collection[int] = ()) -> int:
+    """The level of one of VISTA3D's own classes, when the classes `beside` are asked for with it."""
+    if class_id in _LESIONS:
+        return LESIONS
+    if class_id in _PARTS:
+        return PARTS
+    if any(member in beside for member in _MEMBERS_OF_WHOLES.get(class_id, ())):
+        return WHOLES
+    return ORGANS

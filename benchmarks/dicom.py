@@ -84,19 +84,19 @@ def plain_highdicom(labels: NDArray[Any], volume: Any, structures: Any, path: Pa
 def time_writer(kind: str, work: Path) -> None:
     """In a process of its own. The time has the writer's imports in it, and the peak memory the scan and labels."""
     from vista3d_trt.scripts.anatomy.classes import class_names
-    from vista3d_trt.scripts.outputs.structures import find_structures
+    from vista3d_trt.scripts.outputs.structures import Labelled
     from vista3d_trt.scripts.volumes.read import read_volume
 
     volume, labels = read_volume(work / "ct"), np.load(work / "labels.npy")
     wall, cpu = time.perf_counter(), time.process_time()
-    structures = find_structures(labels, volume.voxels, class_names())
+    structures = Labelled.of(volume, labels, class_names()).structures
     assert len(structures) == STRUCTURES
     from vista3d_trt.scripts.outputs.dicom_seg import write_dicom_seg
     from vista3d_trt.scripts.outputs.rtstruct import write_rtstruct
 
     writers: dict[str, Callable[..., None]] = {"dicom_seg": write_dicom_seg, "rtstruct": write_rtstruct}
-    writers["highdicom"] = plain_highdicom
-    writers[kind](labels, volume, structures, work / f"{kind}.dcm")
+    writers["highdicom"] = lambda *arguments: plain_highdicom(labels, *arguments)
+    writers[kind](volume, structures, work / f"{kind}.dcm")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     print(json.dumps([time.perf_counter() - wall, time.process_time() - cpu, peak]))
 

@@ -61,10 +61,11 @@ def test_an_unknown_or_untrained_class_never_gets_an_id(value, message):
         class_prompt(value)
 
 
-def test_classes_that_hide_each_other_bring_a_warning():
-    (warning,) = class_prompt("[liver, hepatic tumor]").warnings
-    assert "hepatic tumor (26) and liver (1)" in warning
-    assert class_prompt("[spleen, hepatic tumor]").warnings == ()
+def test_only_classes_of_one_layer_compete():
+    assert class_prompt("[26, liver, 25, spleen]").layers == {0: (1, 3), 1: (25,), 2: (26,)}
+    for modality in ("CT_BODY", "MRI_BODY", "MRI_BRAIN"):
+        assert len(class_prompt(None, True, modality).layers) == 1
+    assert class_prompt([28, 135, 1], True, "CT_BODY").layers == {-1: (135,), 0: (28, 1)}
 
 
 @pytest.mark.parametrize(("modality", "count"), [("CT_BODY", 117), ("MRI_BODY", 50), ("MRI_BRAIN", 132)])

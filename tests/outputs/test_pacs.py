@@ -18,7 +18,7 @@ from vista3d_trt.scripts.common.errors import InputError, ResourceError
 from vista3d_trt.scripts.outputs.dicom_seg import write_dicom_seg
 from vista3d_trt.scripts.outputs.dicom_source import check_source
 from vista3d_trt.scripts.outputs.rtstruct import write_rtstruct
-from vista3d_trt.scripts.outputs.structures import find_structures
+from vista3d_trt.scripts.outputs.structures import Labelled
 from vista3d_trt.scripts.volumes.read import read_volume
 
 from ..volumes.scans import AFFINE, HU, LPS, PATIENT, dicom_slices, save_dicom, save_nifti, turned
@@ -72,9 +72,9 @@ def write(folder, scan, labels=None, names=None):
     volume = read_volume(scan)
     check_source(volume)
     labels = hard_labels(volume.voxels.shape) if labels is None else labels
-    structures = find_structures(labels, volume.voxels, names or class_names())
-    write_dicom_seg(labels, volume, structures, folder / "seg.dcm")
-    write_rtstruct(labels, volume, structures, folder / "rtstruct.dcm")
+    structures = Labelled.of(volume, labels, names or class_names()).structures
+    write_dicom_seg(volume, structures, folder / "seg.dcm")
+    write_rtstruct(volume, structures, folder / "rtstruct.dcm")
     return Written(volume, labels, structures, folder / "seg.dcm", folder / "rtstruct.dcm")
 
 

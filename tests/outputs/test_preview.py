@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 from scipy import ndimage
-from vista3d_trt.scripts.outputs.structures import Labelled, find_structures
+from vista3d_trt.scripts.outputs.segments import default_colour
+from vista3d_trt.scripts.outputs.structures import Labelled
 from vista3d_trt.scripts.outputs.writers import write_outputs
 
 from ..volumes.scans import ORIENTATIONS, reoriented, volume_of
@@ -20,7 +21,7 @@ def cube_labels():
 
 def preview(folder, labels, affine=SPACING):
     (path,) = write_outputs(
-        ["preview"], Labelled(volume_of(None, labels * np.int16(0) + 400, affine), labels, NAMES), folder
+        ["preview"], Labelled.of(volume_of(None, labels * np.int16(0) + 400, affine), labels, NAMES), folder
     )
     return np.asarray(Image.open(path))
 
@@ -40,7 +41,7 @@ def texts(monkeypatch):
 def test_a_cube_is_square_in_each_plane_and_lies_towards_its_side_markers(tmp_path, texts):
     labels = cube_labels()
     picture = preview(tmp_path, labels)
-    outlines, _ = ndimage.label((picture == find_structures(labels, labels, NAMES)[0].colour).all(axis=-1))
+    outlines, _ = ndimage.label((picture == default_colour(int(labels[labels > 0].min()))).all(axis=-1))
     *squares, _swatch = ndimage.find_objects(outlines)
     markers = [(text, np.array(place)) for text, place in texts if len(text) == 1]
     assert "".join(text for text, _ in markers) == "RLAP" + "RLSI" + "APSI"

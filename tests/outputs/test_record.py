@@ -26,7 +26,6 @@ def test_the_record_says_how_the_result_was_made(tmp_path, scan):
     assert (record["settings"]["classes"], record["settings"]["patch_size"]) == ([1, 26], [16, 16, 16])
     assert record["backend"] == "PyTorch on cpu, FP32"
     assert (record["versions"]["vista3d-trt"], record["versions"]["torch"]) == (__version__, torch.__version__)
-    assert "hide each other" in record["warnings"][0]
     assert record["seconds"].keys() == {"read", "prepare", "windows", "restore", "write"}
     assert record["files"].keys() == {"ct_seg.nii.gz", "ct_itksnap.txt"}
 

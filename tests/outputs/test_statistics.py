@@ -31,7 +31,7 @@ def write(folder, scan="ct.nii", orientation=ORIENTATIONS[0], angle=0.0, hu=True
     values[1:11, 1:11, 1:6], values[1:11, 1:11, 6:11], values[labels == 6] = 40, 80, 30000
     labels, affine = reoriented(labels, orientation, turned(np.diag([0.8, 1.5, 2.5, 1]), angle, angle, 0))
     volume = volume_of(Path(scan), reoriented(values, orientation)[0], affine)
-    return write_outputs(["statistics"], Labelled(volume, labels, NAMES, hu), folder)
+    return write_outputs(["statistics"], Labelled.of(volume, labels, NAMES, hu), folder)
 
 
 def rows_of(table):

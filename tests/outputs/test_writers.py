@@ -17,7 +17,7 @@ FOR_ANY_SCAN = ("masks", "slicer", "itksnap", "statistics", "preview")
 
 
 def write(folder, kinds, labels=TRUTH, names=ORGANS):
-    return write_outputs(kinds, Labelled(volume_of(folder / "scan.nii"), labels, names), folder)
+    return write_outputs(kinds, Labelled.of(volume_of(folder / "scan.nii"), labels, names), folder)
 
 
 def files_in(folder):
@@ -76,7 +76,7 @@ def test_no_output_or_warning_carries_a_patient_identifier(tmp_path):
     volume = read_volume(folder)
     assert volume.warnings
     contents = [" ".join(volume.warnings).encode()]
-    for path in write_outputs(FOR_ANY_SCAN, Labelled(volume, TRUTH, ORGANS), tmp_path / "out"):
+    for path in write_outputs(FOR_ANY_SCAN, Labelled.of(volume, TRUTH, ORGANS), tmp_path / "out"):
         contents.append(gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes())
     for secret in ("Quixote", images[0].SeriesInstanceUID, *PATIENT.values()):
         assert not any(secret.encode() in content for content in contents)

@@ -76,7 +76,7 @@ def test_simpleitk_finds_every_mask_where_the_organ_lies_in_its_scan(tmp_path, s
     results = [tmp_path / "labels.nii", tmp_path / "labels.nii.gz"]
     for path in results:
         write_labels(labels, volume, path)
-    results += write_outputs(["masks", "slicer"], Labelled(volume, labels, ORGANS), tmp_path / "out")
+    results += write_outputs(["masks", "slicer"], Labelled.of(volume, labels, ORGANS), tmp_path / "out")
     assert len(results) == 4
     for path in results:
         assert np.allclose(itk_points(itk_read(path), lambda values: values > 0), expected, atol=1e-2), path.name

@@ -14,7 +14,7 @@ from ..config.settings import Settings
 from ..outputs.ownership import FORMAT_VERSION, Place
 from ..outputs.preview import write_preview
 from ..outputs.save import label_map_path
-from ..outputs.structures import find_structures
+from ..outputs.structures import Labelled
 from ..runtime.job import Job, run_reported
 from ..runtime.model import Model
 from ..volumes.read import read_volume
@@ -42,7 +42,7 @@ def run_demo(settings: Settings) -> list[Path]:
         run_reported(Model(settings), Job(path, class_prompt(list(ORGANS)), label_map))
     labels = read_volume(label_map, expect_hu=False).voxels.astype(np.uint8)
     overlay = label_map.with_name(f"{_STEM}_overlay.png")
-    _put(overlay, lambda staged: write_preview(labels, phantom, find_structures(labels, image, ORGANS), staged))
+    _put(overlay, lambda staged: write_preview(Labelled.of(phantom, labels, ORGANS), staged))
 
     scores = dice_scores(labels, truth)
     log.info("\nDice of the demo model against the phantom's truth:")

@@ -1,5 +1,6 @@
 """A binary DICOM Segmentation, with one frame for each structure on each slice that shows it."""
 
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,34 +23,35 @@ from ..volumes.volume import DicomSource, Volume
 from . import dicom_parts as parts
 from .dicom_parts import dataset
 from .dicom_source import REQUIRED_IDENTITY, dicom_source
-from .structures import Structure
+from .structures import Structure, overlapping
 
 _MAX_PIXEL_BYTES = 2**32 - 2
 
 
-def write_dicom_seg(labels: NDArray[Any], volume: Volume, structures: Sequence[Structure], path: Path) -> None:
-    """Write (X, Y, Z) labels on the scan's own slices. Segments are numbered from 1, in the order of `structures`."""
+def write_dicom_seg(volume: Volume, structures: Sequence[Structure], path: Path) -> None:
+    """Write the structures on the scan's own slices. Segments are numbered from 1, in the order given."""
     source = dicom_source(volume)
     frames = [
         (number, structure, index)
         for number, structure in enumerate(structures, start=1)
         for index, z in enumerate(source.planes)
-        if structure.box[2].start <= z < structure.box[2].stop
-        and (labels[structure.box[0], structure.box[1], z] == structure.class_id).any()
+        if structure.box[2].start <= z < structure.box[2].stop and structure.plane(z).any()
     ]
-    size = -(-len(frames) * labels.shape[0] * labels.shape[1] // 8)
+    columns, rows, _ = volume.voxels.shape
+    size = math.ceil(len(frames) * columns * rows / 8)
     if not frames:
         raise InputError(f"Cannot write {path}: no label lies on a slice of {volume}. Leave out dicom_seg.")
     if size > _MAX_PIXEL_BYTES:
         raise InputError(f"Cannot write {path}: its frames exceed DICOM's limit of 4 GiB. Ask for fewer classes.")
     header = _header(source, structures)
     header.NumberOfFrames = len(frames)
+    header.SegmentsOverlap = "YES" if overlapping(structures) else "NO"
     groups = _frame_groups(source, [(number, index) for number, _, index in frames])
     with replacing(path) as temporary, temporary.open("wb") as file:
         header.save_as(file, enforce_file_format=True)
         file.write(parts.sequence("PerFrameFunctionalGroupsSequence", groups, implicit=False))
         file.write(parts.element_start("PixelData", size + size % 2, implicit=False))
-        file.writelines(_bits(labels, [(structure, source.planes[index]) for _, structure, index in frames]))
+        file.writelines(_bits(rows, columns, [(structure, source.planes[index]) for _, structure, index in frames]))
         file.write(bytes(size % 2))
 
 
@@ -159,14 +161,14 @@ def _derivation(frame: Frame) -> dict[str, Any]:
     return {"SourceImageSequence": [image], "DerivationCodeSequence": [derivation]}
 
 
-def _bits(labels: NDArray[Any], frames: list[tuple[Structure, int]]) -> Iterator[bytes]:
-    """Frames follow one another with no padding, so only eight together are sure to end on a byte."""
+def _bits(rows: int, columns: int, frames: list[tuple[Structure, int]]) -> Iterator[bytes]:
+    """The pixel data of each (structure, plane). Frames have no padding, so eight are packed at a time."""
     for start in range(0, len(frames), 8):
         batch = frames[start : start + 8]
-        masks = np.zeros((len(batch), labels.shape[1], labels.shape[0]), np.bool_)
+        masks = np.zeros((len(batch), rows, columns), np.bool_)
         for mask, (structure, z) in zip(masks, batch, strict=True):
             x, y, _ = structure.box
-            mask[y, x] = np.equal(labels[x, y, z].T, structure.class_id)
+            mask[y, x] = structure.plane(z).T
         yield np.packbits(masks, bitorder="little").tobytes()
 
 

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ..common.atomic import replacing
 from ..volumes.volume import Volume
-from .structures import Structure
+from .structures import Labelled, Structure
 
 _LONGEST_SIDE, _MARGIN, _LINE, _FONT_SIZE = 360, 24, 20, 14  # pixels
 _WINDOW_HU = (-200.0, 400.0)
@@ -33,15 +33,14 @@ _PLANES = (_Plane("axial", 0, 1), _Plane("coronal", 0, 2), _Plane("sagittal", 1,
 _SIDES = ("RL", "AP", "SI")
 
 
-def write_preview(
-    labels: NDArray[Any], volume: Volume, structures: Sequence[Structure], path: Path, hu: bool = True
-) -> None:
-    """The planes are the patient's own, however the scan is stored. Each cuts as many structures as it can."""
+def write_preview(scan: Labelled, path: Path) -> None:
+    """Draw the patient's three planes, however the scan is stored. Each cuts as many structures as it can."""
+    labels, volume, structures = scan.labels, scan.volume, scan.structures
     corners = apply_affine(volume.affine, list(itertools.product(*((-0.5, size - 0.5) for size in labels.shape))))
     low, high = corners.min(axis=0), corners.max(axis=0)
     pixel_mm = (high - low).max() / _LONGEST_SIDE
     sizes = np.maximum(np.rint((high - low) / pixel_mm).astype(int), 1)
-    window = _WINDOW_HU if hu else np.percentile(volume.voxels[::2, ::2, ::2], [1, 99]).tolist()
+    window = _WINDOW_HU if scan.hu else np.percentile(volume.voxels[::2, ::2, ::2], [1, 99]).tolist()
     palette = np.zeros((max((structure.class_id for structure in structures), default=0) + 1, 3))
     for structure in structures:
         palette[structure.class_id] = structure.colour
@@ -70,7 +69,7 @@ def _busiest_point(labels: NDArray[Any], affine: NDArray[np.float64], structures
         return np.asarray(apply_affine(affine, np.array(labels.shape) // 2))
     clouds = []
     for structure in structures:
-        indices = np.argwhere(structure.class_id == labels[structure.box].T)[:: structure.voxels // _SAMPLES + 1, ::-1]
+        indices = np.argwhere(structure.mask.T)[:: structure.voxels // _SAMPLES + 1, ::-1]
         clouds.append(apply_affine(affine, indices + np.array([span.start for span in structure.box])))
     candidates = np.concatenate(clouds)
     scores = np.zeros_like(candidates)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from nibabel.nifti1 import Nifti1Image
@@ -20,8 +20,10 @@ from ..common.errors import InputError, ResourceError
 from ..config.settings import Settings
 from ..volumes.geometry import LPS_TO_RAS
 from ..volumes.label_map import LabelMap
+from ..volumes.layers import Layers
 from ..volumes.volume import Volume
 from .save import label_map_path, save_result
+from .segments import Colour, Segment
 from .statistics import measure
 from .structures import Labelled
 
@@ -44,7 +46,7 @@ class Result:
     """Labels on a scan's own grid. A result never changes."""
 
     volume: Volume
-    label_map: LabelMap
+    layers: Layers
     prompt: Prompt
     origin: Origin
     backend: str = "none: the labels were given"
@@ -52,14 +54,28 @@ class Result:
     warnings: tuple[str, ...] = ()
     seconds: Mapping[str, float] = field(default_factory=dict)
     """By stage."""
+    colours: Mapping[int, Colour] = field(default_factory=dict)
+    """By id, those that differ from the default."""
+
+    def __post_init__(self) -> None:  # TEMPORARY, with `label_map`
+        if isinstance(given := cast(Any, self.layers), LabelMap):
+            object.__setattr__(self, "layers", Layers({min(self.prompt.layers, default=0): given}))
+
+    @cached_property
+    def label_map(self) -> LabelMap:
+        first, *others = self.layers.maps.values()
+        return LabelMap.of(self.layers.flat) if others else first
 
     def __repr__(self) -> str:
         return f"<Result of {self.volume}: {len(self.names)} classes, {len(self.warnings)} warnings>"
 
     @cached_property
     def labels(self) -> NDArray[Any]:
-        """(X, Y, Z) class ids, indexed as the input's own array is: uint8, or uint16 where needed. Read-only."""
-        labels = self.label_map.array().view()
+        """(X, Y, Z) class ids, indexed as the input's own array is: uint8, or uint16 where needed. Read-only.
+
+        Where structures overlap, this has the inner one. `mask` gives each of them whole.
+        """
+        labels = self.layers.flat.view()
         labels.flags.writeable = False
         return labels
 
@@ -75,19 +91,37 @@ class Result:
 
     @cached_property
     def labelled(self) -> Labelled:
-        return Labelled(self.volume, self.labels, self.names, self.origin.settings.scan.expects_hu)
+        return Labelled(self.volume, self.layers, self.names, self.origin.settings.scan.expects_hu, self.colours)
 
     def mask(self, structure: int | str) -> NDArray[np.bool_]:
         """(X, Y, Z), true in one structure or in a group such as `kidney`, given by name or id."""
         if (class_id := find_label(structure, self.names)) is not None:
-            return np.asarray(self.labels == class_id)
+            return self._mask_of([class_id])
         name = classes.class_name(int(structure)) if str(structure).isdecimal() else str(structure)
         members = classes.find_group(name, ctmr=False) or classes.GROUPS.get(classes.find_class(name) or 0, ())
         ids = [find_label(classes.class_name(member), self.names) for member in members]
         if not ids or None in ids:
             hint = values.suggestion(name, self.names.values())
             raise InputError(f"{structure!r} is not among the classes of this result, which `names` lists.{hint}")
-        return np.isin(self.labels, np.array(ids, self.labels.dtype), kind="sort")
+        return self._mask_of([class_id for class_id in ids if class_id])
+
+    def _mask_of(self, class_ids: Sequence[int]) -> NDArray[np.bool_]:
+        mask = np.zeros(self.layers.shape, np.bool_, order="F")
+        for structure in self.labelled.structures:
+            if structure.class_id in class_ids:
+                mask[structure.box] |= structure.mask
+        return mask
+
+    def segments(self) -> list[Segment]:
+        """Each of `names` as a mask in its bounding box, which is empty for a class that was not found."""
+        found = {structure.class_id: structure for structure in self.labelled.structures}
+        segments = []
+        for class_id, name in self.names.items():
+            segment = Segment.absent(class_id, name, self.prompt.level(class_id))
+            if class_id in found:
+                segment = replace(segment, box=found[class_id].box, mask=found[class_id].mask)
+            segments.append(replace(segment, colour=self.colours.get(class_id)))
+        return segments
 
     def statistics(self) -> list[dict[str, Any]]:
         """A row for each of `names`: class_id, name, voxels, volume_ml, mean_hu, std_hu and touches_edge."""

@@ -22,8 +22,8 @@ from .structures import Structure
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"  # Detached Study Management, by which planning systems expect a study named
 
 
-def write_rtstruct(labels: NDArray[Any], volume: Volume, structures: Sequence[Structure], path: Path) -> None:
-    """Write (X, Y, Z) labels on the scan's own slices. Each structure's ROI number is its class id.
+def write_rtstruct(volume: Volume, structures: Sequence[Structure], path: Path) -> None:
+    """Write the structures on the scan's own slices. Each structure's ROI number is its class id.
 
     The types of the tags are implicit, as an explicit one would limit a contour to 64 KiB.
     """
@@ -34,7 +34,7 @@ def write_rtstruct(labels: NDArray[Any], volume: Volume, structures: Sequence[St
     ]
     regions = []
     for structure in structures:
-        contours = [starts[index] + _points(points) for index, points in _contours(labels, source, structure)]
+        contours = [starts[index] + _points(points) for index, points in _contours(source, structure)]
         regions.append(
             _encoded(ROIDisplayColor=list(structure.colour))
             + (parts.sequence("ContourSequence", contours, implicit=True) if contours else b"")
@@ -98,16 +98,14 @@ def _observation(structure: Structure) -> Dataset:
     return anatomy
 
 
-def _contours(
-    labels: NDArray[Any], source: DicomSource, structure: Structure
-) -> Iterator[tuple[int, NDArray[np.float64]]]:
+def _contours(source: DicomSource, structure: Structure) -> Iterator[tuple[int, NDArray[np.float64]]]:
     """Each contour's slice index, and its (N, 3) points in LPS millimetres."""
     x, y, span = structure.box
     for index, z in enumerate(source.planes):
         if span.start <= z < span.stop:
             frame = source.series.places[index][0]
             origin = frame.position + np.dot([x.start, y.start], frame.steps)
-            for polygon in trace(np.equal(labels[x, y, z].T, structure.class_id)):
+            for polygon in trace(structure.plane(z).T):
                 yield index, origin + polygon @ frame.steps[::-1]
 
 

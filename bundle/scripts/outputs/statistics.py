@@ -2,17 +2,21 @@
 
 import csv
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..common.atomic import replacing
 from ..common.errors import InputError
 from ..volumes.dicom.series import Series
-from ..volumes.volume import Volume
+from ..volumes.slabs import Box
+from .pieces import Pieces, find_pieces
+from .segments import box_shape, enclosing_box
 from .structures import Labelled, Structure
 
 _VERSION = 1
@@ -24,22 +28,31 @@ _WORDS_WITH_A_VALUE = re.compile(r"(?i)true|false|(jan|feb|mar|apr|may|jun|jul|a
 
 def measure(scan: Labelled) -> dict[str, Any]:
     """A scan's statistics document. A class in `names` that was not found has 0 voxels and no density."""
-    structures, volume, names, hu = scan.structures, scan.volume, scan.names, scan.hu
+    volume = scan.volume
     voxel_mm3 = abs(float(np.linalg.det(volume.affine[:3, :3])))
-    found = {structure.class_id: structure for structure in structures}
+    found = {structure.class_id: structure for structure in scan.structures}
+    densities: dict[int, tuple[float, float]] = {}
+    cut_off: set[int] = set()
+    for level, layer in scan.layers.arrays.items():
+        structures = [structure for structure in scan.structures if structure.level == level]
+        cut_off |= _cut_off(layer, structures)
+        if scan.hu:
+            densities |= _densities(layer, structures, volume.voxels)
+
     rows = []
-    for class_id in sorted({*names, *found} - {0}):
+    for class_id in sorted({*scan.names, *found} - {0}):
         structure = found.get(class_id)
         voxels = structure.voxels if structure else 0
+        mean, std = densities.get(class_id, (None, None))
         rows.append(
             {
                 "class_id": int(class_id),
-                "name": structure.name if structure else names[class_id],
+                "name": structure.name if structure else scan.names[class_id],
                 "voxels": voxels,
                 "volume_ml": round(voxels * voxel_mm3 / 1000, 9),
-                "mean_hu": round(structure.mean, 6) if structure and hu else None,
-                "std_hu": round(structure.std, 6) if structure and hu else None,
-                "touches_edge": structure is not None and _touches_edge(structure, volume),
+                "mean_hu": mean,
+                "std_hu": std,
+                "touches_edge": class_id in cut_off,
             }
         )
     return {"version": _VERSION, "scan": str(volume), **series_columns(volume.series), "structures": rows}
@@ -50,7 +63,7 @@ def series_columns(series: Series | None) -> dict[str, Any]:
 
 
 def write_table(documents: Iterable[Mapping[str, Any]], path: Path) -> None:
-    """One row per scan and structure."""
+    """Write statistics documents as one CSV file, with a row for each scan and structure."""
     rows = (
         row | {key: document.get(key) for key in ("scan", *SERIES_COLUMNS)}
         for document in documents
@@ -60,7 +73,7 @@ def write_table(documents: Iterable[Mapping[str, Any]], path: Path) -> None:
 
 
 def write_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]], path: Path) -> None:
-    """Text stays text in a spreadsheet. The byte order mark makes Excel read it as UTF-8."""
+    """Write a table whose text stays text in a spreadsheet. A byte order mark makes Excel read it as UTF-8."""
     with (
         replacing(path) as temporary,
         temporary.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file,
@@ -82,13 +95,52 @@ def load_statistics(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read the statistics in {path}: {error!r}. {remedy}") from error
 
 
-def _touches_edge(structure: Structure, volume: Volume) -> bool:
-    sides = zip(structure.box, volume.voxels.shape, strict=True)
-    return any(span.start == 0 or span.stop == size for span, size in sides)
+def _densities(
+    layer: NDArray[Any], structures: Sequence[Structure], values: NDArray[Any]
+) -> dict[int, tuple[float, float]]:
+    """The mean and the standard deviation (divisor n) of the scan's values in each structure of one layer."""
+    box = enclosing_box(structure.box for structure in structures)
+    classes = max((structure.class_id for structure in structures), default=0) + 1
+    sums, squares = np.zeros((2, classes))
+    for plane, plane_values in zip(layer[box].T, values[box].T, strict=True):
+        inside = plane != 0
+        ids = plane[inside].astype(np.intp)
+        samples = plane_values[inside].astype(np.float64)
+        sums += np.bincount(ids, samples, classes)
+        squares += np.bincount(ids, samples**2, classes)
+    densities = {}
+    for structure in structures:
+        mean = float(sums[structure.class_id]) / structure.voxels
+        variance = max(squares[structure.class_id] / structure.voxels - mean**2, 0)
+        densities[structure.class_id] = round(mean, 6), round(math.sqrt(variance), 6)
+    return densities
+
+
+def _cut_off(layer: NDArray[Any], structures: Sequence[Structure]) -> set[int]:
+    """The ids, among one layer's structures, whose largest piece reaches an outer face of the array."""
+    suspects = [structure for structure in structures if _outer_faces(structure.box, layer.shape)]
+    if sum(math.prod(box_shape(structure.box)) for structure in suspects) <= layer.size:
+        return {each.class_id for each in suspects if _reaches(find_pieces(each.mask), 1, each.box, layer.shape)}
+    # Scattered specks have made the boxes so large that one pass over the whole layer is quicker.
+    pieces = find_pieces(layer)
+    whole = tuple(slice(0, size) for size in layer.shape)
+    return {each.class_id for each in suspects if _reaches(pieces, each.class_id, whole, layer.shape)}
+
+
+def _reaches(pieces: Pieces, class_id: int, box: Box, shape: tuple[int, ...]) -> bool:
+    """Whether an id's largest piece reaches an outer face of an array of this shape. `pieces` cover `box` of it."""
+    largest = pieces.of(class_id)[0]
+    return any(pieces.reaches(largest, axis, index) for axis, index in _outer_faces(box, shape))
+
+
+def _outer_faces(box: Box, shape: tuple[int, ...]) -> list[tuple[int, int]]:
+    """The faces of a box that lie on a face of the array, as the axis and 0 or -1."""
+    faces = [(axis, 0) for axis, span in enumerate(box) if span.start == 0]
+    return faces + [(axis, -1) for axis, span in enumerate(box) if span.stop == shape[axis]]
 
 
 def _as_text(cell: Any) -> Any:
-    """An apostrophe stops a spreadsheet from taking a name for a formula, a number or a date, quoted or not."""
+    """Put an apostrophe before a name that a spreadsheet would take for a formula, a number or a date."""
     if not cell or not isinstance(cell, str):
         return cell
     return cell if _PLAINLY_TEXT.match(cell) and not _WORDS_WITH_A_VALUE.fullmatch(cell) else f"'{cell}"

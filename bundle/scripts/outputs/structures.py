@@ -1,39 +1,43 @@
-"""Where each structure of a label map lies, how large and how dense it is, and its colour."""
+"""A scan with its layers of labels, and the structures that are found in them."""
 
-import colorsys
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..anatomy.levels import ORGANS
+from ..volumes.layers import Layers
 from ..volumes.slabs import Box
 from ..volumes.volume import Volume
+from .pieces import locate_labels
+from .segments import Colour, default_colour
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Structure:
     """A class that has at least one voxel."""
 
     class_id: int
     name: str
+    colour: Colour
     voxels: int
-    mean: float
-    std: float
-    """Of the scan's values in the structure, with divisor n."""
     box: Box
     """The smallest block of the (X, Y, Z) grid that holds it."""
+    level: int
+    layer: NDArray[Any] = field(repr=False)
+    """The (X, Y, Z) labels of its level."""
 
     @property
-    def colour(self) -> tuple[int, int, int]:
-        """RGB from 0 to 255, by class id alone. The step in hue sets apart neighbouring ids, and the main organs."""
-        hue = self.class_id * 107 % 360 / 360
-        saturation, value = ((0.55, 1.0), (0.9, 0.95), (0.85, 0.7))[self.class_id % 3]
-        red, green, blue = (round(255 * share) for share in colorsys.hsv_to_rgb(hue, saturation, value))
-        return red, green, blue
+    def mask(self) -> NDArray[np.bool_]:
+        """A new array of the box's shape, true in the structure."""
+        return np.asarray(self.layer[self.box] == self.class_id)
+
+    def plane(self, z: int) -> NDArray[np.bool_]:
+        """The (X, Y) part of the mask that lies at index `z` of the scan's grid."""
+        return np.asarray(self.layer[self.box[0], self.box[1], z] == self.class_id)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,38 +45,41 @@ class Labelled:
     """A scan with its labels, as every writer gets it."""
 
     volume: Volume
-    labels: NDArray[Any]
-    """(X, Y, Z), on the scan's grid."""
+    layers: Layers
     names: Mapping[int, str]
     """The classes that were asked for, by id."""
     hu: bool = True
-    """False for MR."""
+    """Whether the scan's values are Hounsfield units. False for MR."""
+    colours: Mapping[int, Colour] = field(default_factory=dict)
+    """By id, those that differ from the default."""
+
+    @classmethod
+    def of(cls, volume: Volume, labels: NDArray[Any], names: Mapping[int, str], hu: bool = True) -> Self:
+        """A scan with a single (X, Y, Z) label map."""
+        return cls(volume, Layers.of({ORGANS: labels}), names, hu)
+
+    @property
+    def labels(self) -> NDArray[Any]:
+        """(X, Y, Z) on the scan's grid: each voxel's topmost label."""
+        return self.layers.flat
 
     @cached_property
     def structures(self) -> list[Structure]:
-        return find_structures(self.labels, self.volume.voxels, self.names)
+        """The classes that were found, by id."""
+        found = []
+        for level, layer in self.layers.arrays.items():
+            for class_id, (voxels, box) in locate_labels(layer).items():
+                name = self.names.get(class_id, f"class {class_id}")
+                colour = self.colours.get(class_id) or default_colour(class_id)
+                found.append(Structure(class_id, name, colour, voxels, box, level, layer))
+        return sorted(found, key=lambda structure: structure.class_id)
 
 
-def find_structures(labels: NDArray[Any], values: NDArray[Any], names: Mapping[int, str]) -> list[Structure]:
-    """The structures of (X, Y, Z) labels over a scan's (X, Y, Z) values, by id, in one pass slice by slice."""
-    classes = int(labels.max()) + 1
-    counts, sums, squares = np.zeros((3, classes))
-    occupied = [np.zeros((classes, size), np.bool_) for size in labels.shape]
-    for z, (plane, plane_values) in enumerate(zip(labels.T, values.T, strict=True)):
-        inside = plane != 0
-        y, x = np.nonzero(inside)
-        ids, samples = plane[inside].astype(np.intp), plane_values[inside].astype(np.float64)
-        counts += np.bincount(ids, minlength=classes)
-        sums += np.bincount(ids, samples, classes)
-        squares += np.bincount(ids, samples**2, classes)
-        occupied[0][ids, x] = occupied[1][ids, y] = occupied[2][ids, z] = True
-
-    structures = []
-    for class_id in np.flatnonzero(counts).tolist():
-        count = int(counts[class_id])
-        mean = float(sums[class_id]) / count
-        std = math.sqrt(max(squares[class_id] / count - mean**2, 0))
-        spans = [np.flatnonzero(axis[class_id]).tolist() for axis in occupied]
-        box = tuple(slice(span[0], span[-1] + 1) for span in spans)
-        structures.append(Structure(class_id, names.get(class_id, f"class {class_id}"), count, mean, std, box))
-    return structures
+def overlapping(structures: Sequence[Structure]) -> list[Structure]:
+    """The structures that lie over a voxel of one at a lower level."""
+    layers = {structure.level: structure.layer for structure in structures}
+    return [
+        structure
+        for structure in structures
+        if any(layer[structure.box][structure.mask].any() for level, layer in layers.items() if level < structure.level)
+    ]

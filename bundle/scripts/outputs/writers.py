@@ -15,9 +15,10 @@ from ..volumes.formats import LABEL_SUFFIXES
 from ..volumes.volume import Volume
 from ..volumes.write import write_labels
 from .dicom_source import check_source
+from .itksnap import write_itksnap
+from .slicer import write_slicer
 from .statistics import measure, write_table
 from .structures import Labelled
-from .viewers import write_itksnap, write_slicer
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,9 @@ def check_outputs(kinds: Collection[str], volume: Volume) -> list[str]:
 
 def per_scan(kinds: Collection[str]) -> list[str]:
     """What each scan gets. A cohort's `report` is made of their statistics and previews."""
-    return sorted({*kinds, *["statistics", "preview"] * ("report" in kinds)} - {"report"})
+    if "report" in kinds:
+        return sorted({*kinds, "statistics", "preview"} - {"report"})
+    return sorted(set(kinds))
 
 
 def write_outputs(kinds: Collection[str], scan: Labelled, folder: Path) -> list[Path]:
@@ -72,9 +75,9 @@ def _mask_names(scan: Labelled) -> list[str]:
 
 
 def _write_masks(scan: Labelled, *paths: Path) -> None:
-    mask = np.zeros(scan.labels.shape, np.uint8, order="F")
+    mask = np.zeros(scan.layers.shape, np.uint8, order="F")
     for structure, path in zip(scan.structures, paths, strict=True):
-        mask[structure.box] = scan.labels[structure.box] == structure.class_id
+        mask[structure.box] = structure.mask
         write_labels(mask, scan.volume, path)
         mask[structure.box] = 0
 
@@ -88,7 +91,7 @@ def _write_statistics(scan: Labelled, document: Path, table: Path) -> None:
 def _write_preview(scan: Labelled, path: Path) -> None:
     from .preview import write_preview
 
-    write_preview(scan.labels, scan.volume, scan.structures, path, scan.hu)
+    write_preview(scan, path)
 
 
 def _dicom_named(ending: str) -> Callable[[Labelled], list[str]]:
@@ -99,20 +102,18 @@ def _dicom_named(ending: str) -> Callable[[Labelled], list[str]]:
 def _write_dicom_seg(scan: Labelled, path: Path) -> None:
     from .dicom_seg import write_dicom_seg
 
-    write_dicom_seg(scan.labels, scan.volume, scan.structures, path)
+    write_dicom_seg(scan.volume, scan.structures, path)
 
 
 def _write_rtstruct(scan: Labelled, path: Path) -> None:
     from .rtstruct import write_rtstruct
 
-    write_rtstruct(scan.labels, scan.volume, scan.structures, path)
+    write_rtstruct(scan.volume, scan.structures, path)
 
 
 WRITERS = {
     "masks": Writer(_mask_names, _write_masks),
-    "slicer": Writer(
-        _named(".seg.nrrd"), lambda scan, path: write_slicer(scan.labels, scan.volume, scan.structures, path)
-    ),
+    "slicer": Writer(_named(".seg.nrrd"), lambda scan, path: write_slicer(scan.volume, scan.structures, path)),
     "itksnap": Writer(_named("_itksnap.txt"), lambda scan, path: write_itksnap(scan.structures, path)),
     "statistics": Writer(_named("_statistics.json", "_statistics.csv"), _write_statistics),
     "preview": Writer(_named("_preview.png"), _write_preview),

@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 
 from ..common.errors import Cancelled, InputError, Vista3dError
 from ..demo.phantom import make_phantom
-from ..outputs.structures import Structure
+from ..outputs.segments import default_colour
 from ..volumes.stored import header_for
 from ..volumes.volume import Volume
 from ..volumes.write import write_labels
@@ -196,5 +196,4 @@ def describe(workspace: Workspace) -> schemas.Scan:
 
 
 def structures(names: dict[int, str]) -> list[schemas.Structure]:
-    empty = (Structure(class_id, name, 0, 0, 0, ()) for class_id, name in names.items())
-    return [schemas.Structure(id=each.class_id, name=each.name, colour=each.colour) for each in empty]
+    return [schemas.Structure(id=label, name=name, colour=default_colour(label)) for label, name in names.items()]

@@ -96,7 +96,7 @@ async def download_outputs(scan_id: str, request: Request, service: Served, outp
     def work(_: Event) -> Response:
         with service.using(service.find(scan_id)) as workspace:
             names, hu = dict(workspace.history.step().names), service.model.settings.scan.expects_hu
-            labelled = Labelled(workspace.scan().volume, workspace.history.array(), names, hu)
+            labelled = Labelled.of(workspace.scan().volume, workspace.history.array(), names, hu)
         with service.data.scratch() as folder, calling(workspace.upload, labelled.volume.name):
             warnings = json.dumps(check_kinds(kinds, labelled.volume))
             return download(render(labelled, kinds, folder), labelled.volume.name, {"X-Warnings": warnings})

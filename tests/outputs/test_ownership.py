@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from vista3d_trt import InferClass, Vista3d
-from vista3d_trt.scripts.outputs import viewers
+from vista3d_trt.scripts.outputs import itksnap
 from vista3d_trt.scripts.outputs.ownership import is_whole, read_record
 
 from tests.study import files, put, record, table
@@ -140,7 +140,7 @@ def test_a_writer_that_fails_leaves_the_earlier_result_as_it_was(study, monkeypa
 
     study.run(f"segment {study.scan('ct.nii.gz')}")
     before = files()
-    monkeypatch.setattr(viewers, "_one_line", full_disk)
+    monkeypatch.setattr(itksnap, "replacing", full_disk)
     study.run("segment ct.nii.gz --classes liver,spleen,aorta --outputs itksnap", status=1)
     assert files() == before and "No space left" in study.err
 

@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -59,6 +60,16 @@ def test_only_what_stands_out_is_a_suspect_and_a_cut_off_volume_is_no_outlier(th
 
 def test_a_few_scans_set_no_norm():
     assert find_suspects([row("a", [1.0]), row("b", [1.1]), row("c", [90.0])]) == [[], [], []]
+
+
+def test_a_scan_with_a_warning_is_among_those_to_check_first(page, tmp_path):
+    warned = replace(row("b", [1.0]), notes=["The scan may be cut short."])
+    write_page([row("a", [1.0], cut=[1]), warned, row("c", [1.0])], tmp_path / "report.html")
+    page.goto((tmp_path / "report.html").as_uri())
+    assert page.locator("#suspects li").all_text_contents() == [
+        "b warning The scan may be cut short.",
+        "a cut off organ 1",
+    ]
 
 
 def test_the_report_of_1000_scans_opens_sorts_filters_and_plots(page, thousand, tmp_path):

@@ -17,7 +17,10 @@ _FEWEST = 8  # scans, below which nothing is called unusual
 _OUTLYING = 3.5  # robust standard deviations from the median
 _USUALLY_FOUND = 0.9
 # What puts a scan ahead among those to check. An outlier weighs its distance, and a cut-off structure next to nothing.
-_FAILED, _EMPTY, _MISSING = 1e9, 1e8, _OUTLYING
+_FAILED = 1e9
+_EMPTY = 1e8
+_WARNING = 1e6
+_MISSING = _OUTLYING
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,8 @@ def find_suspects(rows: Sequence[Row]) -> list[list[Finding]]:
     findings: list[list[Finding]] = [[] for _ in rows]
     by_class: dict[int, dict[int, Mapping[str, Any]]] = defaultdict(dict)
     for index, row in enumerate(rows):
+        if row.outcome == "done":
+            findings[index] += [Finding(_WARNING, "warning", note) for note in row.notes]
         if row.outcome == "failed":
             findings[index].append(Finding(_FAILED, "failed", row.notes[-1]))
         elif row.statistics and not any(structure["voxels"] for structure in row.structures):

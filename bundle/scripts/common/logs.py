@@ -1,9 +1,10 @@
 """Where messages go. Only the command sets up logging; a log file hears just the call that opened it."""
 
 import logging
+import stat
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -26,8 +27,39 @@ class _Console(logging.Handler):
         encoding = stream.encoding or "utf-8"
         try:
             print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
-        except BrokenPipeError:  # Nobody is reading any more, which is no reason to lose the result.
+        except OSError:  # A closed pipe or a full disk is no reason to lose the result.
             return
+
+
+class _LogFile(logging.FileHandler):
+    """A log that is private, since paths name patients. If it cannot be written, it warns once and the work goes on."""
+
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            path.touch(mode=0o600)
+        elif path.is_file():
+            with suppress(PermissionError):  # It is another account's.
+                path.chmod(stat.S_IMODE(path.stat().st_mode) & ~stat.S_IRWXO)
+        super().__init__(path, encoding="utf-8", errors="backslashreplace")
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._failed = False
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        error = sys.exception()
+        if not isinstance(error, OSError):
+            super().handleError(record)
+        elif not self._failed:
+            self._failed = True
+            _warn_of_log(self.baseFilename, error)
+
+    def close(self) -> None:
+        with suppress(OSError):  # What it could not write is still in its buffer, and has been warned of.
+            super().close()
+
+
+def _warn_of_log(path: Path | str, error: OSError) -> None:
+    log.warning("Cannot keep a log in %s: %s. Set infer#log_output_file.", path, error.strerror)
 
 
 def _route(record: logging.LogRecord) -> bool:
@@ -70,13 +102,10 @@ def to_file(path: Path | None) -> Iterator[None]:
     try:
         if path is not None:
             try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                listeners.append(logging.FileHandler(path, encoding="utf-8", errors="backslashreplace"))
+                listeners.append(_LogFile(path))
             except OSError as error:
-                log.warning("Cannot keep a log in %s: %s. Set infer#log_output_file.", path, error.strerror)
-            else:
-                listeners[-1].setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-                _listeners.set(tuple(listeners))
+                _warn_of_log(path, error)
+            _listeners.set(tuple(listeners))
         yield
     finally:
         _listeners.reset(token)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..common.errors import InputError
+from ..common.memory_limit import check_memory
 from ..config.settings import ModelSettings
 from ..volumes.geometry import size_text
 from ..volumes.slabs import Box
@@ -20,6 +21,8 @@ from .resample import Matrix, Patch, Shape, footprint, nearest, trilinear
 
 HU_RANGE = (-963.8247715525971, 1053.678477684517)
 MAX_WORKING_VOXELS = 1_500_000_000
+_BYTES_PER_WORKING_VOXEL = 10
+"""The image and one class's logits as float32, a label and a mask."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,9 +109,12 @@ def _to_unit(values: Tensor, low: float, high: float) -> Tensor:
 def _respace(volume: Volume, settings: ModelSettings, affine: Matrix, shape: Shape) -> Respace:
     respace = Respace.to(settings.spacing, affine, shape)
     # A short axis is padded to one window.
-    if math.prod(map(max, respace.shape, settings.patch_size)) > MAX_WORKING_VOXELS:
+    voxels = math.prod(map(max, respace.shape, settings.patch_size))
+    if voxels > MAX_WORKING_VOXELS:
         raise InputError(
             f"{volume} would need a working grid of {size_text(respace.shape)} voxels; the limit is "
             f"{MAX_WORKING_VOXELS:,}. Check the file's voxel size and units, and resample_to_spacing."
         )
+    needed = volume.voxels.nbytes + _BYTES_PER_WORKING_VOXEL * voxels
+    check_memory(volume, needed, f"a working grid of {size_text(respace.shape)} voxels")
     return respace

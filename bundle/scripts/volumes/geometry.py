@@ -12,8 +12,11 @@ from nibabel.nifti2 import Nifti2Header
 from numpy.typing import NDArray
 
 from ..common.errors import InputError
+from ..common.memory_limit import check_memory
 
 MAX_VOXELS = 4_000_000_000
+_BYTES_PER_VOXEL = 3
+"""The least that an open scan takes: a 16-bit value and a label."""
 """A whole body in 0.5 mm slices, 512 x 512 x 4000, has about a quarter of this."""
 
 MILLIMETRES = {"m": 1000.0, "cm": 10.0, "um": 0.001, "micron": 0.001, "microns": 0.001}
@@ -67,6 +70,7 @@ def checked_shape(path: Path, shape: Sequence[int]) -> tuple[int, int, int]:
             f"{path} declares {text} voxels, above the limit of {MAX_VOXELS // 10**6:,} million. "
             "If the header is right, crop or downsample the scan."
         )
+    check_memory(path, _BYTES_PER_VOXEL * math.prod(sizes), f"its {text} voxels")
     return sizes[0], sizes[1], sizes[2]
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from ..common.atomic import replacing
 from ..network.architecture import build_network
 from ..segment.grid import HU_RANGE
-from .phantom import ORGANS, make_phantom
+from .phantom import LESION_ID, ORGANS, make_phantom
 
 FITTED_SEEDS = range(1000, 1040)
 """The demo and the tests use none of these."""
@@ -25,7 +25,7 @@ def fit(steps: int) -> dict[str, torch.Tensor]:
     """The FP16 state of a `vista3d_demo` network fitted for `steps` pairs of windows."""
     torch.manual_seed(0)
     rng = np.random.default_rng(0)
-    examples = [_example(seed, rng) for seed in FITTED_SEEDS]
+    examples = [make_example(seed, rng) for seed in FITTED_SEEDS]
     network = build_network("vista3d_demo").train()
     torch.nn.utils.convert_conv3d_weight_memory_format(network, torch.channels_last_3d)
     _start_from_brightness(network.state_dict())
@@ -35,7 +35,7 @@ def fit(steps: int) -> dict[str, torch.Tensor]:
 
     for step in range(steps):
         patch = _PATCHES[step % len(_PATCHES)]
-        windows = torch.stack([_window(examples[index], patch, rng) for index in rng.integers(len(examples), size=2)])
+        windows = torch.stack([random_window(examples[index], patch, rng) for index in rng.integers(len(examples), size=2)])
         _, features = network.image_encoder(windows[:, :1], with_point=False, with_label=True)
         logits, _ = network.class_head(features, class_ids)
         loss = _loss(logits.flatten(1), windows[:, 1].flatten().long())
@@ -69,18 +69,22 @@ def _start_from_brightness(state: dict[str, torch.Tensor]) -> None:
     bias[0] *= -1
 
 
-def _example(seed: int, rng: np.random.Generator) -> torch.Tensor:
-    """(2, X, Y, Z): a phantom of random size on the working grid, in 0...1, and its organs, numbered from 1."""
+def make_example(seed: int, rng: np.random.Generator, label_lesion: bool = False) -> torch.Tensor:
+    """(2, X, Y, Z): a phantom of random size on the working grid, in 0...1, and its organs, numbered from 1.
+
+    With `label_lesion`, the lesion has the number after the last organ's.
+    """
     extent = np.array([166, 134, 120]) * rng.uniform(0.45, 1.2) * rng.uniform(0.9, 1.1, 3)
     spacing = rng.uniform(1.2, 2.6, 3)
-    image, labels, _ = make_phantom(seed, (extent / spacing).astype(int).tolist(), spacing.tolist())
-    channels = np.stack([np.interp(image, HU_RANGE, (0, 1)), *(labels == class_id for class_id in (0, *ORGANS))])
+    image, labels, _ = make_phantom(seed, (extent / spacing).astype(int).tolist(), spacing.tolist(), label_lesion)
+    masks = [labels == class_id for class_id in (0, *ORGANS, LESION_ID)]
+    channels = np.stack([np.interp(image, HU_RANGE, (0, 1)), *masks])
     size = (extent / _SPACING_MM).astype(int).tolist()
     grid = functional.interpolate(torch.from_numpy(channels)[None].float(), size, mode="trilinear", align_corners=True)
     return torch.stack([grid[0, 0], grid[0, 1:].max(0).indices.float()])
 
 
-def _window(example: torch.Tensor, patch: int, rng: np.random.Generator) -> torch.Tensor:
+def random_window(example: torch.Tensor, patch: int, rng: np.random.Generator) -> torch.Tensor:
     """A random cube of an example, with zeros on both sides of a short axis, as the sliding window cuts it."""
     gaps = [max(patch - size, 0) for size in reversed(example.shape[1:])]
     padded = functional.pad(example, [side for gap in gaps for side in (gap // 2, gap - gap // 2)])

@@ -1,6 +1,7 @@
 """A seeded, CT-like abdomen whose labels are known exactly.
 
 Each organ has its own brightness, further apart than in a patient, so that a very small network can learn them.
+The liver holds a darker lesion, which is no class: only a click finds it.
 """
 
 from collections.abc import Sequence
@@ -36,14 +37,21 @@ _ORGANS = (
 )
 ORGANS = {organ.class_id: organ.name for organ in sorted(_ORGANS)}
 """The phantom's organs under VISTA3D's class ids."""
+_LIVER = 1
+_LESION = _Organ(255, "lesion", 68, (0.52, 0.12, 0.15), (0.15, 0.18, 0.2))
+LESION_ID = _LESION.class_id
 
 
 def make_phantom(
-    seed: int, shape: Sequence[int] = (104, 84, 60), spacing: Sequence[float] = (1.6, 1.6, 2.0)
+    seed: int,
+    shape: Sequence[int] = (104, 84, 60),
+    spacing: Sequence[float] = (1.6, 1.6, 2.0),
+    label_lesion: bool = False,
 ) -> tuple[NDArray[np.int16], NDArray[np.uint8], NDArray[np.float64]]:
     """(X, Y, Z) HU, (X, Y, Z) labels, both in Fortran order, and the affine from voxels to RAS millimetres.
 
     The body fills the field of view. The seed sets each organ's place, size, outline and brightness, and the noise.
+    The lesion is labelled as liver, or as `LESION_ID` with `label_lesion`.
     """
     rng = np.random.default_rng(seed)
     x, y, z = ((np.arange(size, dtype=np.float32) + 0.5) * (2 / size) - 1 for size in shape)
@@ -52,18 +60,23 @@ def make_phantom(
     for organ in _ORGANS:
         _draw(labels, organ, (x, y, z), rng)
         organ_hu[organ.class_id] = organ.hu + rng.uniform(-8, 8)
+    is_liver = labels == _LIVER
+    with_lesion = labels.copy("F")
+    _draw(with_lesion, _LESION, (x, y, z), np.random.default_rng([seed, LESION_ID]))
+    np.copyto(with_lesion, labels, where=~is_liver)
+    organ_hu[LESION_ID] = _LESION.hu
 
     width, depth = rng.uniform(0.90, 0.97), rng.uniform(0.82, 0.92)
     radius = (np.abs(x / width) ** 2.5 + np.abs(y[:, None] / depth) ** 2.5) ** 0.4
     body = np.select([radius < 0.92, radius < 1], [_FAT_HU, _WALL_HU], _AIR_HU).astype(np.float32)
     image = np.empty(labels.shape, np.int16, order="F")
-    for plane, ids in zip(image.T, labels.T, strict=True):
+    for plane, ids in zip(image.T, with_lesion.T, strict=True):
         noise = rng.standard_normal(ids.shape, np.float32) * _NOISE_HU
         plane[...] = np.rint(np.where(ids, organ_hu[ids], body) + noise)
 
     affine = np.diag([*spacing, 1.0])
     affine[:3, 3] = -(np.array(shape) - 1) * spacing / 2
-    return image, labels, affine
+    return image, with_lesion if label_lesion else labels, affine
 
 
 def _draw(

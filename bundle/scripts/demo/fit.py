@@ -35,7 +35,8 @@ def fit(steps: int) -> dict[str, torch.Tensor]:
 
     for step in range(steps):
         patch = _PATCHES[step % len(_PATCHES)]
-        windows = torch.stack([random_window(examples[index], patch, rng) for index in rng.integers(len(examples), size=2)])
+        chosen = rng.integers(len(examples), size=2)
+        windows = torch.stack([random_window(examples[index], patch, rng) for index in chosen])
         _, features = network.image_encoder(windows[:, :1], with_point=False, with_label=True)
         logits, _ = network.class_head(features, class_ids)
         loss = _loss(logits.flatten(1), windows[:, 1].flatten().long())

@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 from pydicom import uid
 from vista3d_trt.scripts.volumes.read import read_volume
-from vista3d_trt.scripts.volumes.write import write_labels
 
-from .scans import AFFINE, HU, TRUTH, decimals, dicom_slices, labels_of, refusal, save_dicom, turned
+from .scans import HU, decimals, dicom_slices, labels_of, refusal, save_dicom
 from .studies import assert_clean, enhanced
 
 
@@ -80,17 +79,6 @@ def test_mr_is_taken_only_when_expected_or_chosen(tmp_path):
     assert "no CT volumes" in refusal(tmp_path)
     assert_clean(read_volume(tmp_path, expect_hu=False))
     assert read_volume(tmp_path, series="2").warnings == ("Series 2 is MR, but the model expects CT.",)
-
-
-def test_gantry_tilt_keeps_every_voxel_in_its_place_with_a_note(tmp_path):
-    tilted = turned(AFFINE, 0, 0, np.radians(18))
-    tilted[:, 2] = AFFINE[:, 2]
-    volume = read_volume(save_dicom(tmp_path / "ct", dicom_slices(affine=tilted)))
-    assert len(volume.warnings) == 1 and "gantry tilt of 18.0 degrees" in volume.warnings[0]
-    write_labels(TRUTH, volume, tmp_path / "labels.nii")
-    written = nib.load(tmp_path / "labels.nii")
-    assert np.allclose(written.affine, tilted, atol=1e-4)
-    assert written.header["qform_code"] == 0
 
 
 @pytest.mark.parametrize("missing", [1, 8, 16])

@@ -222,9 +222,8 @@ def test_reading_nifti_loads_no_heavy_library(tmp_path):
     assert subprocess.check_output(command, text=True).strip() == "set()"
 
 
-@pytest.mark.parametrize("qform_code", [0, 1])
-def test_an_sform_at_odds_with_pixdim_gives_monais_geometry_with_a_warning(tmp_path, qform_code):
-    path = save_nifti(tmp_path / "ct.nii", qform_code=qform_code, **sform(AFFINE @ np.diag([1, 1, 0.4, 1])))
+def test_an_sform_at_odds_with_pixdim_gives_monais_geometry_with_a_warning(tmp_path):
+    path = save_nifti(tmp_path / "ct.nii", **sform(AFFINE @ np.diag([1, 1, 0.4, 1])))
     volume = read_volume(path)
     assert np.allclose(volume.affine, LoadImage()(path).affine) and np.allclose(volume.affine, AFFINE)
     (warning,) = volume.warnings

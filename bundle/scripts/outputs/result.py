@@ -141,7 +141,7 @@ class Result:
         except ImportError as error:
             raise ResourceError("to_sitk needs SimpleITK. Run: pip install SimpleITK") from error
 
-        lps = LPS_TO_RAS @ self.volume.affine
+        lps = LPS_TO_RAS @ self.volume.itk_affine
         spacing = np.linalg.norm(lps[:3, :3], axis=0)
         image: Any = SimpleITK.GetImageFromArray(self.labels.T)
         image.SetOrigin(lps[:3, 3].tolist())

@@ -14,6 +14,8 @@ from .read import read_volume
 from .slabs import Box, copy_into
 from .volume import Volume
 
+_MAX_OFFSET_VOXELS = 0.25
+
 
 @dataclass(frozen=True, eq=False)
 class LabelMap:
@@ -69,5 +71,8 @@ def check_same_grid(shape: tuple[int, ...], affine: NDArray[Any], volume: Volume
     if shape != volume.voxels.shape:
         sizes = size_text(shape), size_text(volume.voxels.shape)
         raise InputError(f"{name} has {sizes[0]} voxels, but {volume} has {sizes[1]}. {remedy}")
-    if (np.abs(np.linalg.solve(volume.affine, affine) - np.eye(4)) @ [*shape, 1]).max() > 0.25:
+    # An editor built on ITK saves the labels of a tilted scan without its shear.
+    accepted = (volume.affine, volume.itk_affine)
+    offsets = [np.abs(np.linalg.solve(own, affine) - np.eye(4)) @ [*shape, 1] for own in accepted]
+    if min(offset.max() for offset in offsets) > _MAX_OFFSET_VOXELS:
         raise InputError(f"{name} lies at another place in the patient than {volume}. {remedy}")

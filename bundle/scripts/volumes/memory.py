@@ -44,8 +44,8 @@ def _from_nibabel(image: Any) -> RawVolume:
     shape, affine, header = checked_shape(_IMAGE, image.shape), _matrix(image.affine), image.header
     warnings: tuple[str, ...] = ()
     if isinstance(header, Nifti1Header) and np.allclose(header.get_best_affine(), affine):
-        affine, warnings = nifti._affine(_IMAGE, header, shape)
-        header = nifti._geometry_only(header, shape)
+        affine, warnings = nifti.choose_affine(_IMAGE, header, shape)
+        header = nifti.geometry_only(header, shape)
     else:
         check_affine(_IMAGE, affine)
         header = header_for(shape, affine)

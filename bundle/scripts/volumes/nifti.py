@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 
 from ..common.errors import InputError
 from .filesystem import FileSystem, ZipFileSystem
-from .geometry import RawVolume, blank_header, check_affine, checked_shape, spacing_text
+from .geometry import RawVolume, blank_header, check_affine, checked_shape, is_sheared, spacing_text, without_shear
 from .parallel_gzip import fill_in_parallel
 from .raw import MAX_DEFLATE_RATIO, check_end, explained, fill, inflating
 
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by NIfTI unit code: metres, microns
+_SPACE_UNIT_BITS = 0b111
+_SHEAR_THAT_ITK_REFUSES = 2e-5
 _GEOMETRY_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
     *("sform_code", "srow_x", "srow_y", "srow_z", "xyzt_units"),
@@ -29,17 +31,18 @@ _UNHEARD = logging.Logger(__name__, level=logging.CRITICAL + 1)
 
 
 def read_nifti(path: Path, fs: FileSystem) -> RawVolume:
+    """Read a `.nii` or `.nii.gz` file."""
     with fs.open(path) as file, explained(path, "NIfTI"):
         stream = inflating(file) if _is_gzip(path) else file
         try:
             header = _read_header(path, stream)
             shape = checked_shape(path, header.get_data_shape())
-            affine, warnings = _affine(path, header, shape)
+            affine, warnings = choose_affine(path, header, shape)
             slope, intercept = header.get_slope_inter()
         except HeaderDataError as error:
             raise ValueError(error) from error
         values = _read_values(path, stream, header, shape, fs)
-    return RawVolume(values, affine, warnings, slope or 1.0, intercept or 0.0, _geometry_only(header, shape))
+    return RawVolume(values, affine, warnings, slope or 1.0, intercept or 0.0, geometry_only(header, shape))
 
 
 def _is_gzip(path: Path) -> bool:
@@ -47,6 +50,7 @@ def _is_gzip(path: Path) -> bool:
 
 
 def _read_header(path: Path, stream: io.BufferedIOBase) -> Nifti1Header:
+    """Read a NIfTI-1 or NIfTI-2 header, with nibabel's repairs."""
     block = stream.read(Nifti1Header.sizeof_hdr)
     kind: Any = Nifti1Header if Nifti1Header.may_contain_header(block) else Nifti2Header
     block += stream.read(kind.sizeof_hdr - len(block))
@@ -56,7 +60,8 @@ def _read_header(path: Path, stream: io.BufferedIOBase) -> Nifti1Header:
             "Copy it again, or name it .nii.gz if it is compressed."
         )
     header: Nifti1Header = kind(block, check=False)
-    if header["dim"][0] >= 3 and not np.nan_to_num(header["pixdim"][1:4], posinf=0, neginf=0).all():
+    has_spacing = np.nan_to_num(header["pixdim"][1:4], posinf=0, neginf=0).all()
+    if header["dim"][0] >= 3 and not has_spacing:
         # nibabel would make up a spacing of 1.
         if header["sform_code"] == 0:
             raise InputError(f"{path} has a singular affine: a voxel size is 0. Correct pixdim, or export it again.")
@@ -73,13 +78,15 @@ def _read_header(path: Path, stream: io.BufferedIOBase) -> Nifti1Header:
 def _read_values(
     path: Path, stream: io.BufferedIOBase, header: Nifti1Header, shape: tuple[int, int, int], fs: FileSystem
 ) -> NDArray[Any]:
+    """Read the stored values into an array in Fortran order."""
     dtype = header.get_data_dtype()
     offset = max(header.get_data_offset(), header.single_vox_offset)
     size = math.prod(shape) * dtype.itemsize
     if offset + size > fs.size(path) * (MAX_DEFLATE_RATIO if _is_gzip(path) else 1):
         raise EOFError
     buffer = np.empty(size, np.uint8)
-    if isinstance(fs, ZipFileSystem) or not (_is_gzip(path) and fill_in_parallel(path, offset, buffer)):
+    is_filled = _is_gzip(path) and not isinstance(fs, ZipFileSystem) and fill_in_parallel(path, offset, buffer)
+    if not is_filled:
         stream.seek(offset)
         fill(stream, buffer)
         # Some programs pad the file. An axis that is declared too short leaves a plane over at least.
@@ -87,49 +94,68 @@ def _read_values(
     return np.ndarray(shape, dtype, buffer, order="F")
 
 
-def _affine(
+def choose_affine(
     path: Path, header: Nifti1Header, shape: tuple[int, int, int]
 ) -> tuple[NDArray[np.float64], tuple[str, ...]]:
+    """Return the affine to RAS millimetres from the sform or the qform, and warnings if the header is ambiguous."""
     affine = np.array(header.get_best_affine(), np.float64)
     check_affine(path, affine)
-    steps, pixdim = np.linalg.norm(affine[:3, :3], axis=0), header["pixdim"][1:4]
-    warnings: tuple[str, ...] = ()
-    if header["sform_code"] and not np.allclose(steps, pixdim, rtol=1e-3, atol=0):
-        affine = np.array(header.get_qform(), np.float64)
-        check_affine(path, affine)
-        warnings = (
-            f"The header's sform has steps of {spacing_text(steps)}, but its pixdim says {spacing_text(pixdim)}. "
-            "Following MONAI, pixdim is used, with the directions in the qform's fields, and the sform is not. "
-            "Check the voxel size, and left and right in the result.",
-        )
-    elif not header["sform_code"] and not header["qform_code"]:
-        warnings = (
+    has_sform = bool(header["sform_code"])
+    has_qform = bool(header["qform_code"])
+    steps = np.linalg.norm(affine[:3, :3], axis=0)
+    pixdim = header["pixdim"][1:4]
+
+    warnings = []
+    if has_sform and not np.allclose(steps, pixdim, rtol=1e-3, atol=0):
+        conflict = f"The header's sform has steps of {spacing_text(steps)}, but its pixdim says {spacing_text(pixdim)}."
+        if has_qform:
+            affine = np.array(header.get_qform(), np.float64)
+            check_affine(path, affine)
+            warnings.append(
+                f"{conflict} Following MONAI, pixdim is used, with the qform, and the sform is not. "
+                "Check the voxel size, and left and right in the result."
+            )
+        else:
+            warnings.append(f"{conflict} With no qform, the sform is used. Check the voxel size.")
+    elif not has_sform and not has_qform:
+        warnings.append(
             "The header has neither a qform nor an sform. Following nibabel, the axes are taken to run to the "
-            "patient's left, front and head (LAS). If they do not, left and right may be swapped in the labels.",
+            "patient's left, front and head (LAS). If they do not, left and right may be swapped in the labels."
         )
-    elif header["sform_code"] and header["qform_code"] and not _qform_agrees(header, affine, shape):
-        warnings = (
+    elif has_sform and has_qform and not _qform_agrees(header, affine, shape):
+        warnings.append(
             "The header's qform and sform disagree. Following nibabel, the sform is used. "
-            "Check left and right in the result: some viewers follow the qform.",
+            "Check left and right in the result: some viewers follow the qform."
         )
-    affine[:3] *= _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0)
-    return affine, warnings
+    return in_millimetres(affine, header), tuple(warnings)
+
+
+def in_millimetres(affine: NDArray[np.float64], header: Nifti1Header) -> NDArray[np.float64]:
+    """Convert an affine from the header's units."""
+    millimetres = _MILLIMETRES.get(int(header["xyzt_units"]) & _SPACE_UNIT_BITS, 1.0)
+    return np.diag([millimetres, millimetres, millimetres, 1]) @ affine
 
 
 def _qform_agrees(header: Nifti1Header, sform: NDArray[np.float64], shape: tuple[int, int, int]) -> bool:
-    """Whether both forms put each corner of the scan in the same voxel."""
+    """Whether both forms put each corner of the scan in the same voxel, but for a shear, which no qform can hold."""
     try:
         qform = header.get_qform()
     except (ValueError, HeaderDataError):
         return False
     corners = np.array(list(itertools.product(*((0, size - 1) for size in shape), [1]))).T
-    return bool(np.abs(np.linalg.solve(sform, qform @ corners) - corners).max() < 0.5)
+    offsets = [np.linalg.solve(form, qform @ corners) - corners for form in (sform, without_shear(sform))]
+    return any(np.abs(offset).max() < 0.5 for offset in offsets)
 
 
-def _geometry_only(source: Nifti1Header, shape: tuple[int, int, int]) -> Nifti1Header:
-    """Scaling and display ranges would be wrong for labels, and free text can name the patient."""
+def geometry_only(source: Nifti1Header, shape: tuple[int, int, int]) -> Nifti1Header:
+    """The header of a label map for a NIfTI scan: its forms, spacing and units, and nothing else.
+
+    Scaling and display ranges would be wrong for labels, and free text can name the patient.
+    """
     header = blank_header(shape)
     for field in _GEOMETRY_FIELDS:
         header[field] = source[field]
     header["pixdim"][:4] = source["pixdim"][:4]
+    if header["sform_code"] and not header["qform_code"] and is_sheared(header.get_sform(), _SHEAR_THAT_ITK_REFUSES):
+        header.set_qform(without_shear(header.get_sform()), code=int(header["sform_code"]))
     return header

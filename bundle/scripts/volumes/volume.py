@@ -9,7 +9,8 @@ from nibabel.nifti1 import Nifti1Header
 from numpy.typing import NDArray
 
 from .dicom.series import Series
-from .geometry import header_for
+from .geometry import header_for, is_sheared, without_shear
+from .nifti import in_millimetres
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -27,7 +28,7 @@ class Source:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DicomSource(Source):
-    """All that the DICOM writers need, so that they open no file of the scan again."""
+    """The DICOM series that a volume came from, with all that the DICOM writers need to refer to it."""
 
     series: Series
     planes: tuple[int, ...]
@@ -38,23 +39,35 @@ class DicomSource(Source):
 
 @dataclass(frozen=True, eq=False)
 class Volume:
+    """A scan's voxels on the grid of its file."""
+
     voxels: NDArray[Any]
     """(X, Y, Z) finite values, HU for a CT: int16 or float32, writable, native byte order, Fortran order."""
     affine: NDArray[np.float64]
     """4x4, from voxel indices to RAS millimetres."""
     name: str
-    """What its results are called after."""
+    """The stem of its results' file names."""
     source: Source = Source()
     warnings: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        """What messages call it."""
+        """The scan's path, or its name if it has none, for messages."""
         return str(self.source.path or self.name)
 
     @property
     def header(self) -> Nifti1Header:
         """The geometry that a NIfTI label map on this grid is written with."""
         return header_for(self.voxels.shape, self.affine) if self.source.header is None else self.source.header
+
+    @property
+    def itk_affine(self) -> NDArray[np.float64]:
+        """The affine to RAS millimetres with which ITK reads the scan. It drops a shear from DICOM and NIfTI."""
+        header = self.source.header
+        if not is_sheared(self.affine):
+            return self.affine
+        if header is not None:
+            return in_millimetres(header.get_qform(), header)
+        return self.affine if self.series is None else without_shear(self.affine)
 
     @property
     def series(self) -> Series | None:

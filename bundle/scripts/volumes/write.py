@@ -44,11 +44,14 @@ def write_labels(
             chunks = _chunks(labels, stored, _nifti_header(volume, stored))
             file.writelines(_deflated(chunks, _GZIP) if name.endswith(".gz") else chunks)
         elif name.endswith(".nrrd"):
-            file.write(nrrd.header_text(labels.shape, stored, volume.affine, nrrd_pairs or {}).encode())
+            # The pairs are for 3D Slicer, which shows a scan with its shear.
+            affine = volume.affine if nrrd_pairs else volume.itk_affine
+            file.write(nrrd.header_text(labels.shape, stored, affine, nrrd_pairs or {}).encode())
             file.writelines(_deflated(_chunks(labels, stored), _GZIP))
         else:
             packed = b"".join(_deflated(_chunks(labels, stored), _ZLIB))
-            file.writelines([metaimage.header_text(labels.shape, stored, volume.affine, len(packed)).encode(), packed])
+            file.write(metaimage.header_text(labels.shape, stored, volume.itk_affine, len(packed)).encode())
+            file.write(packed)
 
 
 def _nifti_header(volume: Volume, stored: np.dtype[Any]) -> bytes:

@@ -1,21 +1,25 @@
-"""What each file of a DICOM folder is, from its header alone."""
+"""Find out what each file of a DICOM folder is, from its header alone."""
 
 import hashlib
 import io
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 import numpy as np
 from pydicom import Dataset, dcmread, uid
+from pydicom.tag import Tag
 
 from ...common.errors import InputError
 from ..filesystem import ZIP_ERRORS, FileSystem
 from ..formats import DICOM_START_BYTES
 from .series import Contents, Facts, Frame, Other
+from .tags import tag_checksums
 
 _NOT_SCANS = ("SEG", "RTDOSE")
-# In the order in which they are tried, each with the functional group that holds it in a multi-frame file.
+# The tags that are known to mark the phases of a series, in the order in which they are tried. Each comes after the
+# functional group that holds it in an enhanced multi-frame file.
 _PHASE_TAGS = (
     ("", "AcquisitionNumber"),
     ("FrameContentSequence", "FrameAcquisitionNumber"),
@@ -26,9 +30,14 @@ _PHASE_TAGS = (
     ("FrameContentSequence", "StackID"),
 )
 _NOT_HU_IMAGE_TYPES = {"EFF_ATOMIC_NUM", "ELECTRON_DENSITY", "MAT_FRACTIONAL"}
+_TIME_POINTERS = (Tag("FrameTime"), Tag("FrameTimeVector"))
+_MOST_PAGES = 8
+"""A CT or MR file with more frames is a scan, and not a dose report."""
+_MAX_FRAMES = 100_000
 
 
 def find_frames(files: Iterable[Path], fs: FileSystem) -> Contents:
+    """Read the headers of DICOM files, and sort the files into slices, other kinds and damaged ones."""
     found = Contents()
     shared: dict[Any, Any] = {}
     for file in files:
@@ -37,10 +46,12 @@ def find_frames(files: Iterable[Path], fs: FileSystem) -> Contents:
                 header = read_dataset(stream, pixels=False)
             if header.file_meta.get("MediaStorageSOPClassUID") == uid.MediaStorageDirectoryStorage:
                 continue
-            if kind := _other_kind(header):
+            checksums = tag_checksums(header)
+            kind = _other_kind(header)
+            if kind:
                 found.others.append(Other(file, kind, str(header.get("SeriesInstanceUID") or "")))
             else:
-                found.frames += [_frame(file, header, index, shared) for index in _indices(header)]
+                found.frames += [_frame(file, header, index, checksums, shared) for index in _indices(header)]
         except (MemoryError, InputError, *ZIP_ERRORS):
             raise
         except Exception:  # pydicom parses values on use, and has no one error for a broken file
@@ -49,7 +60,7 @@ def find_frames(files: Iterable[Path], fs: FileSystem) -> Contents:
 
 
 def read_dataset(stream: io.BufferedIOBase, *, pixels: bool) -> Dataset:
-    """With or without the preamble, and the file meta information."""
+    """Read a DICOM file, which may lack its preamble or its file meta information."""
     stream.seek(0)
     start = stream.read(DICOM_START_BYTES)
     if start.startswith(b"DICM") and not start.endswith(b"DICM"):
@@ -64,19 +75,31 @@ def read_dataset(stream: io.BufferedIOBase, *, pixels: bool) -> Dataset:
 
 
 def frame_tag(header: Dataset, index: int | None, group: str, keyword: str) -> Any:
-    """A multi-frame file keeps a tag in the frame's own group or the shared one; other files at the top level."""
+    """Read a tag of one frame: from its own functional `group`, the shared one, or else the top of the header."""
     if index is not None and group:
         for sequence, item in (("PerFrameFunctionalGroupsSequence", index), ("SharedFunctionalGroupsSequence", 0)):
-            if (items := header.get(sequence)) and (groups := items[item].get(group)) and keyword in groups[0]:
+            items = header.get(sequence)
+            groups = items[item].get(group) if items else None
+            if groups and keyword in groups[0]:
                 return groups[0].get(keyword)
     return header.get(keyword)
 
 
+def frame_count(header: Dataset) -> int:
+    """The number of frames in a file."""
+    return len(header.get("PerFrameFunctionalGroupsSequence") or ()) or int(header.get("NumberOfFrames") or 1)
+
+
 def _indices(header: Dataset) -> list[int | None]:
-    return [*range(len(header.get("PerFrameFunctionalGroupsSequence") or ()))] or [None]
+    """The index of each frame of a multi-frame file, or just None for a file of one slice."""
+    count = frame_count(header)
+    if count > _MAX_FRAMES:
+        raise ValueError("too many frames")
+    return list(range(count)) if count > 1 or header.get("PerFrameFunctionalGroupsSequence") else [None]
 
 
 def _geometry(header: Dataset, index: int | None) -> tuple[Any, Any, Any]:
+    """A frame's position, directions and pixel spacing, as its tags give them. Each is None where it is missing."""
     return (
         frame_tag(header, index, "PlanePositionSequence", "ImagePositionPatient"),
         frame_tag(header, index, "PlaneOrientationSequence", "ImageOrientationPatient"),
@@ -84,8 +107,26 @@ def _geometry(header: Dataset, index: int | None) -> tuple[Any, Any, Any]:
     )
 
 
+def _is_classic_multi_frame(header: Dataset) -> bool:
+    """Whether a file has several frames and no tags for each of them, as cone-beam scanners write."""
+    return not header.get("PerFrameFunctionalGroupsSequence") and frame_count(header) > 1
+
+
+def _frame_offset(header: Dataset, index: int) -> float | None:
+    """How far a frame of a classic multi-frame file lies from the first along their normal, in millimetres."""
+    for keyword in ("GridFrameOffsetVector", "SliceLocationVector"):
+        offsets = header.get(keyword)
+        if offsets:
+            return float(offsets[index]) - float(offsets[0])
+    for keyword in ("SpacingBetweenSlices", "SliceThickness"):
+        step = frame_tag(header, index, "PixelMeasuresSequence", keyword)
+        if step:
+            return index * float(step)
+    return None
+
+
 def _other_kind(header: Dataset) -> str | None:
-    """Why the file holds no slices. Raises for an image whose header ends early."""
+    """Say what a file is if it holds no slices, with {} for the plural's s. Raise if it is an incomplete scan."""
     if "Rows" not in header:
         sop_class = uid.UID(header.get("SOPClassUID") or "")
         if "SOPInstanceUID" not in header or "Image Storage" in sop_class.name:
@@ -99,31 +140,50 @@ def _other_kind(header: Dataset) -> str | None:
         return "mosaic{}"
     if header.get("SamplesPerPixel", 1) != 1 or header.get("PhotometricInterpretation") == "PALETTE COLOR":
         return "colour picture{}"
-    indices = _indices(header)
-    if int(header.get("NumberOfFrames") or 1) > len(indices) or not all(_geometry(header, indices[0])):
-        return "picture{} without a position, direction or pixel spacing"
-    return None
+    is_placed = all(_geometry(header, _indices(header)[0]))
+    if _is_classic_multi_frame(header):
+        if header.get("FrameIncrementPointer") in _TIME_POINTERS:
+            return "film{}"
+        is_placed = is_placed and _frame_offset(header, 0) is not None
+    if is_placed:
+        return None
+    if frame_count(header) > _MOST_PAGES and header.get("Modality") in ("CT", "MR"):
+        raise ValueError("a whole scan without its geometry")
+    return "picture{} without a position, direction or pixel spacing"
 
 
-def _frame(file: Path, header: Dataset, index: int | None, shared: dict[Any, Any]) -> Frame:
+def _frame(
+    file: Path, header: Dataset, index: int | None, checksums: tuple[bytes, bytes], shared: dict[Any, Any]
+) -> Frame:
+    """Describe one frame. Equal values are taken from `shared`, since a cohort holds the frames of all its scans."""
+    if index is not None and not _is_classic_multi_frame(header):
+        checksums = tag_checksums(header.PerFrameFunctionalGroupsSequence[index], checksums)
     position, directions, (between_rows, between_columns) = _geometry(header, index)
-    steps = np.array(list(directions), np.float64).reshape(2, 3) * [[float(between_columns)], [float(between_rows)]]
+    directions = np.array(list(directions), np.float64).reshape(2, 3)
+    steps = directions * [[float(between_columns)], [float(between_rows)]]
     position = np.array(list(position), np.float64).reshape(3)
+    if index is not None and _is_classic_multi_frame(header):
+        position += np.cross(*directions) * (_frame_offset(header, index) or 0)
     if not np.isfinite([position, *steps]).all():
         raise ValueError("the geometry is not finite")
     facts = _facts(header, index)
     phase = tuple(str(frame_tag(header, index, *names)) for names in _PHASE_TAGS)
+    protocol_tags, other_tags = checksums
     return Frame(
         path=file,
         index=index,
-        facts=shared.setdefault(facts, facts),  # one copy for a series, as a cohort holds the frames of all its scans
+        facts=shared.setdefault(facts, facts),
         instance_uid=str(header.get("SOPInstanceUID") or ""),
         instance_number=_whole(header, "InstanceNumber") if index is None else None,
         phase=shared.setdefault(phase, phase),
-        steps=shared.setdefault(steps.tobytes(), steps),
+        steps=shared.setdefault(("steps", steps.tobytes()), steps),
         position=position,
         slope=float(frame_tag(header, index, "PixelValueTransformationSequence", "RescaleSlope") or 1),
         intercept=float(frame_tag(header, index, "PixelValueTransformationSequence", "RescaleIntercept") or 0),
+        thickness=_optional_number(header, index, "PixelMeasuresSequence", "SliceThickness") or 0.0,
+        time=_optional_number(header, index, "", "AcquisitionTime"),
+        protocol_tags=shared.setdefault(protocol_tags, protocol_tags),
+        other_tags=shared.setdefault(other_tags, other_tags),
     )
 
 
@@ -148,16 +208,24 @@ def _facts(header: Dataset, index: int | None) -> Facts:
 
 
 def _units(header: Dataset, index: int | None) -> str:
-    """US means unspecified, and many programs write it for HU. HU_MOD, as in a virtual native scan, is HU too."""
+    """The units of a CT's values, or an empty string for HU."""
+    # US means unspecified, and many programs write it for HU. HU_MOD, as in a virtual native scan, is HU too.
     units = str(frame_tag(header, index, "PixelValueTransformationSequence", "RescaleType") or "US").strip()
     if units.upper() != "US" and not units.upper().startswith(("HU", "HOUN")):
         return units
     return min(_NOT_HU_IMAGE_TYPES.intersection(header.get("ImageType") or ()), default="")
 
 
-def _whole(header: Dataset, keyword: str) -> int | None:
-    """A number that only names the image, so that a faulty one is no reason to leave the image out."""
+def _optional_number(header: Dataset, index: int | None, group: str, keyword: str) -> float | None:
+    """Read a number that the voxels do not depend on. A faulty one is None, and no reason to leave the image out."""
     try:
-        return int(header.get(keyword))
+        number = float(frame_tag(header, index, group, keyword))
     except (TypeError, ValueError, OverflowError):
         return None
+    return number if math.isfinite(number) else None
+
+
+def _whole(header: Dataset, keyword: str) -> int | None:
+    """Read a number that only names the image or its series."""
+    number = _optional_number(header, None, "", keyword)
+    return None if number is None else int(number)

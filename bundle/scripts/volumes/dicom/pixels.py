@@ -1,8 +1,7 @@
-"""A DICOM file's pixels, decoded and rescaled."""
+"""Decode and rescale the pixels of a DICOM file."""
 
 import importlib.util
 import io
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,10 @@ from pydicom.pixels.processing import apply_modality_lut
 
 from ...common.errors import InputError, ResourceError
 from ..filesystem import FileSystem
-from ..values import AIR
-from .headers import read_dataset
+from .headers import frame_count, read_dataset
 from .series import Frame
 
-# Those of imagecodecs. pydicom itself reads uncompressed and RLE pixels, and the rest if it finds a plugin.
+# The function of imagecodecs for each transfer syntax. pydicom itself reads uncompressed and RLE pixels.
 _DECODERS = {
     **dict.fromkeys(uid.JPEGTransferSyntaxes, "jpeg8_decode"),
     **dict.fromkeys(uid.JPEGLSTransferSyntaxes, "jpegls_decode"),
@@ -27,16 +25,20 @@ _END_OF_IMAGE = b"\xff\xd9"
 _DENSEST_BONE_HU = 2000
 
 
-def read_planes(frames: list[Frame], fs: FileSystem) -> list[NDArray[Any]]:
-    """The (columns, rows) values of some frames of one file: int16 where that holds them, or else float32."""
-    file, (columns, rows) = frames[0].path, frames[0].facts.size
+def read_planes(frames: list[Frame], fs: FileSystem, air: float) -> list[NDArray[Any]]:
+    """Return the (columns, rows) values of some frames of one file: int16 where that holds them, or else float32.
+
+    Padding pixels get the value `air`.
+    """
+    file = frames[0].path
+    columns, rows = frames[0].facts.size
     with fs.open(file) as stream:
         content = io.BytesIO(stream.read())
     try:
         image = read_dataset(content, pixels=True)
-        count = len(image.get("PerFrameFunctionalGroupsSequence") or [image])
+        count = frame_count(image)
         pixels = _decode(image, count, frames[0]).reshape(count, rows, columns)
-        return [_rescaled(pixels[frame.index or 0].T, frame, image) for frame in frames]
+        return [_rescaled(pixels[frame.index or 0].T, frame, image, air) for frame in frames]
     except (MemoryError, ResourceError):
         raise
     except Exception as error:  # each decoder has errors of its own
@@ -47,12 +49,11 @@ def read_planes(frames: list[Frame], fs: FileSystem) -> list[NDArray[Any]]:
 
 
 def _decode(image: Dataset, count: int, frame: Frame) -> NDArray[Any]:
+    """Return the stored values of all `count` frames of a file."""
     syntax = image.file_meta.TransferSyntaxUID
     if syntax not in _DECODERS:
         return image.pixel_array
     if importlib.util.find_spec("imagecodecs") is None:
-        with suppress(RuntimeError):  # from pydicom, if none of its plugins can do it
-            return image.pixel_array
         raise ResourceError(f"{frame.path} is compressed as {syntax.name}. To read that, run: pip install imagecodecs")
     import imagecodecs
 
@@ -67,7 +68,8 @@ def _decode(image: Dataset, count: int, frame: Frame) -> NDArray[Any]:
     return pixels
 
 
-def _rescaled(stored: NDArray[Any], frame: Frame, image: Dataset) -> NDArray[Any]:
+def _rescaled(stored: NDArray[Any], frame: Frame, image: Dataset, air: float) -> NDArray[Any]:
+    """Apply a frame's lookup table, or its slope and intercept, and replace its padding."""
     plane: NDArray[Any]
     if image.get("ModalityLUTSequence"):
         plane = apply_modality_lut(stored, image).astype(np.float64)
@@ -75,21 +77,22 @@ def _rescaled(stored: NDArray[Any], frame: Frame, image: Dataset) -> NDArray[Any
         plane = stored.astype(np.int32) + int(frame.intercept)
     else:
         plane = stored * frame.slope + frame.intercept
-    if frame.facts.modality == "CT" and (padding := _padding(stored, frame, image)) is not None:
-        plane[padding] = AIR
+    padding = _padding(stored, frame, image, air) if frame.facts.modality == "CT" else None
+    if padding is not None:
+        plane[padding] = air
     with np.errstate(invalid="ignore", over="ignore"):
         short = plane.astype(np.int16)
         return short if np.array_equal(short, plane) else plane.astype(np.float32)
 
 
-def _padding(stored: NDArray[Any], frame: Frame, image: Dataset) -> NDArray[np.bool_] | None:
-    """The pixels outside the scanner's field of view, unless they are as thin as air already."""
+def _padding(stored: NDArray[Any], frame: Frame, image: Dataset, air: float) -> NDArray[np.bool_] | None:
+    """A mask of the pixels outside the scanner's field of view. None if their value is no higher than air's."""
     ends = [end for end in map(image.get, ("PixelPaddingValue", "PixelPaddingRangeLimit")) if isinstance(end, int)]
     if not ends:
         return None
     limits = np.array(ends).astype(stored.dtype)  # The tags often have the wrong sign for the pixels.
     values = limits * frame.slope + frame.intercept
-    if values.max() <= AIR:
+    if values.max() <= air:
         return None
     padding: NDArray[np.bool_] = (stored >= limits.min()) & (stored <= limits.max())
     if values.min() > _DENSEST_BONE_HU:

@@ -16,10 +16,10 @@ class NoVolumeError(InputError):
 
 
 class Facts(NamedTuple):
-    """What the slices of a series commonly share."""
+    """The tags that the slices of a series usually share."""
 
     patient: str
-    """A digest of the ID and the name."""
+    """A digest of the patient's ID and name."""
     study_uid: str
     frame_of_reference: str
     series_uid: str
@@ -28,7 +28,7 @@ class Facts(NamedTuple):
     sop_class: str
     modality: str
     units: str
-    """Empty for HU, and for all but CT."""
+    """The units of a CT that is not in HU, such as Z_EFF. Otherwise empty."""
     kernel: str
     size: tuple[int, int]
     """Columns, rows."""
@@ -40,18 +40,26 @@ class Frame:
 
     path: Path
     index: int | None
-    """From 0 in a multi-frame file."""
+    """The frame's index in a multi-frame file, from 0. None for a file of one slice."""
     facts: Facts
     instance_uid: str
     instance_number: int | None
     phase: tuple[str, ...]
-    """Tags that may tell apart the volumes of one series, such as the acquisition number."""
+    """The tags that are known to mark the phases of a series, such as the acquisition number."""
     steps: NDArray[np.float64]
     """(2, 3): from one column to the next and from one row to the next, in LPS millimetres."""
     position: NDArray[np.float64]
-    """Of the first pixel's centre, in LPS millimetres."""
+    """The centre of the first pixel, in LPS millimetres."""
     slope: float
     intercept: float
+    thickness: float
+    """In millimetres, or 0 if the header does not say."""
+    time: float | None
+    """When the slice was acquired, as the number HHMMSS.FFFFFF. It only serves to put slices in order."""
+    protocol_tags: bytes
+    """Checksums of the standard tags that hold for a whole pass, as `tag_checksums.pack` gives them."""
+    other_tags: bytes
+    """Checksums of the private tags, and of those that may vary from slice to slice."""
 
 
 class Other(NamedTuple):
@@ -65,7 +73,7 @@ class Other(NamedTuple):
 
 @dataclass
 class Contents:
-    """A folder's files, before its slices are stacked."""
+    """What the files of a folder or zip are, before their slices are sorted into stacks."""
 
     frames: list[Frame] = field(default_factory=list)
     others: list[Other] = field(default_factory=list)
@@ -85,8 +93,9 @@ class Series:
     usable: bool
     """Whether it has the modality that was asked for, and for CT is in HU."""
     places: list[list[Frame]] = field(repr=False)
-    """The slices in ascending order along their normal. A place has several where a slice is stored twice."""
+    """The slice positions in ascending order along the normal, each with its frames. The first of them is used."""
     notes: tuple[str, ...] = ()
+    """Warnings about how the stack was put together and chosen."""
 
     @property
     def facts(self) -> Facts:
@@ -114,26 +123,34 @@ class Series:
 
     @property
     def kind(self) -> str:
+        """The modality, with its units where a CT is not in HU."""
         return f"{self.facts.modality} in {self.facts.units}" if self.facts.units else self.facts.modality
 
     @property
     def summary(self) -> str:
-        """Without the description, which is free text and so stays out of records."""
+        """The kind and size, for messages. The description is left out: it is free text, which may name a patient."""
         return f"{self.kind}, {size_text((*self.facts.size, len(self.places)))}"
 
     def is_called(self, wanted: str) -> bool:
+        """Whether `wanted` is the key, or the number or UID of a series that this stack is made of."""
         pieces = {place[0].facts for place in self.places}
         return wanted == self.key or any(wanted in (str(piece.number), piece.series_uid) for piece in pieces)
 
     def matches(self, wanted: str) -> bool:
-        """By key, number or UID; a usable one also by part of its description. `5` does not find `5 mm`."""
+        """Whether `--series wanted` takes this stack: by name, or if it is usable by part of its description."""
+        if self.is_called(wanted.strip()):
+            return True
         text = _folded(wanted)
-        described = any(text in _folded(other) for other in {place[0].facts.description for place in self.places})
-        return self.is_called(wanted.strip()) or (self.usable and (text == "all" or (described and not text.isdigit())))
+        if not self.usable or text.isdigit():  # `5` must not find `5 mm`.
+            return False
+        descriptions = {place[0].facts.description for place in self.places}
+        return text == "all" or any(text in _folded(description) for description in descriptions)
 
 
 @dataclass(frozen=True)
 class Survey:
+    """The volumes in a folder or zip, and what else it holds."""
+
     volumes: list[Series]
     others: dict[Path, list[str]]
     """For each folder or zip, what it holds that is no volume, such as `2 scouts`."""
@@ -141,10 +158,11 @@ class Survey:
     """Files that may be slices, but cannot be read."""
 
     def select(self, wanted: str | None) -> list[Series]:
-        """None is `all`. A description counts only if no volume has `wanted` as its key, number or UID."""
+        """The volumes that `--series wanted` takes. A key, number or UID goes before a description; None is `all`."""
         called = [series for series in self.volumes if wanted and series.is_called(wanted.strip())]
         return called or [series for series in self.volumes if series.matches(wanted or "all")]
 
 
 def _folded(text: str) -> str:
+    """Text in one letter case, with single spaces for its underscores and white space."""
     return " ".join(text.casefold().replace("_", " ").split())

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from ...common.errors import InputError
 from .series import Contents, Frame, NoVolumeError, Other, Series, Survey
-from .stacks import Stack, find_stacks, grouped
+from .sorting import find_stacks
+from .stacks import Stack, grouped
 
 _CUT_SHORT = "The scan may be cut short."
 
@@ -46,7 +47,7 @@ def choose_series(path: Path, survey: Survey, wanted: str | None, modality: str)
         if survey.damaged:
             raise InputError(
                 f"{path} holds no whole DICOM volume. Files that are truncated, damaged or unreadable: "
-                f"{_listed(survey.damaged)}. Export the series again."
+                f"{_listed(survey.damaged)}. Export the series again, with its positions, directions and spacing."
             )
         raise NoVolumeError(
             f"{path} holds no DICOM volume, only {', '.join(survey.others.get(path, ['other files']))}. "

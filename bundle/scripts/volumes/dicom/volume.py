@@ -1,4 +1,4 @@
-"""A DICOM series as one volume: ordered and spaced by the slices' positions, and rescaled slice by slice."""
+"""Read a DICOM series as one volume: ordered and spaced by the slices' positions, and rescaled slice by slice."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,61 +11,84 @@ from ...common.errors import InputError
 from ..filesystem import FileSystem
 from ..geometry import RawVolume, checked_shape
 from ..parallel_gzip import usable_cores
+from ..values import AIR
 from ..volume import DicomSource
 from .grid import find_grid
 from .headers import read_dataset
+from .odd_slices import oddness
 from .pixels import read_planes
-from .series import Series
+from .series import Frame, Series
 from .stacks import grouped
 
 _MAX_THREADS = 8
 
 
-def read_dicom(path: Path, series: Series, fs: FileSystem, modality: str) -> tuple[RawVolume, DicomSource]:
-    affine, indices, notes = find_grid(path, series.places)
+def read_dicom(
+    path: Path, series: Series, fs: FileSystem, modality: str, air: float = AIR
+) -> tuple[RawVolume, DicomSource]:
+    """Read the pixels of `series`. `modality` is what the model expects, and `air` the value for padding pixels."""
+    affine, indices, warnings = find_grid(path, series.places)
     shape = checked_shape(path, (*series.facts.size, round(indices[-1]) + 1))
     if series.kind != modality:
         expected = f"{modality} in HU" if series.facts.units and modality == "CT" else modality
-        notes.append(f"Series {series.key} is {series.kind}, but the model expects {expected}.")
-    values = _values(path, series, fs)
+        warnings.append(f"Series {series.key} is {series.kind}, but the model expects {expected}.")
+
+    values, rivals = _read_slices(series, fs, air)
+    warnings += [_explain_rival(path, series, z, rival) for z, rival in rivals]
     if not np.array_equal(indices, np.arange(len(indices))):
         values = _resampled(values, indices, shape)
-    first = series.places[0][0]
-    with fs.open(first.path) as stream:
+
+    with fs.open(series.places[0][0].path) as stream:
         tags = read_dataset(stream, pixels=False)
     source = DicomSource(path, series=series, planes=tuple(np.rint(indices).astype(int).tolist()), tags=tags)
-    return RawVolume(values, affine, (*series.notes, *notes)), source
+    return RawVolume(values, affine, (*series.notes, *warnings)), source
 
 
-def _values(path: Path, series: Series, fs: FileSystem) -> NDArray[Any]:
-    """int16, until a slice needs float32."""
+def _read_slices(series: Series, fs: FileSystem, air: float) -> tuple[NDArray[Any], list[tuple[int, Frame]]]:
+    """Return the (columns, rows, slices) values, as int16 unless a slice needs float32, and the rival frames.
+
+    A rival lies at the position of a slice, whose index comes with it, and has other pixels.
+    """
     values: NDArray[Any] = np.zeros((*series.facts.size, len(series.places)), np.int16, order="F")
-    heights = {frame: z for z, place in enumerate(series.places) for frame in place}
-    files = grouped(heights, lambda frame: frame.path)
-    filled: dict[int, Path] = {}
+    index_of = {frame: z for z, place in enumerate(series.places) for frame in place}
+    slices = [place[0] for place in series.places]
+    repeats = [frame for place in series.places for frame in place[1:]]
+    batches = grouped(slices, lambda frame: frame.path) + grouped(repeats, lambda frame: frame.path)
+    rivals = []
     pool = ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS))
     try:
-        for frames, planes in zip(files, pool.map(lambda frames: read_planes(frames, fs), files), strict=True):
+        for frames, planes in zip(batches, pool.map(lambda batch: read_planes(batch, fs, air), batches), strict=True):
             for frame, plane in zip(frames, planes, strict=True):
-                z = heights[frame]
-                if z in filled and not np.array_equal(values[:, :, z], plane):
-                    raise InputError(
-                        f"{path} has several slices at one position, and their pixels differ: {filled[z].name} and "
-                        f"{frame.path.name}. Remove the wrong one. If the series holds several time points or phases, "
-                        "put the slices of one in a folder of their own."
-                    )
-                values = values.astype(np.promote_types(values.dtype, plane.dtype), copy=False)
-                values[:, :, z], filled[z] = plane, frame.path
+                z = index_of[frame]
+                if frame is slices[z]:
+                    values = values.astype(np.promote_types(values.dtype, plane.dtype), copy=False)
+                    values[:, :, z] = plane
+                elif not np.array_equal(values[:, :, z], plane):
+                    rivals.append((z, frame))
     finally:
         pool.shutdown(cancel_futures=True)
-    return values
+    return values, rivals
+
+
+def _explain_rival(path: Path, series: Series, z: int, rival: Frame) -> str:
+    """Return a warning if the rival's tags show that it is the odd one at its position. Refuse the series if not."""
+    used = series.places[z][0]
+    if oddness(rival, series.places, z) <= oddness(used, series.places, z):
+        raise InputError(
+            f"{path} has several slices at one position, and their pixels differ: {used.path.name} and "
+            f"{rival.path.name}. Nothing in their tags says which belongs to the scan. Remove the wrong one. If the "
+            "series holds several time points or phases, put the slices of one in a folder of their own."
+        )
+    return f"{rival.path.name} is left out: it lies at slice {z + 1}, and its tags differ from the other slices'."
 
 
 def _resampled(slices: NDArray[Any], indices: NDArray[np.float64], shape: tuple[int, int, int]) -> NDArray[Any]:
-    """Linearly, from slices at fractional `indices` to whole ones."""
+    """Interpolate linearly from slices at fractional `indices` to a slice at each whole index."""
     values = np.empty(shape, slices.dtype, order="F")
-    for z, place in enumerate(np.interp(np.arange(shape[2]), indices, np.arange(len(indices))).round(6).tolist()):
-        below = min(int(place), len(indices) - 2)
-        plane = slices[:, :, below] * (below + 1 - place) + slices[:, :, below + 1] * (place - below)
+    sources = np.interp(np.arange(shape[2]), indices, np.arange(len(indices))).round(6)
+    for z, source in enumerate(sources.tolist()):
+        below = min(int(source), len(indices) - 2)
+        weight = source - below
+        plane = slices[:, :, below] * (1 - weight) + slices[:, :, below + 1] * weight
         values[:, :, z] = np.rint(plane) if values.dtype == np.int16 else plane
     return values

@@ -3,12 +3,12 @@
 from typing import TYPE_CHECKING, Any
 
 from .scripts.common.errors import Cancelled, DeviceError, InputError, ResourceError, Vista3dError
-from .scripts.infer import InferClass
+from .scripts.upstream.infer_class import InferClass
 from .scripts.version import __version__
 
 if TYPE_CHECKING:
     from .scripts.outputs.result import Result
-    from .scripts.runtime.api import Vista3d
+    from .scripts.api import Vista3d
     from .scripts.runtime.scan import OpenScan
 
 __all__ = [
@@ -26,9 +26,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """These need NumPy and nibabel, for which the command's help should not wait."""
+    """Import the classes that need NumPy and nibabel on first use, so that the command's help need not wait."""
     if name not in ("OpenScan", "Result", "Vista3d"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .scripts.runtime import api
+    from .scripts import api
 
     return getattr(api, name)

@@ -11,7 +11,7 @@ from .common.errors import InputError, Vista3dError
 from .common.paths import CONFIGS
 from .config.files import find_configs, flatten, read_config
 from .config.layers import referenced_keys
-from .infer import InferClass
+from .upstream.infer_class import InferClass
 
 _INPUT_KEYS = ("image", "label_prompt", "points", "point_labels")
 _RUNNER_KEYS = ("imports", "initialize", "finalize", "_meta_", "rewrites", "fold")
@@ -54,8 +54,13 @@ def _segment(settings: dict[str, Any], input_dict: Any, input_dir: Any, input_su
     for key in input_dict:
         if key not in _INPUT_KEYS:
             raise InputError(f"Unknown key {key!r} in input_dict.{values.suggestion(key, _INPUT_KEYS)}")
-    label_prompt, points, point_labels = map(input_dict.get, _INPUT_KEYS[1:])
-    model.infer(input_dict["image"], points, point_labels, label_prompt, save_mask=True)
+    model.infer(
+        input_dict["image"],
+        point=input_dict.get("points"),
+        point_label=input_dict.get("point_labels"),
+        label_prompt=input_dict.get("label_prompt"),
+        save_mask=True,
+    )
 
 
 def _unmangled(value: Any) -> Any:
@@ -66,7 +71,7 @@ def _unmangled(value: Any) -> Any:
 
 
 def _refuse_unknown_flags(argv: list[str]) -> None:
-    """The runner accepts any flag, so a misspelt one would silently leave its setting as it was."""
+    """Refuse a misspelt flag. MONAI's runner accepts any, so its setting would silently stay as it was."""
     shipped = read_config(CONFIGS / "inference.yaml")
     known = [*shipped, *_RUNNER_FLAGS]
     for word in argv:
@@ -76,7 +81,7 @@ def _refuse_unknown_flags(argv: list[str]) -> None:
 
 
 def _refuse_unknown_keys() -> None:
-    """The runner also accepts any key in an overlay, and a key twice. Only its own frame knows which files it read."""
+    """Refuse a misspelt or repeated key in the config files. Only the runner's own stack frame knows those files."""
     frame = inspect.currentframe()
     while frame and (frame.f_globals.get("__name__"), frame.f_code.co_name) != ("monai.bundle.scripts", "run"):
         frame = frame.f_back

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import typer
 
+from ..common.values import setting_key
 from ..config.load import setting_names
-from .arguments import setting_key
 from .console import reporting
 from .scans import click, export, segment
 from .serve import serve
@@ -33,6 +33,7 @@ for _command in (segment, click, export, serve, classes, demo, build, doctor):
 
 
 def run_subcommand(argv: Sequence[str], program: str) -> int:
+    """Carry out a subcommand and return its exit status."""
     group = typer.main.get_command(app)
     try:
         group.main(list(argv), program, "_VISTA3D_COMPLETE")
@@ -44,7 +45,7 @@ def run_subcommand(argv: Sequence[str], program: str) -> int:
 
 
 def _hint(argv: Sequence[str], commands: dict[str, typer.core.TyperCommand]) -> str | None:
-    """For a scan with no command before it, and for a setting that is given as a flag."""
+    """A hint for two common slips: a scan with no command before it, and a setting that is given as a flag."""
     if argv[0] not in commands:
         return f"To segment it: vista3d segment {argv[0]}" if os.path.exists(argv[0]) else None  # noqa: PTH110
     own = {name for parameter in commands[argv[0]].params for name in parameter.opts}

@@ -5,10 +5,10 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TextIO
 
 import typer
 
@@ -20,41 +20,32 @@ from .options import UsageError
 
 @dataclass(frozen=True)
 class Answer:
+    """What a subcommand has to print on standard output."""
+
     lines: Iterable[object]
     summary: Mapping[str, Any] | None = None
-    """What `--json` prints in their place."""
+    """What `--json` prints in place of the lines."""
     error: str | None = None
-    """Of a command that has results all the same."""
+    """Why the command fails, though it has results to print."""
 
 
 def reporting(command: Callable[..., Answer | None]) -> Callable[..., None]:
-    """Print a subcommand's answer as its `as_json` and `quiet` say, and turn its errors into exit statuses."""
+    """Wrap a subcommand: print its answer as `--json` and `--quiet` say, and turn its errors into exit statuses."""
 
     @functools.wraps(command)
     def reported(**arguments: Any) -> None:
-        stdout, quiet = sys.stdout, arguments.get("quiet")
+        stdout = sys.stdout
         with ExitStack() as stack:
             stack.enter_context(logs.to_console())
-            if quiet:
-                errors = logging.StreamHandler(sys.stderr)
-                errors.setLevel(logging.ERROR)
-                errors.setFormatter(logging.Formatter("error: %(message)s"))
-                log.addHandler(errors)
-                stack.callback(log.removeHandler, errors)
-                stack.enter_context(redirect_stderr(stack.enter_context(open(os.devnull, "w"))))  # noqa: PTH123
+            if arguments.get("quiet"):
+                stack.enter_context(_only_errors())
             stack.enter_context(redirect_stdout(sys.stderr))
             try:
                 answer = command(**arguments) or Answer(())
-                lines = (
-                    [json.dumps(answer.summary, indent=2)]
-                    if arguments.get("as_json")
-                    else ()
-                    if quiet
-                    else answer.lines
-                )
-                with suppress(BrokenPipeError):
-                    for line in lines:
-                        typer.echo(os.fsencode(str(line)), stdout)  # As bytes, so that any path comes out as it is.
+                if arguments.get("as_json"):
+                    _print([json.dumps(answer.summary, indent=2)], stdout)
+                elif not arguments.get("quiet"):
+                    _print(answer.lines, stdout)
                 if answer.error:
                     raise Vista3dError(answer.error)
             except (Vista3dError, OSError) as error:
@@ -65,3 +56,23 @@ def reporting(command: Callable[..., Answer | None]) -> Callable[..., None]:
                 raise typer.Exit(130) from error
 
     return reported
+
+
+@contextmanager
+def _only_errors() -> Iterator[None]:
+    """Silence standard error, except for the errors that are logged."""
+    errors = logging.StreamHandler(sys.stderr)
+    errors.setLevel(logging.ERROR)
+    errors.setFormatter(logging.Formatter("error: %(message)s"))
+    log.addHandler(errors)
+    try:
+        with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):  # noqa: PTH123
+            yield
+    finally:
+        log.removeHandler(errors)
+
+
+def _print(lines: Iterable[object], stdout: TextIO) -> None:
+    with suppress(BrokenPipeError):
+        for line in lines:
+            typer.echo(os.fsencode(str(line)), stdout)  # As bytes, so that any path comes out as it is.

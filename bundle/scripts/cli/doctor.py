@@ -6,7 +6,7 @@ from importlib import metadata
 from ..common.errors import Vista3dError
 from ..config.settings import Settings
 from ..network.download import check_weights
-from ..outputs.save import check_destination
+from ..outputs.destination import check_destination
 from ..version import __version__
 from .console import Answer
 
@@ -18,6 +18,7 @@ _EXTRAS = {
 
 
 def examine(settings: Settings) -> Answer:
+    """Report on the versions, the device, the weights, the output folder and the extras."""
     versions = ", ".join(f"{name} {_version(name)}" for name in ("torch", "monai", "numpy", "nibabel"))
     lines = [f"Versions: vista3d-trt {__version__}, Python {platform.python_version()}, {versions}"]
     faults = []
@@ -29,8 +30,10 @@ def examine(settings: Settings) -> Answer:
             faults.append(name)
     for purpose, packages in _EXTRAS.items():
         missing = " ".join(name for name in packages if _version(name) is None)
-        present = ", ".join(f"{name} {_version(name)}" for name in packages)
-        lines.append(f"{purpose}: {f'needs more. Run: pip install {missing}' if missing else f'with {present}'}")
+        if missing:
+            lines.append(f"{purpose}: needs more. Run: pip install {missing}")
+        else:
+            lines.append(f"{purpose}: with " + ", ".join(f"{name} {_version(name)}" for name in packages))
     return Answer(lines, error=f"No scan can run yet. See {' and '.join(faults)}, above." if faults else None)
 
 

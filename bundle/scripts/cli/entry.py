@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 from ..common import values
 from ..common.paths import INSTALLED
-from . import verbs
-from .arguments import VERBS, is_known_flag
+from ..upstream.arguments import VERBS, is_known_flag
+from ..upstream.command import run_verb
 
 PROGRAM = "vista3d" if INSTALLED else "python -m scripts.infer"
 _OWN_FLAGS = ("-h", "--help", "--install-completion", "--show-completion")
 
 
 def main() -> None:
+    """The program `vista3d`."""
     status = run(sys.argv[1:])
     gc.freeze()  # Spares the interpreter a last walk over everything that torch imported.
     sys.exit(status)
@@ -23,13 +24,16 @@ def main() -> None:
 def run(argv: Sequence[str]) -> int:
     """Carry out a command and return its exit status."""
     if "_VISTA3D_COMPLETE" not in os.environ and _is_for_verbs(argv):
-        return verbs.run(argv, PROGRAM)
+        return run_verb(argv, PROGRAM)
     from .app import run_subcommand
 
-    return run_subcommand([*argv[1:], "--help"] if argv and argv[0] == "help" else argv, PROGRAM)
+    if argv and argv[0] == "help":
+        argv = [*argv[1:], "--help"]
+    return run_subcommand(argv, PROGRAM)
 
 
 def _is_for_verbs(argv: Sequence[str]) -> bool:
+    """Whether a command line is in the form of the research scripts, even with its verb misspelt."""
     if not argv or "--version" in argv:
         return True
     if argv[0] == "classes":  # Both have it.

@@ -10,10 +10,10 @@ import typer
 from ..anatomy.classes import NAMED_GROUPS, model_classes
 from ..common import values
 from ..common.errors import InputError
+from ..common.imports import import_nibabel
+from ..common.paths import CONFIGS
 from ..config.load import load_settings, setting_names
 from ..config.settings import Settings
-from .arguments import setting_key
-from .lean import import_nibabel
 
 
 class UsageError(InputError):
@@ -21,6 +21,7 @@ class UsageError(InputError):
 
 
 def complete_class(incomplete: str) -> list[str]:
+    """The shell's completions of the last name in a list of classes."""
     before, comma, last = incomplete.rpartition(",")
     names = (name.replace(" ", "_") for name in (*model_classes(ctmr=False).values(), *NAMED_GROUPS))
     return [before + comma + name for name in names if name.startswith(last) and "(" not in name]
@@ -65,7 +66,7 @@ _KEYS = {"output": "infer#output_path", "weights": "infer#ckpt_name"}
 
 @contextmanager
 def usage() -> Iterator[None]:
-    """What is refused in here is a fault of the command line."""
+    """Report whatever is refused within this block as a fault of the command line."""
     try:
         yield
     except InputError as error:
@@ -79,7 +80,7 @@ def overrides(assignments: Sequence[str] | None, **options: object) -> dict[str,
         key, equals, value = assignment.partition("=")
         if not equals:
             raise UsageError(f"--set takes KEY=VALUE, such as trt=false, not {assignment!r}.")
-        pairs.append((setting_key(key.strip()), value))
+        pairs.append((values.setting_key(key.strip()), value))
     settings: dict[str, str] = {}
     for key, value in pairs:
         if settings.setdefault(key, value) != value:
@@ -87,7 +88,16 @@ def overrides(assignments: Sequence[str] | None, **options: object) -> dict[str,
     return settings
 
 
+def config_files(config: Sequence[Path] | None, fast: bool) -> list[Path]:
+    """The files of `--config`, and then the one that `--fast` stands for."""
+    files = list(config or ())
+    if fast:
+        files.append(CONFIGS / "fast.yaml")
+    return files
+
+
 def load(config: Sequence[Path] | None, assignments: Sequence[str] | None, **options: object) -> Settings:
+    """Load and check the settings, from `--config`, `--set` and the options that stand for a setting."""
     import_nibabel()
     from ..outputs.writers import check_settings
 
@@ -98,7 +108,7 @@ def load(config: Sequence[Path] | None, assignments: Sequence[str] | None, **opt
 
 
 def joined(value: object) -> str:
-    """An option that takes a list may be repeated, too."""
+    """An option's value as text. The values of a repeated option become one list, with commas."""
     if isinstance(value, list):
         return ",".join(str(item) for part in value for item in values.items(part))
     return str(value)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from threading import Event
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,7 +13,6 @@ from ..anatomy.prompts import class_prompt
 from ..common import logs, values
 from ..common.errors import InputError
 from ..common.logs import log
-from ..common.paths import CONFIGS
 from ..config.settings import OutputSettings
 from . import options
 from .console import Answer
@@ -21,6 +21,8 @@ from .options import Config, Device, Fast, Json, Output, Outputs, Quiet, Scan, S
 if TYPE_CHECKING:
     from ..cohort.search import PassedOver
     from ..outputs.result import Result
+    from ..runtime.scan import OpenScan
+    from ..runtime.worker import Progress
 
 
 def segment(
@@ -59,9 +61,8 @@ def segment(
     quiet: Quiet = False,
 ) -> Answer:
     """Segment one scan, or a cohort that can be resumed."""
-    config = [*(config or ()), *[CONFIGS / "fast.yaml"] * fast]
     given = {"output": output, "outputs": outputs, "series": series, "weights": weights, "device": device}
-    settings = options.load(config, assignments, **given)
+    settings = options.load(options.config_files(config, fast), assignments, **given)
 
     from ..cohort import run
     from ..cohort.listing import list_paths
@@ -72,7 +73,8 @@ def segment(
         asked = None if classes is None else options.joined(classes)
         prompt = class_prompt(asked, settings.model.ctmr, settings.scan.modality)
     paths = [values.path("SCAN", scan) for scan in scans]
-    listing, model = list_paths(paths, settings, basedir, glob), Model(settings)
+    listing = list_paths(paths, settings, basedir, glob)
+    model = Model(settings)
     alone = listing.is_one_scan and "report" not in settings.output.outputs
 
     if dry_run:
@@ -83,7 +85,7 @@ def segment(
     if alone:
         if error := listing.entries[0].found.error:
             raise InputError(error)
-        check_job(job := run.job_for(listing.entries[0], prompt))
+        job = check_job(run.job_for(listing.entries[0], prompt))
     model.check()
     with logs.to_file(settings.output.log_file):
         if alone:
@@ -127,29 +129,29 @@ def click(
     import numpy as np
 
     from ..anatomy.clicking import structure_prompt
-    from ..outputs.writers import check_outputs
+    from ..runtime.job import Job, check_job, run_reported
     from ..runtime.model import Model
-    from ..runtime.progress import console_bar
 
     with options.usage():
-        groups = [_points("--inside", inside), _points("--outside", outside)]
+        positive = _points("--inside", inside)
+        negative = _points("--outside", outside)
         if not inside and not (outside and (base or structure)):
             raise UsageError("Give a point in the structure, such as --inside 128,128,16.")
-        structure_prompt(groups[0], groups[1], structure, None)
+        structure_prompt(positive, negative, structure, None)
     if base is not None and not values.path("--base", base).is_file():
         raise UsageError(f"--base {base} is not a file. Give a label map of this scan.")
 
-    model, (path, label_map, written) = Model(settings), _destination(scan, settings.output, "click")
+    def answer(opened: "OpenScan", progress: "Progress | None", cancel: Event | None) -> "Result":
+        to_voxels = np.linalg.inv(opened.affine) if mm else np.eye(4)
+        points = [[(to_voxels @ (*point, 1))[:3] for point in side] for side in (positive, negative)]
+        return opened.click(points[0], points[1], structure, base, progress=progress, cancel=cancel)
+
+    path, label_map, written = _destination(scan, settings.output, "click")
+    job = check_job(Job(path, answer, label_map, output=written))
+    model = Model(settings)
     model.check()
     with logs.to_file(settings.output.log_file):
-        opened = model.open(path)
-        check_outputs(written.outputs, opened.volume)
-        to_voxels = np.linalg.inv(opened.affine) if mm else np.eye(4)
-        positive, negative = ([(to_voxels @ (*point, 1))[:3] for point in points] for points in groups)
-        with console_bar() as progress:
-            result = opened.click(positive, negative, structure, base, progress=progress)
-        log.info("Backend: %s", result.backend)
-        return _save(replace(result, seconds={**opened.seconds, **result.seconds}), label_map, written)
+        return _answer(run_reported(model, job), label_map)
 
 
 def export(
@@ -169,15 +171,22 @@ def export(
     settings = options.load(config, assignments, output=output, outputs=outputs, series=series)
 
     from ..outputs.given import given_result
-    from ..runtime.reading import read_scan
+    from ..runtime.job import save_timed
+    from ..runtime.reading import ScanInput, read_scan
 
     if not settings.output.outputs:
         raise UsageError("Say what to write, such as --outputs statistics,masks.")
     path, label_map, written = _destination(scan, settings.output, "export")
-    return _save(given_result(*read_scan(path, settings), labels), label_map, written)
+    began = time.perf_counter()
+    volume, origin, _ = read_scan(ScanInput(path), settings)
+    result = given_result(volume, origin, labels)
+    for warning in result.warnings:
+        log.warning("%s: %s", volume, warning)
+    return _answer(save_timed(result, label_map, written, began), label_map)
 
 
 def _points(name: str, texts: Sequence[str] | None) -> list[tuple[float, float, float]]:
+    """The points of a repeated option such as `--inside`."""
     for text in texts or ():
         if len(values.items(text)) != 3:
             raise values.refusal(name, "three numbers, such as 128,128,16", text)
@@ -185,29 +194,20 @@ def _points(name: str, texts: Sequence[str] | None) -> list[tuple[float, float, 
 
 
 def _destination(scan: Path, output: OutputSettings, postfix: str) -> tuple[Path, Path, OutputSettings]:
-    """The scan and its label map. That has a postfix of its own, so that it leaves the result of `segment` in place."""
-    from ..outputs.save import check_destination, label_map_path
-    from ..runtime.reading import check_image
+    """The scan's path, its label map's, and the output settings. `postfix` leaves the result of `segment` in place."""
+    from ..outputs.destination import check_destination, label_map_path
     from ..volumes.read import stem_of
 
-    check_image(path := values.path("SCAN", scan))
-    output = replace(output, postfix=postfix) if output.postfix == OutputSettings.postfix else output
-    check_destination(label_map := label_map_path(output, stem_of(path)), path)
+    path = values.path("SCAN", scan)
+    if output.postfix == OutputSettings.postfix:
+        output = replace(output, postfix=postfix)
+    label_map = label_map_path(output, stem_of(path))
+    check_destination(label_map, path)
     return path, label_map, output
 
 
-def _save(result: "Result", label_map: Path, output: OutputSettings) -> Answer:
-    from ..outputs.save import save_result
-
-    for warning in result.warnings:
-        log.warning("%s: %s", result.volume, warning)
-    start = time.perf_counter()
-    save_result(result, label_map, output)
-    seconds = {**result.seconds, "write": time.perf_counter() - start}
-    return _answer(replace(result, seconds=seconds | {"total": sum(seconds.values())}), label_map)
-
-
 def _answer(result: "Result", label_map: Path, passed_over: Sequence["PassedOver"] = ()) -> Answer:
+    """The paths and the summary to print for a scan on its own."""
     from ..cohort.summary import summarise_one
 
     summary = summarise_one(result, label_map, passed_over)

@@ -11,10 +11,10 @@ from platformdirs import user_data_path
 
 from ..common.errors import ResourceError
 from ..common.logs import log
-from ..common.paths import CONFIGS
 from ..config.load import load_settings
+from ..demo.settings import demo_settings
 from ..server.options import GB, ServerOptions
-from . import options, verbs
+from . import options
 from .options import Config, Device, Fast, Set, Weights
 
 _NEEDS = {"fastapi": "fastapi", "uvicorn": "uvicorn", "python_multipart": "python-multipart", "httpx": "httpx"}
@@ -74,8 +74,8 @@ def serve(
             keep_days,
             demo,
         )
-        configs = [*(config or ()), *[CONFIGS / "fast.yaml"] * fast]
-        read = verbs.demo_settings if demo else load_settings
+        configs = options.config_files(config, fast)
+        read = demo_settings if demo else load_settings
         settings = read(configs, options.overrides(assignments, weights=weights, device=device))
     if missing := [package for module, package in _NEEDS.items() if importlib.util.find_spec(module) is None]:
         raise ResourceError(f"The server needs more packages. Run: pip install {' '.join(missing)}")

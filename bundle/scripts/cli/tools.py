@@ -5,10 +5,12 @@ from typing import Annotated
 import typer
 
 from ..anatomy import classes as table
+from ..anatomy.listing import class_line
 from ..common import logs
 from ..common.logs import log
 from ..config.load import load_settings
-from . import options, verbs
+from ..demo.settings import demo_settings
+from . import options
 from .console import Answer
 from .options import Config, Device, Output, Quiet, Set, Weights
 
@@ -27,7 +29,7 @@ def classes(
     found = table.search_classes(" ".join(words or ()), ctmr)
     if not words:
         log.info("Groups: %s", ", ".join(name for name in table.NAMED_GROUPS if len(table.find_group(name, ctmr)) > 1))
-    lines = [verbs.class_line(class_id, name, ctmr) for class_id, name in found.items()]
+    lines = [class_line(class_id, name, ctmr) for class_id, name in found.items()]
     return Answer(lines, {str(class_id): name for class_id, name in found.items()})
 
 
@@ -37,7 +39,7 @@ def demo(
     """Segment a generated phantom with a small model. Downloads nothing."""
     given = options.overrides(assignments, output=output, device=device)
     with options.usage():
-        settings = verbs.demo_settings(config, given)
+        settings = demo_settings(config, given)
 
     from ..demo.run import run_demo
 

@@ -1,1 +1,1 @@
-"""Errors, atomic writes, file identity and typed values: what every other folder may use."""
+"""Errors, logs, atomic writes, file identity, permissions and typed values: what every other folder may use."""

@@ -36,6 +36,11 @@ def suggestion(word: str, valid: Iterable[str], form: str = "{!r}") -> str:
     return f" Did you mean {form.format(near)}?" if (near := nearest(word, valid)) else ""
 
 
+def setting_key(name: str) -> str:
+    """The key of a setting, from any of its spellings: `infer.output-path` gives `infer#output_path`."""
+    return name.replace("-", "_").replace("::", "#").replace(".", "#")
+
+
 def is_unset(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.strip() in ("None", "null"))
 

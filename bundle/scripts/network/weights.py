@@ -10,6 +10,7 @@ import torch
 
 from ..common.errors import ResourceError
 from .architecture import tensor_shapes
+from .checkpoint import Checkpoint
 from .tensors import Weights
 
 _WRAPPER_PREFIXES = re.compile(r"^(module\.|network\.)+")
@@ -17,30 +18,33 @@ _RESEARCH_MLP = re.compile(r"^(point_head\.transformer\.layers\.\d+\.mlp)\.lin([
 _RESEARCH_UNUSED = ("weight_mapper.", "point_head.output_add_hypernetworks_mlps.")
 
 
-def load_network(name: str, checkpoint: Path) -> Weights:
-    """The tensors of the network `name`: FP32, on the CPU, and mapped from the file, so free until they are used."""
-    tensors = _read(checkpoint)
-    _check(tensors, tensor_shapes(name), checkpoint, name)
+def load_network(name: str, checkpoint: Checkpoint | Path) -> Weights:
+    """Load the tensors of the network `name`, as FP32 on the CPU. What happens to the file later cannot change them."""
+    if isinstance(checkpoint, Path):
+        checkpoint = Checkpoint(checkpoint)
+    tensors = _read(checkpoint.path, checkpoint.copy_path())
+    _check(tensors, tensor_shapes(name), checkpoint.path, name)
     return Weights({key: tensor.detach().float() for key, tensor in tensors.items()})
 
 
-def _content(checkpoint: Path) -> object:
-    if checkpoint.suffix.lower() == ".safetensors":
+def _content(copy: Path, suffix: str) -> object:
+    """Whatever was saved in the file. Its tensors are mapped from it, and not copied again."""
+    if suffix.lower() == ".safetensors":
         from safetensors import SafetensorError
         from safetensors.torch import load_file
 
         try:
-            return load_file(checkpoint)
+            return load_file(copy)
         except SafetensorError as error:
             raise ValueError(error) from error
     # Only torch.save's zip format can be mapped.
-    return torch.load(checkpoint, map_location="cpu", mmap=zipfile.is_zipfile(checkpoint), weights_only=True)
+    return torch.load(copy, map_location="cpu", mmap=zipfile.is_zipfile(copy), weights_only=True)
 
 
-def _read(checkpoint: Path) -> dict[str, torch.Tensor]:
-    """The checkpoint's tensors under MONAI's names."""
+def _read(checkpoint: Path, copy: Path) -> dict[str, torch.Tensor]:
+    """Read a checkpoint's tensors from its copy, and give them MONAI's names."""
     try:
-        content = _content(checkpoint)
+        content = _content(copy, checkpoint.suffix)
     except OSError as error:
         raise ResourceError(f"Cannot read the checkpoint {checkpoint}: {error.strerror or error}.") from error
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError) as error:

@@ -1,1 +1,1 @@
-"""The loaded model, and a scan's way through it."""
+"""The loaded model, an open scan, and the job that takes a scan from its file to its result."""

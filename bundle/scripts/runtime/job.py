@@ -1,113 +1,152 @@
-"""A scan's way from file to file, written once. Several at a time make a pipeline."""
+"""A job: check, read, segment and save one scan. The commands, the API, the server and cohorts all run this."""
 
 import contextvars
-import logging
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import Event
-from typing import Any
+from typing import Any, Protocol
 
 from ..anatomy.prompts import Prompt
-from ..common import identity
 from ..common.errors import Cancelled, InputError
+from ..common.logs import log
+from ..config.settings import OutputSettings, Settings
+from ..outputs.destination import check_destination
 from ..outputs.result import Result
-from ..outputs.save import check_destination, save_result, set_aside_stale
+from ..outputs.save import set_aside_stale
 from ..outputs.writers import check_outputs
-from ..volumes.read import data_files
-from .model import Model
+from ..volumes.dicom.series import Series
+from ..volumes.identity import ScanIdentity
 from .progress import console_bar
-from .scan import History, OpenScan
-
-log = logging.getLogger("vista3d")
+from .reading import ScanInput
+from .scan import OpenScan
+from .worker import Progress
 
 IN_FLIGHT = 4
 """Jobs at a time: one has the GPU while the others read ahead or write behind. It bounds a cohort's memory."""
 
+Question = Callable[[OpenScan, Progress | None, Event | None], Result]
+"""Makes the result from the open scan, where a prompt cannot be known before the scan is read."""
 
-@dataclass(frozen=True)
+
+class ModelLike(Protocol):
+    """What a job needs of a model, whether that runs in this process or on a server. `Model` documents each member."""
+
+    settings: Settings
+
+    @property
+    def backend(self) -> str: ...
+
+    def check(self) -> None: ...
+
+    def load(self) -> None: ...
+
+    def sha256(self) -> Future[str]: ...
+
+    def open(self, image: Any, **options: Any) -> OpenScan: ...
+
+
+@dataclass(frozen=True, eq=False)
 class Job:
-    image: Path
-    prompt: Prompt
-    label_map: Path | None
+    """One scan, what is asked of it, and where the result goes. `ScanInput` describes the fields on reading it."""
+
+    image: Any
+    """A path, an image in memory, or a scan that is open already."""
+    prompt: Prompt | Question
+    label_map: Path | None = None
     """None saves nothing."""
     name: str | None = None
-    series: Any = None
+    series: Series | str | int | None = None
+    affine: Any = None
+    identity: ScanIdentity | None = None
+    output: OutputSettings | None = None
+    """In place of the model's. If it is given, its outputs are checked even where the job saves nothing."""
+    transient: bool = True
+    """Whether the result is soon dropped, so that its labels may stay in pinned memory."""
 
 
-@dataclass
-class Kept:
-    """The scan that `InferClass.infer` keeps open for as long as its file stays the same."""
-
-    stamp: str = ""
-    scan: OpenScan | None = None
-    history: History = field(default_factory=History)
-
-
-def check_job(job: Job) -> str:
-    """Refuse a missing scan or an unfit destination. Returns the scan's stamp."""
-    stamp = identity.stamp(job.image, *data_files(job.image))
+def check_job(job: Job) -> Job:
+    """Refuse a missing scan or an unfit destination, before anything slow. Returns the job with its scan's identity."""
+    source = ScanInput(job.image, job.name, job.series, job.affine, job.identity).identified()
     if job.label_map is not None:
-        check_destination(job.label_map, job.image)
-    return stamp
+        check_destination(job.label_map, source.path)
+    return replace(job, identity=source.identity)
 
 
-def run_job(model: Model, job: Job, cancel: Event | None = None, kept: Kept | None = None) -> Result:
-    """Check, read, segment and save, and log the scan's warnings. The result's seconds have every stage."""
-    began, output, stamp = time.perf_counter(), model.settings.output, check_job(job)
-    state, seconds = kept or Kept(), {"read": 0.0, "prepare": 0.0}
-    if state.scan is None or state.stamp != stamp:
-        state.scan, state.history = None, History()  # The last scan's memory goes before the next one's comes.
-        try:
-            state.scan, state.stamp = model.open(job.image, name=job.name, series=job.series), stamp
-        except InputError:
-            if job.label_map is not None:
-                set_aside_stale(job.label_map, job.image, output)
-            raise
-        seconds = dict(state.scan.seconds)
-        _warn(job, state.scan.volume.warnings)
-    of_outputs = [] if job.label_map is None else check_outputs(output.outputs, state.scan.volume)
+def run_job(
+    model: ModelLike,
+    job: Job,
+    progress: Progress | None = None,
+    cancel: Event | None = None,
+    warn: Callable[[str], None] | None = None,
+) -> Result:
+    """Run a job and return its result, whose seconds have every stage. `warn` hears of the scan's warnings at once."""
+    began = time.perf_counter()
+    job = check_job(job)
+    output = job.output or model.settings.output
 
-    transient = kept is None or job.prompt.clicks is not None  # A click's box is copied into a new array.
+    if isinstance(job.image, OpenScan):
+        scan = job.image
+        seconds = {"read": 0.0, "prepare": 0.0}
+    else:
+        scan = _open(model, job, output)
+        seconds = scan.seconds
+        _tell(warn, scan.volume.warnings)
+    will_write = job.label_map is not None or job.output is not None
+    output_warnings = check_outputs(output.outputs, scan.volume) if will_write else []
+
+    if isinstance(job.prompt, Prompt):
+        result = scan.answer(job.prompt, progress, cancel, transient=job.transient)
+        known = (*job.prompt.warnings, *scan.volume.warnings)
+    else:
+        result = job.prompt(scan, progress, cancel)
+        known = scan.volume.warnings
+    del scan  # The next scan may have its memory while this one is written.
+    _tell(warn, [warning for warning in result.warnings if warning not in known])
+
+    result = replace(result, seconds={**seconds, **result.seconds})
+    if job.label_map is not None:
+        result = save_timed(result, job.label_map, output, began)
+    return replace(result, warnings=(*result.warnings, *output_warnings))
+
+
+def run_logged(model: ModelLike, job: Job, cancel: Event | None = None) -> Result:
+    """Run a job with a progress bar, and log its scan's warnings."""
+    scan = job.image.volume if isinstance(job.image, OpenScan) else job.identity and job.identity.location
     with console_bar() as progress:
-        result = state.scan.answer(job.prompt, progress, cancel, history=state.history, transient=transient)
-    del state
-    _warn(job, result.warnings[len(job.prompt.warnings) + len(result.volume.warnings) :])
-    result, segmented = replace(result, seconds={**seconds, **result.seconds}), time.perf_counter()
-    if job.label_map is not None:
-        others = save_result(result, job.label_map, output)[1:]
-        for path in sorted({file if file.parent == job.label_map.parent else file.parent for file in others}):
-            log.info("Wrote %s", path)
-    end = time.perf_counter()
-    seconds = {**result.seconds, "write": end - segmented, "total": end - began}
-    return replace(result, seconds=seconds, warnings=(*result.warnings, *of_outputs))
+        return run_job(model, job, progress, cancel, lambda warning: log.warning("%s: %s", scan or job.image, warning))
 
 
-def run_reported(model: Model, job: Job, kept: Kept | None = None) -> Result:
-    """A job on its own, which ends by logging its label map, backend and times."""
-    for warning in job.prompt.warnings:
-        log.warning("%s", warning)
-    result = run_job(model, job, kept=kept)
-    if job.label_map is not None:
+def run_reported(model: ModelLike, job: Job) -> Result:
+    """Run a job on its own, and then log its label map, backend and times."""
+    began = time.perf_counter()
+    if isinstance(job.prompt, Prompt):
+        for warning in job.prompt.warnings:
+            log.warning("%s", warning)
+    result = run_logged(model, job)
+    if job.label_map is None:
+        result = replace(result, seconds={**result.seconds, "write": 0.0, "total": time.perf_counter() - began})
+    else:
         log.info("Label map: %s", job.label_map)
     log.info("Backend: %s", result.backend)
     log.info("Seconds: %s", ", ".join(f"{stage} {value:.2f}" for stage, value in result.seconds.items()))
     return result
 
 
-def run_jobs(model: Model, jobs: Iterable[Job], finished: Callable[[Job, Result | Exception], None]) -> None:
-    """`finished` hears of each job from that job's thread. Whatever goes wrong with one scan, the others go on.
+def run_jobs(model: ModelLike, jobs: Iterable[Job], finished: Callable[[Job, Result | Exception], None]) -> None:
+    """Run jobs several at a time. Whatever goes wrong with one scan, the others go on.
 
-    On Ctrl-C, results that are being written are finished and reported, and the other jobs are dropped.
+    `finished` hears of each job from that job's thread. On Ctrl-C, results that are being written are finished and
+    reported, and the other jobs are dropped.
     """
-    model.segmenter()
+    model.load()
     cancel = Event()
 
     def run(job: Job) -> None:
         try:
-            result = run_job(model, job, cancel)
+            result = run_logged(model, job, cancel)
         except Cancelled:
             return
         except Exception as error:
@@ -124,6 +163,26 @@ def run_jobs(model: Model, jobs: Iterable[Job], finished: Callable[[Job, Result 
         pool.shutdown(cancel_futures=True)
 
 
-def _warn(job: Job, warnings: Iterable[str]) -> None:
-    for warning in warnings:
-        log.warning("%s: %s", job.image, warning)
+def save_timed(result: Result, label_map: Path, output: OutputSettings, began: float) -> Result:
+    """Save a result, and return it with the seconds that writing took and the total since `began`."""
+    start = time.perf_counter()
+    _, *others = result.save_as(label_map, output)
+    for path in sorted({file if file.parent == label_map.parent else file.parent for file in others}):
+        log.info("Wrote %s", path)
+    end = time.perf_counter()
+    return replace(result, seconds={**result.seconds, "write": end - start, "total": end - began})
+
+
+def _open(model: ModelLike, job: Job, output: OutputSettings) -> OpenScan:
+    try:
+        return model.open(job.image, name=job.name, series=job.series, affine=job.affine, identity=job.identity)
+    except InputError:
+        if job.label_map is not None and job.identity is not None:
+            set_aside_stale(job.label_map, job.identity, output)
+        raise
+
+
+def _tell(warn: Callable[[str], None] | None, warnings: Iterable[str]) -> None:
+    if warn is not None:
+        for warning in warnings:
+            warn(warning)

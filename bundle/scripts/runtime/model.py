@@ -1,8 +1,6 @@
-"""The weights and the segmenter that runs them, loaded once, when they are first needed. Safe among threads."""
+"""The model in this process: its weights, and the thread that runs them."""
 
 import gc
-import logging
-import os
 import sys
 import threading
 import time
@@ -10,34 +8,35 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ..common import identity
 from ..common.background import in_background
-from ..common.errors import InputError, ResourceError
+from ..common.logs import log
 from ..config.settings import Settings
 from ..kernels import driver
+from ..network.checkpoint import Checkpoint
 from ..network.download import check_weights, download
-from .reading import check_image, read_scan
-from .scan import OpenScan
+from .device import device_for_rank, rank_from_environment
+from .local_scan import LocalScan
+from .reading import ScanInput, read_scan
 from .worker import Worker
 
 if TYPE_CHECKING:
     from ..segment.segmenter import Segmenter
 
-log = logging.getLogger("vista3d")
-
 
 class Model:
+    """VISTA3D in this process. It loads once, when it is first needed, and threads may share it."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._worker = Worker()
         self._lock = threading.RLock()
-        self._hashed: tuple[str, Future[str]] | None = None
-        """The checkpoint's stamp, and the hash of the file that had it."""
+        self._checkpoint: Checkpoint | None = None
         self._segmenter: Segmenter | None = None
         self._rank: int | None = None
 
     @property
     def backend(self) -> str:
+        """What runs the network, with its device and precision."""
         return self.segmenter().backend
 
     def check(self) -> None:
@@ -45,12 +44,17 @@ class Model:
         if self._segmenter is None:
             check_weights(self.settings.model)
 
+    def load(self) -> None:
+        """Load the model now, if it is not loaded yet."""
+        self.segmenter()
+
     def sha256(self) -> Future[str]:
-        """Of the weights that are loaded, or else that would be. Downloads the checkpoint if need be."""
+        """The hash of the weights that are loaded, or else that would be. Downloads the checkpoint if need be."""
         with self._lock:
-            return self._hash()[1]
+            return self._current_checkpoint().sha256
 
     def segmenter(self) -> "Segmenter":
+        """The loaded network, with all that runs it."""
         with self._lock:
             if self._segmenter is None:
                 collecting = gc.isenabled()
@@ -64,95 +68,83 @@ class Model:
             return self._segmenter
 
     def use_gpu(self, rank: int) -> None:
-        """From now on. A model that lies on another device loads again."""
+        """Run on this GPU from now on. A model that lies on another device loads again."""
         with self._lock:
-            device = choose_device(self.settings.model.device, rank)
+            device = device_for_rank(self.settings.model.device, rank)
             if self._segmenter is None or str(self._segmenter.device) != device:
-                self._segmenter, self._rank = None, rank
+                self._segmenter = None
+                self._rank = rank
 
     def build_engines(self) -> None:
+        """Build the TensorRT engines, or fail if they cannot run."""
         segmenter = self.segmenter()
         self._worker.run(lambda _: segmenter.build_engines())
 
     def build(self) -> None:
+        """Autotune afresh, and build whatever a first scan would wait for."""
         segmenter = self.segmenter()
         self._worker.run(lambda _: segmenter.build())
 
     def forget(self) -> None:
         """Give back the memory that would have made further clicks quicker."""
-        if (segmenter := self._segmenter) is not None:
+        segmenter = self._segmenter
+        if segmenter is not None:
             self._worker.run(lambda _: segmenter.forget(), urgent=True)
 
-    def open(self, image: Any, *, affine: Any = None, name: str | None = None, series: Any = None) -> OpenScan:
-        """Read and prepare a scan. A model that is not loaded yet loads meanwhile."""
-        check_image(image)
-        began, seconds = time.perf_counter(), {}
-
-        def read() -> Any:
-            scan = read_scan(image, self.settings, affine, name, series)
-            return *scan, time.perf_counter() - began
-
+    def open(self, image: Any, **options: Any) -> LocalScan:
+        """Read and prepare a scan, with the `options` of `ScanInput`. A model that is not loaded loads meanwhile."""
+        source = ScanInput(image, **options).identified()
         if self._segmenter is None:
+            began = time.perf_counter()
             self.check()
-            reading = in_background(read)
+            reading = in_background(lambda: read_scan(source, self.settings))
             if not self.settings.model.checkpoint.exists():
                 reading.result()  # A bad scan is refused before a long download.
-            self.segmenter()
-            seconds["load"] = time.perf_counter() - began
+            self.load()
+            seconds = {"load": time.perf_counter() - began}
             volume, origin, seconds["read"] = reading.result()
         else:
-            volume, origin, seconds["read"] = read()
+            seconds = {}
+            volume, origin, seconds["read"] = read_scan(source, self.settings)
 
-        with self._lock:
-            segmenter, origin = self.segmenter(), replace(origin, weights_sha256=self.sha256().result)
+        with self._lock:  # So that the hash is of the segmenter's own weights.
+            segmenter = self.segmenter()
+            origin = replace(origin, weights_sha256=self.sha256().result)
         began = time.perf_counter()
         if self.settings.model.transforms is None:
             prepared = segmenter.prepare(volume)  # In the caller's thread, beside another scan's windows.
         else:  # MONAI's transforms keep state.
             prepared = self._worker.run(lambda _: segmenter.prepare(volume))
-        return OpenScan(prepared, origin, segmenter, self._worker, seconds | {"prepare": time.perf_counter() - began})
+        seconds["prepare"] = time.perf_counter() - began
+        return LocalScan(prepared, origin, seconds, segmenter, self._worker)
 
-    def _hash(self) -> tuple[str, Future[str]]:
+    def _current_checkpoint(self) -> Checkpoint:
+        """The checkpoint that is loaded. Until one is, the file as it is now."""
+        if self._segmenter is not None and self._checkpoint is not None:
+            return self._checkpoint
+        self.check()
         settings = self.settings.model
-        if self._segmenter is None or self._hashed is None:
-            self.check()
-            if settings.hub_file is not None and not settings.checkpoint.exists():
-                download(settings.hub_file, settings.checkpoint)
-            stamp = identity.stamp(settings.checkpoint)
-            if self._hashed is None or self._hashed[0] != stamp:
-                self._hashed = stamp, in_background(lambda: identity.sha256(settings.checkpoint))
-        return self._hashed
+        if settings.hub_file is not None and not settings.checkpoint.exists():
+            download(settings.hub_file, settings.checkpoint)
+        if self._checkpoint is None or not self._checkpoint.is_current():
+            self._checkpoint = Checkpoint(settings.checkpoint)
+        return self._checkpoint
 
     def _load(self) -> "Segmenter":
-        stamp, _ = self._hash()
-        name = self.settings.model.device
-        if name != "cpu" and "torch" not in sys.modules:
+        checkpoint = self._current_checkpoint()
+        device = self.settings.model.device
+        if device != "cpu" and "torch" not in sys.modules:
             # The driver makes its context while torch loads. If it cannot, the segmenter will say why.
-            rank = os.environ.get("LOCAL_RANK", 0) if self._rank is None else self._rank
-            in_background(lambda: driver.wake(int(name.partition(":")[2] or rank)))
-        settings = replace(self.settings.model, device=choose_device(name, self._rank))
+            rank = rank_from_environment() if self._rank is None else self._rank
+            in_background(lambda: driver.wake(int(device.partition(":")[2] or rank or 0)))
+        settings = replace(self.settings.model, device=device_for_rank(device, self._rank))
 
         from ..network.weights import load_network
         from ..segment.segmenter import Segmenter
 
         if settings.transforms is not None:
             log.info("transforms_infer is edited, so it runs through MONAI, on the volume that our reader gives.")
-        network = load_network(settings.architecture, settings.checkpoint)
-        if identity.stamp(settings.checkpoint) != stamp:
-            raise ResourceError(f"The checkpoint {settings.checkpoint} changed while it was loading. Try again.")
-        return Segmenter(settings, network)
-
-
-def choose_device(device: str, rank: int | None) -> str:
-    """The setting `device`, with the GPU that `rank` or torchrun names where it leaves that open."""
-    import torch
-
-    if rank is not None and device not in ("auto", "cuda", f"cuda:{rank}") and (device, rank) != ("cpu", 0):
-        raise InputError(f"rank {rank} asks for GPU {rank}, but device is {device}. Give only one of them.")
-    if device not in ("auto", "cuda") or not (torch.cuda.is_available() or rank):
-        return device
-    if rank is None:
-        rank = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else None
-    if rank is None:
-        rank = torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
-    return f"cuda:{rank}"
+        self._checkpoint = None  # If it cannot be loaded, the next call reads the file again.
+        segmenter = Segmenter(settings, load_network(settings.architecture, checkpoint))
+        self._checkpoint = checkpoint
+        return segmenter

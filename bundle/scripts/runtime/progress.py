@@ -11,14 +11,14 @@ from .worker import Progress
 
 @contextmanager
 def console_bar() -> Iterator[Progress]:
-    """The bar appears with the first window and goes with the last, so jobs that wait or write show none."""
+    """Yield a progress callback that draws a bar from the first window to the last. Jobs that wait show none."""
     bar: Any = None
 
     def advance(done: int, total: int) -> None:
         nonlocal bar
         if bar is None:
             bar = stack.enter_context(tqdm(total=total, unit="window", leave=False, disable=None, delay=0.1))
-        bar.update()
+        bar.update(done - bar.n)
         if done == total:
             bar.close()
 

@@ -1,49 +1,81 @@
-"""An image in any form, as a volume and what its record will say of it. Imports no torch."""
+"""Read an image in any form that users give. Imports no torch."""
 
-import hashlib
 import os
-from dataclasses import replace
-from typing import Any
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
-from ..common import identity, values
+from ..common import values
 from ..common.background import in_background
 from ..common.errors import InputError
 from ..config.settings import Settings
-from ..outputs.record import describe_input
-from ..outputs.result import Origin
+from ..outputs.record import Origin
+from ..volumes.dicom.series import Series
+from ..volumes.identity import ScanIdentity, identify_scan, identify_voxels
 from ..volumes.memory import volume_from
-from ..volumes.read import data_files, read_volume
+from ..volumes.read import read_volume
 from ..volumes.volume import Volume
 
 
-def check_image(image: Any) -> None:
-    """Refuse a path that leads nowhere, before anything slow."""
-    if isinstance(image, str | os.PathLike) and not os.path.exists(path := values.path("image", image)):  # noqa: PTH110
-        identity.stamp(path)
+@dataclass(frozen=True, eq=False)
+class ScanInput:
+    """A scan that is yet to be read, and how to read it."""
 
+    image: Any
+    """A path, an image in memory, or a `Volume`."""
+    name: str | None = None
+    """What its results are called after; by default its file."""
+    series: Series | str | int | None = None
+    """Which DICOM series, in place of the setting of that name."""
+    affine: Any = None
+    """4x4, from the indices of a bare array to RAS millimetres."""
+    identity: ScanIdentity | None = None
+    """Of the files at the path, once `identified` has looked at them."""
 
-def read_scan(
-    image: Any, settings: Settings, affine: Any = None, name: str | None = None, series: Any = None
-) -> tuple[Volume, Origin]:
-    """`name` replaces what the results are called after, and `series` the setting of that name."""
-    if name is not None and (not name.strip(". ") or set(name) & {"/", os.sep, "\0"}):
-        raise values.refusal("name", "a file name without folders", name)
-    if isinstance(series, str | int):
-        settings, series = replace(settings, scan=replace(settings.scan, series=str(series))), None
-    if isinstance(image, str | os.PathLike):
-        if affine is not None:
+    def __post_init__(self) -> None:
+        name = self.name
+        if name is not None and (not name.strip(". ") or set(name) & {"/", os.sep, "\0"}):
+            raise values.refusal("name", "a file name without folders", name)
+        if self.path is not None and self.affine is not None:
             raise InputError("A file has its own geometry. Leave out affine, or give the bare array.")
-        path = values.path("image", image)
-        stamp = identity.stamp(path, *data_files(path))
-        volume = read_volume(path, series=series or settings.scan.series, expect_hu=settings.scan.expects_hu)
-        origin = Origin(settings, in_background(lambda: describe_input(path, stamp)).result)
+
+    @property
+    def path(self) -> Path | None:
+        """The absolute path of the scan. None for an image in memory."""
+        return values.path("image", self.image) if isinstance(self.image, str | os.PathLike) else None
+
+    def identified(self) -> Self:
+        """The same with its identity, which is worked out only once. Refuses a path that leads nowhere."""
+        if self.identity is not None or self.path is None:
+            return self
+        series = self.series if isinstance(self.series, Series) else None
+        return replace(self, identity=identify_scan(self.path, series))
+
+
+class Reading(NamedTuple):
+    """A scan that has been read."""
+
+    volume: Volume
+    origin: Origin
+    seconds: float
+
+
+def read_scan(source: ScanInput, settings: Settings) -> Reading:
+    """Read a scan, and start to hash its files for the record."""
+    began = time.perf_counter()
+    source = source.identified()
+    if isinstance(source.series, str | int):
+        settings = replace(settings, scan=replace(settings.scan, series=str(source.series)))
+    if source.path is not None and source.identity is not None:
+        series = source.series if isinstance(source.series, Series) else settings.scan.series
+        volume = read_volume(source.path, series=series, expect_hu=settings.scan.expects_hu)
+        identity = source.identity.of_series(volume.series)
+        in_background(identity.sha256)
     else:
-        volume = volume_from(image, affine, settings.scan.expects_hu)
-        origin = Origin(settings, lambda: _describe_voxels(volume))
-    return replace(volume, name=name or volume.name), origin
-
-
-def _describe_voxels(volume: Volume) -> dict[str, Any]:
-    digest = hashlib.sha256(volume.affine.tobytes())
-    digest.update(volume.voxels.ravel("F").data)
-    return {"path": None, "sha256": digest.hexdigest(), "stamp": None}
+        volume = source.image
+        if not isinstance(volume, Volume):
+            volume = volume_from(source.image, source.affine, settings.scan.expects_hu)
+        identity = identify_voxels(volume)
+    volume = replace(volume, name=source.name or volume.name)
+    return Reading(volume, Origin(settings, identity), time.perf_counter() - began)

@@ -1,4 +1,4 @@
-"""The one thread that runs the network. A runner serves one call at a time, and cuDNN keeps plans by thread."""
+"""The one thread that runs the network."""
 
 import contextvars
 import itertools
@@ -8,18 +8,24 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from ..common.errors import Cancelled
+from ..common.errors import Cancelled, InputError
 
 Progress = Callable[[int, int], None]
+"""Takes the number of windows that are done, and their total."""
 T = TypeVar("T")
 
-_PATIENCE = 0.05  # Seconds between looks at `cancel` while work waits its turn.
+_POLL_SECONDS = 0.05
+"""How often `cancel` is looked at while work waits its turn."""
 
 
 class Worker:
+    """A thread with a queue. There is only one, because a runner serves one call at a time and cuDNN plans by thread."""
+
     def __init__(self) -> None:
+        self._inside = threading.local()
         self._thread = ThreadPoolExecutor(1, "vista3d-network")
         self._waiting: queue.PriorityQueue[tuple[bool, int, Callable[[], None]]] = queue.PriorityQueue()
+        """Sorted by urgency, and then by arrival."""
         self._tickets = itertools.count()
 
     def run(
@@ -29,12 +35,18 @@ class Worker:
         cancel: threading.Event | None = None,
         urgent: bool = False,
     ) -> T:
-        """Wait for `work` to have its turn. Urgent work goes ahead of all that waits, but interrupts nothing.
+        """Run `work` and return its result. Urgent work goes ahead of all that waits, but interrupts nothing.
 
         `work` reports to the callback that it is given, which ends it on `cancel` or on the caller's Ctrl-C.
         """
+        if getattr(self._inside, "working", False):
+            raise InputError(
+                "A progress callback called the model, which is busy with the call that it reports on. "
+                "Call the model once that has returned."
+            )
         future: Future[T] = Future()
-        context, abandoned = contextvars.copy_context(), threading.Event()
+        context = contextvars.copy_context()
+        abandoned = threading.Event()
 
         def check() -> None:
             if abandoned.is_set() or (cancel is not None and cancel.is_set()):
@@ -46,6 +58,7 @@ class Worker:
             check()
 
         def task() -> None:
+            self._inside.working = True
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(context.run(work, advance))
@@ -54,9 +67,9 @@ class Worker:
 
         check()
         self._waiting.put((not urgent, next(self._tickets), task))
-        self._thread.submit(lambda: self._waiting.get()[2]())
+        self._thread.submit(self._run_next)
         try:
-            while not wait([future], _PATIENCE).done:
+            while not wait([future], _POLL_SECONDS).done:
                 if not future.running():
                     check()
         except BaseException:
@@ -64,3 +77,7 @@ class Worker:
             future.cancel()
             raise
         return future.result()
+
+    def _run_next(self) -> None:
+        _, _, task = self._waiting.get()
+        task()

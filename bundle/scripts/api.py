@@ -2,20 +2,20 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from threading import Event
 from typing import Any
 
-from ..anatomy.classes import search_classes
-from ..anatomy.prompts import class_prompt
-from ..config.load import load_settings
-from ..outputs.given import given_result
-from ..outputs.result import Result
-from ..outputs.writers import check_settings
-from .model import Model
-from .reading import read_scan
-from .scan import OpenScan
-from .worker import Progress
+from .anatomy.classes import search_classes
+from .anatomy.prompts import class_prompt
+from .config.load import load_settings
+from .outputs.given import given_result
+from .outputs.result import Result
+from .outputs.writers import check_settings
+from .runtime.job import Job, run_job
+from .runtime.model import Model
+from .runtime.reading import ScanInput, read_scan
+from .runtime.scan import OpenScan
+from .runtime.worker import Progress
 
 _Path = str | os.PathLike[str]
 
@@ -49,9 +49,8 @@ class Vista3d:
     ) -> Result:
         """Label `classes`, by default all, on the image's own grid. `progress` and `cancel` are as for an open scan."""
         prompt = class_prompt(classes, self._settings.model.ctmr, self._settings.scan.modality)
-        scan = self.open(image, affine=affine, name=name, series=series)
-        result = scan.answer(prompt, progress, cancel)
-        return replace(result, seconds={**scan.seconds, **result.seconds})
+        job = Job(image, prompt, name=name, series=series, affine=affine, transient=False)
+        return run_job(self._model, job, progress, cancel)
 
     def open(
         self, image: Any, *, affine: Any = None, name: str | None = None, series: int | str | None = None
@@ -62,8 +61,9 @@ class Vista3d:
     def load_result(
         self, image: Any, labels: Any, *, affine: Any = None, name: str | None = None, series: int | str | None = None
     ) -> Result:
-        """A label map file or array of that image, perhaps edited, as a result to measure or save. Loads no network."""
-        return given_result(*read_scan(image, self._settings, affine, name, series), labels)
+        """Turn that image's label map, a file or an array, into a result to measure or save. Loads no network."""
+        volume, origin, _ = read_scan(ScanInput(image, name, series, affine), self._settings)
+        return given_result(volume, origin, labels)
 
     def classes(self, search: str = "") -> dict[int, str]:
         """The model's classes by id: all of them, or those whose name holds the words of `search`."""

@@ -1,10 +1,10 @@
-"""A quicker start."""
+"""Imports that the commands make in a quicker way than usual."""
 
 import sys
 
 
 def import_nibabel() -> None:
-    """nibabel loads pydicom where it finds it, for extensions that we never read. That doubles its time."""
+    """Import nibabel without pydicom, which it would load for extensions that we never read, in twice the time."""
     if "pydicom" not in sys.modules:
         sys.modules["pydicom"] = None  # type: ignore[assignment]
         try:

@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from ..common import values
 from ..common.errors import InputError
 from ..config.load import setting_names
-from ..infer import InferClass
+from .infer_class import InferClass
 
 VERBS = ("infer_everything", "infer", "batch_infer_everything", "classes", "build_engines", "clear_cache")
+_SUBCOMMANDS = ("segment", "click", "export", "evaluate", "verify", "demo", "build", "doctor", "serve")
 _SWITCHES = ("trt", "amp", "save_mask", "separate_folder", "huggingface#enabled", "rewrites#")
 
 
 @dataclass(frozen=True)
 class Command:
+    """A command line of the research scripts. With no verb, the demo runs."""
+
     settings: dict[str, str]
     verb: str | None
     arguments: dict[str, str]
@@ -25,7 +28,7 @@ def parse_command(argv: Sequence[str]) -> Command:
     """Read `[settings] [-] [verb [arguments]]`. No argument shares a setting's name, so flags may stand anywhere."""
     flags, loose = _split(argv)
     verb = loose.pop(0).replace("-", "_") if loose else None
-    if verb in ("segment", "click", "export", "demo", "build", "doctor", "serve"):
+    if verb in _SUBCOMMANDS:
         raise InputError(f"{verb} comes first, and takes settings after --set: vista3d {verb} --set KEY=VALUE.")
     if verb is not None and verb not in VERBS:
         raise InputError(
@@ -48,18 +51,15 @@ def parse_command(argv: Sequence[str]) -> Command:
     return Command(flags, verb, arguments)
 
 
-def setting_key(name: str) -> str:
-    return name.replace("-", "_").replace("::", "#").replace(".", "#")
-
-
 def is_known_flag(word: str) -> bool:
     """Whether the verb `classes` takes this word as a flag."""
-    name = setting_key(word[2:].partition("=")[0]).partition("#")[0]
+    name = values.setting_key(word[2:].partition("=")[0]).partition("#")[0]
     known = {"config_file", "search", *(key.partition("#")[0] for key in setting_names())}
     return word.startswith("--") and (name in known or name.removeprefix("no") in known)
 
 
 def _split(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Sort the words into flags with their values, and the loose words between them."""
     words = deque(argv)
     flags: dict[str, str] = {}
     loose = []
@@ -71,7 +71,7 @@ def _split(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
             loose.append(word)
             continue
         name, has_value, value = word[2:].partition("=")
-        name = setting_key(name)
+        name = values.setting_key(name)
         if name.startswith("no") and name[2:] in _SWITCHES and not has_value:
             name, value = name[2:], "false"
         elif not has_value:
@@ -84,6 +84,7 @@ def _split(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
 
 
 def _take_value(name: str, words: deque[str]) -> str:
+    """Take the value of the flag `name` off the front of `words`. A switch with no value is true."""
     absent = not words or words[0] == "-" or words[0].startswith("--")
     if name.startswith(_SWITCHES) and (absent or words[0] in VERBS):
         return "true"
@@ -93,14 +94,17 @@ def _take_value(name: str, words: deque[str]) -> str:
 
 
 def _parameters(verb: str) -> dict[str, inspect.Parameter]:
+    """A verb's arguments by name, without `self`."""
     return dict(list(inspect.signature(getattr(InferClass, verb)).parameters.items())[1:])
 
 
 def _refuse_misplaced(name: str, verb: str | None, parameters: Sequence[str]) -> None:
     """Refuse a flag that is, or looks most like, a verb's argument. Loading the settings refuses the others."""
-    if owners := [other for other in VERBS if name in _parameters(other)]:
+    owners = [other for other in VERBS if name in _parameters(other)]
+    if owners:
         instead = f"not of {verb}" if verb else f"but no verb is given. Put `- {owners[0]}` before it"
         raise InputError(f"--{name} is an argument of {' and '.join(owners)}, {instead}.")
     own = [*parameters, "config_file"]
-    if name != "config_file" and (guess := values.nearest(name, [*setting_names(), *own])) in own:
+    guess = values.nearest(name, [*setting_names(), *own])
+    if name != "config_file" and guess in own:
         raise InputError(f"Unknown flag --{name}. Did you mean --{guess}?")

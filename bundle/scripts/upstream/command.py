@@ -1,21 +1,18 @@
 """The command line of the research scripts: settings as flags, then a verb of `InferClass`."""
 
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from ..anatomy import classes
+from ..anatomy.listing import class_line
 from ..common import logs, values
 from ..common.errors import Vista3dError
+from ..common.imports import import_nibabel
+from ..common.logs import log
 from ..common.paths import CONFIGS
-from ..config.files import read_config
-from ..config.load import load_settings
-from ..config.settings import Settings
-from ..infer import InferClass
+from ..demo.settings import demo_settings
 from ..version import __version__
 from .arguments import Command, parse_command
-from .lean import import_nibabel
-
-log = logging.getLogger("vista3d")
+from .infer_class import InferClass
 
 _HELP = """\
 The verbs of VISTA3D's research scripts. `{program} --help` describes the other commands.
@@ -58,7 +55,8 @@ examples:
 """
 
 
-def run(argv: Sequence[str], program: str) -> int:
+def run_verb(argv: Sequence[str], program: str) -> int:
+    """Carry out a command line and return its exit status. `program` is what the help calls the command."""
     if "--help" in argv or "-h" in argv:
         print(_HELP.format(program=program, config=CONFIGS / "infer.yaml"), end="")
         return 0
@@ -96,21 +94,3 @@ def _carry_out(command: Command) -> None:
         log.info("The engines are built. Backend: %s", model.backend)
     elif command.verb == "infer" and not values.boolean("save_mask", command.arguments.get("save_mask", False)):
         log.info("Nothing was written. Add --save_mask true to keep the mask.")
-
-
-def demo_settings(config_file: object, overrides: Mapping[str, str]) -> Settings:
-    settings = load_settings(config_file, overrides, demo=True)
-    if unused := sorted(overrides.keys() & {*read_config(CONFIGS / "demo.yaml"), "infer#ckpt_name"}):
-        log.info("The demo has its own %s.", " and ".join(unused))
-    return settings
-
-
-def class_line(class_id: int, name: str, ctmr: bool) -> str:
-    note = ""
-    if class_id in classes.GROUPS:
-        note = f"a group of {len(classes.GROUPS[class_id])} classes"
-    elif not classes.is_trained(class_id, ctmr):
-        note = "not trained"
-    elif not any(class_id in ids for modality, ids in classes.EVERYTHING.items() if ctmr or modality == "CT_BODY"):
-        note = "only on request"
-    return f"{class_id:3}  {name:34} {note}".rstrip()

@@ -9,16 +9,14 @@ import logging
 import tempfile
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vista3d_trt import InferClass, Vista3d
-from vista3d_trt.scripts.common import identity
 from vista3d_trt.scripts.common.paths import DEMO_CHECKPOINT
 from vista3d_trt.scripts.demo.phantom import make_phantom
-from vista3d_trt.scripts.outputs.record import describe_input
-from vista3d_trt.scripts.outputs.save import label_map_path, save_result
+from vista3d_trt.scripts.outputs.destination import label_map_path
+from vista3d_trt.scripts.volumes.identity import identify_scan
 from vista3d_trt.scripts.volumes.write import write_labels
 
 SETTINGS: dict[str, Any] = {"model": "vista3d_demo", "trt": False, "device": "cpu", "patch_size": 32}
@@ -33,10 +31,10 @@ def make_cohort(folder: Path, count: int) -> None:
     earlier = replace(output, path=folder / "scans", separate_folder=False, outputs=("masks",))
     for number in range(count):
         write_labels(image, result.volume, scan := folder / "scans" / f"P{number}.nii.gz")
-        origin = replace(result.origin, scan=partial(describe_input, scan, identity.stamp(scan)))
+        origin = replace(result.origin, scan=identify_scan(scan))
         own = replace(result, volume=replace(result.volume, name=f"P{number}"), origin=origin)
         for where in (output, earlier):
-            save_result(own, label_map_path(where, own.volume.name), where)
+            own.save_as(label_map_path(where, own.volume.name), where)
 
 
 def resume(folder: Path, count: int) -> float:

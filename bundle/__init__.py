@@ -7,8 +7,8 @@ from .scripts.upstream.infer_class import InferClass
 from .scripts.version import __version__
 
 if TYPE_CHECKING:
-    from .scripts.outputs.result import Result
     from .scripts.api import Vista3d
+    from .scripts.outputs.result import Result
     from .scripts.runtime.scan import OpenScan
 
 __all__ = [

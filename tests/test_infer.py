@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 from vista3d_trt import Vista3dError
-from vista3d_trt.scripts.runtime import model as model_module
 from vista3d_trt.scripts.runtime import reading
+from vista3d_trt.scripts.runtime.device import device_for_rank
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 
 from tests.networks import save_scan
@@ -155,7 +155,7 @@ def test_build_engines_fails_where_they_cannot_run(tmp_path):
 def test_rank_and_local_rank_choose_the_gpu(monkeypatch, device, rank, local_rank, chosen):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(os, "environ", {} if local_rank is None else {"LOCAL_RANK": local_rank})
-    assert model_module.choose_device(device, rank) == chosen
+    assert device_for_rank(device, rank) == chosen
 
 
 def test_a_rank_that_cannot_be_had_is_refused(tmp_path, scan):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 import vista3d_trt
-from vista3d_trt.scripts.cli.arguments import parse_command
 from vista3d_trt.scripts.common.paths import CONFIGS
 from vista3d_trt.scripts.config.files import read_config
 from vista3d_trt.scripts.config.load import load_settings
+from vista3d_trt.scripts.upstream.arguments import parse_command
 
 from tests.study import put
 

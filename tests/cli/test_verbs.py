@@ -4,7 +4,7 @@ import sys
 
 import pytest
 from vista3d_trt.scripts.cli import run
-from vista3d_trt.scripts.cli.arguments import VERBS, Command, parse_command
+from vista3d_trt.scripts.upstream.arguments import VERBS, Command, parse_command
 
 from tests.networks import save_scan
 from tests.verbs import BUNDLE, ENVIRONMENT, SHAPE, labels_in, small_flags, small_model

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from vista3d_trt import InferClass, Vista3d
 from vista3d_trt.scripts.outputs import itksnap
-from vista3d_trt.scripts.outputs.ownership import is_whole, read_record
+from vista3d_trt.scripts.outputs.record_file import is_whole, read_record
 
 from tests.study import files, put, record, table
 

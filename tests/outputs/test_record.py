@@ -3,9 +3,7 @@ import hashlib
 import pytest
 import torch
 from vista3d_trt import __version__
-from vista3d_trt.scripts.common import identity
-from vista3d_trt.scripts.outputs.record import describe_input
-from vista3d_trt.scripts.volumes.read import data_files
+from vista3d_trt.scripts.volumes.identity import identify_scan
 
 from tests.networks import save_scan
 from tests.verbs import SHAPE, json_in, small_model
@@ -31,9 +29,9 @@ def test_the_record_says_how_the_result_was_made(tmp_path, scan):
 
 
 def test_a_scan_that_changed_after_it_was_read_gets_no_hash(scan):
-    stamp = identity.stamp(scan)
+    identity = identify_scan(scan)
     scan.write_bytes(b"another patient")
-    assert describe_input(scan, stamp)["sha256"] is None
+    assert identity.describe()["sha256"] is None
 
 
 @pytest.mark.parametrize("name", ["folder", "folder/ct.nhdr"])
@@ -41,8 +39,8 @@ def test_a_scan_in_several_files_changes_with_any_of_them(tmp_path, name):
     (tmp_path / "folder").mkdir()
     (tmp_path / "folder/ct.nhdr").write_text("NRRD0004\r\ndata file: voxels.raw\r\n")
     (tmp_path / "folder/voxels.raw").write_bytes(b"one")
-    files = tmp_path / name, *data_files(tmp_path / name)
-    stamp, digest = identity.stamp(*files), identity.sha256(*files)
+    before = identify_scan(tmp_path / name).describe()
     (tmp_path / "folder/voxels.raw").write_bytes(b"other")
-    assert identity.stamp(*files) != stamp
-    assert identity.sha256(*files) != digest
+    after = identify_scan(tmp_path / name)
+    assert after.stamp != before["stamp"] and after.sha256() != before["sha256"]
+    assert not after.matches(before)

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..common import values
 from ..common.errors import InputError
 from ..config.settings import Settings
-from ..outputs.save import label_map_path
+from ..outputs.destination import label_map_path
 from ..volumes.read import stem_of
 from .lists import LIST_SUFFIXES, read_list
 from .search import Found, PassedOver, Search

@@ -4,7 +4,7 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -13,10 +13,13 @@ from ..anatomy.prompts import Prompt
 from ..common.errors import Vista3dError
 from ..config.settings import Settings
 from ..outputs import record
+from ..outputs.cohort_tables import summary_place
+from ..outputs.destination import check_destination
 from ..outputs.result import Result
-from ..outputs.save import check_destination, set_aside_stale, summary_place
+from ..outputs.save import set_aside_stale
 from ..runtime.job import Job, run_jobs
 from ..runtime.model import Model
+from ..volumes.identity import identify_scan
 from ..volumes.read import check_present
 from .claim import claiming
 from .listing import Entry, Listing
@@ -139,7 +142,11 @@ def _decide(
         if found.error:
             return Outcome("failed", found.error)
         wanted = described | {"series": found.wanted}
-        checked = record.check_result(entry.label_map, found.path, found.series, wanted, weights_sha256)
+        try:
+            scan = identify_scan(found.path, found.series)
+        except Vista3dError:
+            return Outcome("to do", "the scan cannot be read")
+        checked = record.check_result(entry.label_map, scan, wanted, weights_sha256)
         if isinstance(checked, str):
             return Outcome("to do", checked)
         return Outcome("skipped", "its result is complete", warnings=checked.get("warnings", ()))
@@ -151,7 +158,8 @@ def _report_refused(outcomes: dict[Entry, Outcome], settings: Settings) -> None:
     for entry, outcome in outcomes.items():
         if outcome.outcome == "failed":
             log.error("%s", outcome.reason)
-            set_aside_stale(entry.label_map, entry.found.path, settings.output)
+            with suppress(Vista3dError):
+                set_aside_stale(entry.label_map, identify_scan(entry.found.path), settings.output)
 
 
 def _segment(entries: Sequence[Entry], prompt: Prompt, model: Model, outcomes: dict[Entry, Outcome]) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from ..common import values
 from ..common.errors import InputError, Vista3dError
 from ..config.settings import Settings
-from ..outputs.ownership import read_record
+from ..outputs.record_file import read_record
 from ..volumes.dicom.series import Series, Survey
 from ..volumes.formats import SCAN_SUFFIXES, ZIP, is_dicom
 from ..volumes.read import data_files, survey

@@ -10,9 +10,10 @@ from typing import Any, Literal
 from ..common.errors import InputError, Vista3dError
 from ..config.settings import OutputSettings
 from ..outputs import record
-from ..outputs.ownership import FORMAT_VERSION, Record, is_listed, read_record
+from ..outputs.cohort_tables import summarised, summary_place, unlisted_tables
+from ..outputs.destination import record_path
+from ..outputs.record_file import FORMAT_VERSION, Record, is_listed, read_record
 from ..outputs.result import Result
-from ..outputs.save import summarised, summary_place, unlisted_tables
 from ..outputs.statistics import load_statistics, series_columns, write_table
 from ..outputs.writers import per_scan
 from .listing import Entry, Listing
@@ -76,7 +77,7 @@ def summarise_one(result: Result, label_map: Path, passed_over: Sequence[PassedO
     entry = Entry(Found(Path(str(volume)), key=volume.series.key if volume.series else None), volume.name, label_map)
     outcome = Outcome("done", "", result.seconds, result.warnings)
     document = summarise({entry: outcome}, passed_over, [result.backend], result.seconds["total"])
-    files = (read_record(record.record_path(label_map)) or {}).get("files", ())
+    files = (read_record(record_path(label_map)) or {}).get("files", ())
     return Summary(document, [label_map.parent / name for name in dict.fromkeys(name.split("/")[0] for name in files)])
 
 
@@ -124,7 +125,7 @@ def _row(entry: Entry, outcome: Outcome, root: Path, output: OutputSettings, des
     name = _name(found.path, root) + (f", series {found.key}" if found.key else "")
     if not outcome.has_result:
         return Row(name, str(found.path), outcome.outcome, [outcome.reason.replace(f"{root}/", "")])
-    made = read_record(record.record_path(entry.label_map)) or {}
+    made = read_record(record_path(entry.label_map)) or {}
     statistics, preview = _listed(made, "_statistics", ".json"), _listed(made, "_preview", ".png")
     if not statistics or record.differences(made, described) or not is_listed(made, folder, statistics):
         raise InputError(f"{entry.label_map} or its statistics changed while the cohort ran. Run it again.")

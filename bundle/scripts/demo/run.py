@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from ..anatomy.prompts import class_prompt
 from ..common import logs
 from ..config.settings import Settings
-from ..outputs.ownership import FORMAT_VERSION, Place
+from ..outputs.destination import label_map_path
+from ..outputs.place import Place
 from ..outputs.preview import write_preview
-from ..outputs.save import label_map_path
+from ..outputs.record_file import FORMAT_VERSION
 from ..outputs.structures import Labelled
 from ..runtime.job import Job, run_reported
 from ..runtime.model import Model

@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.05
 
 
 class Worker:
-    """A thread with a queue. There is only one, because a runner serves one call at a time and cuDNN plans by thread."""
+    """A thread with a queue. There is one, because a runner serves one call at a time and cuDNN plans by thread."""
 
     def __init__(self) -> None:
         self._inside = threading.local()

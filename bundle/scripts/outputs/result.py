@@ -1,13 +1,14 @@
 """What a segmentation gives: labels on the scan's grid, and all that is needed to save them."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+import xxhash
 from nibabel.nifti1 import Nifti1Image
 from nibabel.nifti2 import Nifti2Header, Nifti2Image
 from numpy.typing import NDArray
@@ -17,28 +18,21 @@ from ..anatomy.clicking import find_label
 from ..anatomy.prompts import Prompt
 from ..common import values
 from ..common.errors import InputError, ResourceError
-from ..config.settings import Settings
+from ..config.settings import OutputSettings
 from ..volumes.geometry import LPS_TO_RAS
 from ..volumes.label_map import LabelMap
 from ..volumes.layers import Layers
 from ..volumes.volume import Volume
-from .save import label_map_path, save_result
+from .destination import label_map_path
+from .record import Origin, describe_settings
+from .record_file import Record
+from .save import save_labels
 from .segments import Colour, Segment
 from .statistics import measure
 from .structures import Labelled
 
 if TYPE_CHECKING:
     import SimpleITK
-
-
-@dataclass(frozen=True)
-class Origin:
-    """For the record. The hashes take time, so they are asked for only when a result is saved."""
-
-    settings: Settings
-    scan: Callable[[], Mapping[str, Any]]
-    weights_sha256: Callable[[], str] | None = None
-    """None where no network made the labels."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -159,4 +153,27 @@ class Result:
             output = replace(output, path=values.path("folder", folder))
         if outputs is not None:
             output = replace(output, outputs=values.words("outputs", outputs))
-        return save_result(self, label_map_path(output, self.volume.name), output)[0]
+        return self.save_as(label_map_path(output, self.volume.name), output)[0]
+
+    def save_as(self, label_map: Path, output: OutputSettings) -> list[Path]:
+        """Write the label map at exactly that path, and the rest beside it. Returns all but the record's path."""
+        origin = replace(self.origin, settings=replace(self.origin.settings, output=output))
+        return save_labels(self.labelled, origin, self._facts(origin), label_map)
+
+    def describe(self) -> Record:
+        """What its record would say, but for the time of writing and the list of files."""
+        return self.origin.describe() | self._facts(self.origin)
+
+    def _facts(self, origin: Origin) -> Record:
+        """The part of the record that tells of the prompt and of the run."""
+        settings = describe_settings(origin.settings, self.prompt)
+        given = self.labels if origin.weights_sha256 is None else self.label_map.under
+        if given is not None:  # The settings alone would not make these labels again.
+            settings["base"] = xxhash.xxh128_hexdigest(given.ravel("F").data)
+        return {
+            "settings": settings,
+            "names": {str(class_id): name for class_id, name in self.names.items()},
+            "backend": self.backend,
+            "seconds": {stage: round(value, 3) for stage, value in self.seconds.items() if stage != "load"},
+            "warnings": list(self.warnings),
+        }

@@ -5,7 +5,7 @@ from pydicom.sr.codedict import CONCEPTS, codes
 from vista3d_trt.scripts.anatomy.classes import class_names
 from vista3d_trt.scripts.anatomy.codes import TISSUE, ClassCodes, class_codes
 
-TABLE = {class_id: class_codes(class_id, name) for class_id, name in class_names().items()}
+TABLE = {class_id: class_codes(name) for class_id, name in class_names().items()}
 USED = {code for found in TABLE.values() for code in found if code}
 
 
@@ -50,6 +50,7 @@ def test_the_docs_list_the_classes_with_a_generic_code():
     assert listed == {class_id for class_id, found in TABLE.items() if found.type == TISSUE}
 
 
-def test_a_new_structure_never_gets_the_code_of_its_id():
-    assert class_codes(1, "liver").type.meaning == "Liver"
-    assert class_codes(133, "lesion 2") == class_codes(400, "class 400") == ClassCodes()
+def test_codes_follow_the_name():
+    assert class_codes("Spleen").type.meaning == "Spleen"
+    assert class_codes("kidney_left").side.meaning == "Left"
+    assert class_codes("lesion 2") == class_codes("class 1") == ClassCodes()

@@ -1,8 +1,9 @@
-"""The class table: ids, names, groups, and what each model was trained on."""
+"""VISTA3D's own classes and groups, and the spellings by which a name is matched to one."""
 
 import csv
 import difflib
 import re
+import unicodedata
 from collections.abc import Mapping
 from functools import cache
 
@@ -11,6 +12,11 @@ from ..common.paths import CONFIGS
 
 LAST_CT_CLASS = 132
 LAST_EMBEDDING = 511
+"""The highest id that the network has room for."""
+RECTUM = 18
+"""It is in the table, but the models are not trained on it."""
+_LIVER_TUMOURS = (26, 130)
+"""The hepatic tumour, and a deprecated class for the same thing."""
 LUNG_LOBES = (*range(28, 33),)
 GROUPS: Mapping[int, tuple[int, ...]] = {
     2: (5, 14),
@@ -35,10 +41,12 @@ NAMED_GROUPS: Mapping[str, tuple[int, ...]] = {
     "liver tumor": (26,),  # TotalSegmentator's name, which the table gives to a deprecated id.
 }
 """Groups that have no id. Where a model is trained on a class of the same name, that class is meant."""
-# TotalSegmentator's names differ from the table's in the order of their words, or else stand here.
-_SYNONYMS = {
+# Other data sets' names that differ from the table's in more than the order of their words.
+SYNONYMS = {
     "urinary bladder": 15,
     "liver vessels": 25,
+    "oesophagus": 11,
+    "postcava": 7,
     "heart atrium left": 149,
     "heart ventricle left": 151,
     "heart ventricle right": 152,
@@ -92,14 +100,34 @@ def is_trained(class_id: int, ctmr: bool) -> bool:
 
 def find_class(name: str) -> int | None:
     """The id of a name, whatever its letter case, spaces, underscores and hyphens, and the order of its words."""
-    return _ids_by_spelling().get(_spelling(name)) or _ids_by_spelling().get(_any_order(name))
+    return _ids_by_spelling().get(squeezed(name)) or _ids_by_spelling().get(sorted_words(name))
+
+
+def name_key(name: str) -> str:
+    """A text that is equal for two names of one structure, such as "kidney_left" and "Left kidney"."""
+    class_id = find_class(name)
+    if class_id in _LIVER_TUMOURS:
+        class_id = _LIVER_TUMOURS[0]
+    return sorted_words(name if class_id is None else class_name(class_id)) or name
+
+
+def group_members(name: str) -> tuple[int, ...]:
+    """The ids of the classes that a name such as "kidney" or "left ribs" stands for. Empty if it is no group."""
+    for group, members in NAMED_GROUPS.items():
+        if sorted_words(group) == sorted_words(name):
+            return members
+    return GROUPS.get(find_class(name) or 0, ())
+
+
+def is_deprecated(name: str) -> bool:
+    return "deprecated" in name
 
 
 def find_group(name: str, ctmr: bool) -> tuple[int, ...]:
     """The members of the group without an id that this name stands for, if any."""
     if is_trained(find_class(name) or 0, ctmr):
         return ()
-    return next((ids for group, ids in NAMED_GROUPS.items() if _any_order(group) == _any_order(name)), ())
+    return next((ids for group, ids in NAMED_GROUPS.items() if sorted_words(group) == sorted_words(name)), ())
 
 
 def search_classes(query: str, ctmr: bool) -> dict[int, str]:
@@ -108,7 +136,9 @@ def search_classes(query: str, ctmr: bool) -> dict[int, str]:
     if query.strip().isdecimal():
         found = [int(query)]
     else:
-        found = [class_id for class_id, name in table.items() if all(word in _spelling(name) for word in _words(query))]
+        found = [
+            class_id for class_id, name in table.items() if all(word in squeezed(name) for word in words_of(query))
+        ]
         found = found or [*(find_group(query, ctmr) or [find_class(query) or 0])]
     if found[0] not in table:
         raise InputError(f"No class matches {query!r}.{suggest_classes(query, ctmr)}")
@@ -118,25 +148,29 @@ def search_classes(query: str, ctmr: bool) -> dict[int, str]:
 def suggest_classes(name: str, ctmr: bool) -> str:
     """A sentence, after a space, with up to three names that are spelt much like this one. Empty if there is none."""
     table = model_classes(ctmr)
-    known = [*table.values(), *NAMED_GROUPS, *(synonym for synonym, class_id in _SYNONYMS.items() if class_id in table)]
-    spellings = {_any_order(candidate): candidate for candidate in known}
-    close = difflib.get_close_matches(_any_order(name), spellings, n=3, cutoff=0.7)
+    known = [*table.values(), *NAMED_GROUPS, *(synonym for synonym, class_id in SYNONYMS.items() if class_id in table)]
+    spellings = {sorted_words(candidate): candidate for candidate in known}
+    close = difflib.get_close_matches(sorted_words(name), spellings, n=3, cutoff=0.7)
     return f" The nearest are: {', '.join(spellings[words] for words in close)}." if close else ""
 
 
 @cache
 def _ids_by_spelling() -> dict[str, int]:
-    ids = _SYNONYMS | {name: class_id for class_id, name in class_names().items()}
-    return {spell(name): class_id for spell in (_any_order, _spelling) for name, class_id in ids.items()}
+    ids = SYNONYMS | {name: class_id for class_id, name in class_names().items()}
+    return {spell(name): class_id for spell in (sorted_words, squeezed) for name, class_id in ids.items()}
 
 
-def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", name.casefold().replace("(deprecated)", ""))
+def words_of(name: str) -> list[str]:
+    """A name's words in lower case, whatever separates them."""
+    plain = unicodedata.normalize("NFC", name).casefold().replace("(deprecated)", "").replace("tumour", "tumor")
+    return re.findall(r"[^\W_]+", plain)
 
 
-def _spelling(name: str) -> str:
-    return "".join(_words(name))
+def squeezed(name: str) -> str:
+    """A name's letters and digits alone, so that "gall bladder" equals "gallbladder"."""
+    return "".join(words_of(name))
 
 
-def _any_order(name: str) -> str:
-    return " ".join(sorted(_words(name)))
+def sorted_words(name: str) -> str:
+    """A name's words in alphabetical order, so that "kidney_left" equals "left kidney"."""
+    return " ".join(sorted(words_of(name)))

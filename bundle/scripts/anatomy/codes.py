@@ -10,30 +10,35 @@ from .classes import find_class
 
 
 class Code(NamedTuple):
+    """A SNOMED CT concept."""
+
     value: str
     meaning: str
 
 
 TISSUE = Code("85756007", "Tissue")
+_ANATOMICAL_STRUCTURE = "91723000"
 _SIDES = {"left": Code("7771000", "Left"), "right": Code("24028007", "Right")}
 
 
 class ClassCodes(NamedTuple):
+    """What DICOM says about a segment."""
+
     category: Code = TISSUE
     type: Code = TISSUE
     side: Code | None = None
-    """Of the region if there is one, or else of the type."""
+    """The side of the region if there is one, or else of the type."""
     region: Code | None = None
     """Where a lesion or vessel lies."""
 
     @property
     def is_anatomy(self) -> bool:
-        return self.category.value == "91723000"
+        return self.category.value == _ANATOMICAL_STRUCTURE
 
 
-def class_codes(class_id: int, name: str) -> ClassCodes:
-    """The generic codes for an id outside the table, or one that a user has given to something else."""
-    return _table()[class_id] if find_class(name) == class_id else ClassCodes()
+def class_codes(name: str) -> ClassCodes:
+    """The codes of the class with this name, whatever its id. A name that is no class gets the generic ones."""
+    return _table().get(find_class(name) or 0, ClassCodes())
 
 
 @cache

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+from .classes import find_class, words_of
+
 WHOLES = -1
 """A whole lung or spine of the CT+MR model, when its lobes or vertebrae are asked for too."""
 ORGANS = 0
@@ -11,7 +13,10 @@ PARTS = 1
 LESIONS = 2
 CLICKED = 3
 """Structures that a user has named and clicked. Higher levels hold what overlaps in a file made elsewhere."""
+LEVELS_BY_WORD = {"organ": ORGANS, "part": PARTS, "lesion": LESIONS}
+"""What the column `layer` of a class table may say."""
 
+_LESION_WORDS = frozenset({"tumor", "tumors", "lesion", "lesions", "cancer", "nodule", "nodules", "metastasis", "mass"})
 _PARTS = frozenset({25, 132, 147, 148, 149, 151, 152, 153, 154, *range(214, 346)})
 _LESIONS = frozenset({23, 24, 26, 27, 128, 129, 130, 150, 176})
 _MEMBERS_OF_WHOLES = {135: (28, 29), 136: (30, 31, 32), 146: (*range(33, 57), 127)}
@@ -26,3 +31,11 @@ def level_of(class_id: int, beside: Collection[int] = ()) -> int:
     if any(member in beside for member in _MEMBERS_OF_WHOLES.get(class_id, ())):
         return WHOLES
     return ORGANS
+
+
+def level_of_name(name: str) -> int:
+    """The level of a class with this name: that of VISTA3D's class, or else by words such as "tumor"."""
+    class_id = find_class(name)
+    if class_id is not None:
+        return level_of(class_id)
+    return ORGANS if _LESION_WORDS.isdisjoint(words_of(name)) else LESIONS

@@ -1,5 +1,6 @@
-"""Polygons that give back a 2D mask, whichever way a program fills them."""
+"""Trace a 2D mask as polygons that give it back exactly, and fill polygons again."""
 
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -36,6 +37,27 @@ def trace(mask: NDArray[np.bool_]) -> list[NDArray[np.float64]]:
     return [points[start:stop] for start, stop in pairwise(accumulate(map(len, rings), initial=0))]
 
 
+def fill(
+    polygons: Sequence[NDArray[np.float64]], shape: tuple[int, ...]
+) -> tuple[NDArray[np.bool_], tuple[slice, slice]]:
+    """The pixels whose centre lies inside an odd number of (N, 2) polygons, as a mask and its box within `shape`."""
+    starts = np.concatenate(polygons)
+    ends = np.concatenate([np.roll(polygon, -1, axis=0) for polygon in polygons])
+    low = np.clip(np.ceil(starts.min(axis=0)), 0, shape).astype(np.intp)
+    high = np.clip(np.ceil(starts.max(axis=0)), 0, shape).astype(np.intp)
+
+    # Wherever an edge crosses a row of centres, the pixels from there on change between inside and outside.
+    rows = np.arange(low[0], high[0])
+    edge, row = np.nonzero((starts[:, :1] <= rows) != (ends[:, :1] <= rows))
+    start, step = starts[edge], ends[edge] - starts[edge]
+    crossings = start[:, 1] + (rows[row] - start[:, 0]) * step[:, 1] / step[:, 0]
+    columns = np.clip(np.ceil(crossings), low[1], high[1]).astype(np.intp) - low[1]
+    changes = np.zeros((len(rows), high[1] - low[1] + 1), np.bool_)
+    np.logical_xor.at(changes, (row, columns), True)
+    mask = np.logical_xor.accumulate(changes, axis=1)[:, :-1]
+    return mask, (slice(int(low[0]), int(high[0])), slice(int(low[1]), int(high[1])))
+
+
 def _corners(padded: NDArray[np.bool_]) -> NDArray[np.intp]:
     """Where the outline turns, as sorted flat indices of a grid that has each pixel's four corners."""
     # Four pixels meet at a vertex. The outline turns there unless they form a straight edge or are all alike.
@@ -50,7 +72,7 @@ def _corners(padded: NDArray[np.bool_]) -> NDArray[np.intp]:
 
 
 def _rings(corners: NDArray[np.intp], width: int) -> list[NDArray[np.intp]]:
-    """Along a row, and along a column, corners pair off into edges. A ring takes the two kinds in turn."""
+    """Join corners into closed rings. They pair off into edges along rows and columns, which a ring takes in turn."""
     by_column = np.argsort(corners % width, kind="stable")
     partner = np.empty_like(by_column)
     partner[by_column] = by_column[np.arange(len(corners)) ^ 1]

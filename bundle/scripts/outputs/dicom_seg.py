@@ -115,7 +115,7 @@ def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
 
 
 def _segment(number: int, structure: Structure) -> hd.seg.SegmentDescription:
-    found = class_codes(structure.class_id, structure.name)
+    found = class_codes(structure.name)
     segment = hd.seg.SegmentDescription(
         segment_number=number,
         segment_label=parts.label(structure),

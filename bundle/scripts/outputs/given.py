@@ -1,65 +1,48 @@
 """Labels that somebody has made or edited, as a result. Needs no network."""
 
 import os
-import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..anatomy.classes import find_class, model_classes
-from ..anatomy.levels import level_of
+from ..anatomy.names import names_from
 from ..anatomy.prompts import Prompt
 from ..common import values
 from ..common.errors import InputError
-from ..volumes.label_map import checked_labels, read_labels
-from ..volumes.layers import Layers, split_by_level
-from ..volumes.volume import Volume
-from .record import recorded_names
+from ..volumes.label_map import check_same_grid
+from ..volumes.volume import DicomSource, Volume
+from .label_files.grid import Grid, as_ids
+from .label_files.read import NamedLabels, name_array, read_label_file
 from .result import Origin, Result
-from .segments import Segment, stack_segments
+from .segments import Segment
 
 
-def given_result(volume: Volume, origin: Origin, labels: Any) -> Result:
-    """`labels` is a file or an (X, Y, Z) array. A file's own names, or its record's, go before the table's."""
-    names: dict[int, str] = {}
+def given_result(volume: Volume, origin: Origin, labels: Any, names: Any = None) -> Result:
+    """A result from a file of labels or an (X, Y, Z) array of ids, on the scan's grid.
+
+    `names` is anything that `names_from` takes. Without it, a file must name its labels in its record or its header,
+    and an array has the ids of the model's class table.
+    """
+    grid = Grid.of(volume)
+    given_names = None if names is None else names_from(names)
     if isinstance(labels, str | os.PathLike):
-        path = values.path("labels", labels)
-        ids, names = read_labels(path, volume), _segment_names(path) or recorded_names(path)
+        source = volume.source if isinstance(volume.source, DicomSource) else None
+        named = read_label_file(values.path("labels", labels), grid, given_names, source)
     elif isinstance(labels, np.ndarray) and labels.dtype.kind in "buif":
-        ids = checked_labels(labels, volume, "The array of labels")
+        check_same_grid(labels.shape, volume.affine, volume, "The array of labels")
+        named = name_array(as_ids(labels, "The array of labels"), grid, given_names or origin.settings.classes.names)
     else:
         raise InputError(f"Labels must be a result, a label map file or a NumPy array of ids, not {type(labels)}.")
-    table = model_classes(origin.settings.model.ctmr)
-    for class_id in {found for plane in ids.T for found in np.flatnonzero(np.bincount(plane.ravel())).tolist()} - {0}:
-        names.setdefault(class_id, table.get(class_id, f"class {class_id}"))
-    levels = {class_id: level_of(find_class(name) or 0) for class_id, name in names.items()}
-    prompt = Prompt(tuple(sorted(names)), names=tuple(name for _, name in sorted(names.items())), levels=levels)
-    return Result(volume, Layers.of(split_by_level(ids, levels)), prompt, origin, warnings=volume.warnings)
+    return _result(volume, origin, named)
 
 
 def result_of_segments(volume: Volume, origin: Origin, segments: Sequence[Segment]) -> Result:
     """A result that holds each of these segments whole, with its name and colour."""
-    layers, stacked = stack_segments(sorted(segments, key=lambda segment: segment.class_id), volume.voxels.shape)
-    prompt = Prompt(
-        class_ids=tuple(segment.class_id for segment in stacked),
-        names=tuple(segment.name for segment in stacked),
-        levels={segment.class_id: segment.level for segment in stacked},
-    )
-    colours = {segment.class_id: segment.colour for segment in stacked if segment.colour}
-    return Result(volume, layers, prompt, origin, warnings=volume.warnings, colours=colours)
+    return _result(volume, origin, NamedLabels.of_segments(segments, Grid.of(volume)))
 
 
-def _segment_names(path: Path) -> dict[int, str]:
-    """3D Slicer numbers segments as it likes, and keeps their names in the header."""
-    if not path.name.lower().endswith(".nrrd"):
-        return {}
-    with path.open("rb") as file:
-        header = file.read(1 << 20).partition(b"\n\n")[0].decode(errors="replace")
-    fields = dict(re.findall(r"^(Segment\d+_\w+):=(.*)$", header, re.MULTILINE))
-    return {
-        int(value): fields.get(key.replace("LabelValue", "Name"), f"class {value}")
-        for key, value in fields.items()
-        if key.endswith("_LabelValue") and value.isdecimal()
-    }
+def _result(volume: Volume, origin: Origin, labels: NamedLabels) -> Result:
+    prompt = Prompt(tuple(labels.names), names=tuple(labels.names.values()), levels=labels.levels)
+    warnings = (*volume.warnings, *labels.warnings)
+    return Result(volume, labels.layers, prompt, origin, warnings=warnings, colours=labels.colours)

@@ -90,7 +90,7 @@ def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
 
 
 def _observation(structure: Structure) -> Dataset:
-    found = class_codes(structure.class_id, structure.name)
+    found = class_codes(structure.name)
     anatomy = parts.anatomy(found)
     anatomy.RTROIIdentificationCodeSequence = anatomy.pop("SegmentedPropertyTypeCodeSequence").value
     anatomy.ObservationNumber = anatomy.ReferencedROINumber = structure.class_id

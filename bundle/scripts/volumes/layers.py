@@ -72,16 +72,3 @@ def split_by_level(flat: NDArray[Any], levels: Mapping[int, int]) -> dict[int, N
         for target, plane in zip(layers[level].T, flat.T, strict=True):
             target[...] = kept[plane]
     return layers
-
-
-def restore_hidden(layers: Mapping[int, NDArray[Any]], earlier: Mapping[int, NDArray[Any]]) -> None:
-    """Give back, in place, the labels that a flat label map could not show.
-
-    `layers` come from `split_by_level` of that map, which may have been edited since it was made from the layers
-    `earlier`. Wherever a label lies now, the lower layers get what they held before. An erased voxel stays empty.
-    """
-    covered = np.zeros(next(iter(layers.values())).shape, np.bool_, order="F")
-    for level in sorted(layers, reverse=True):
-        if level in earlier:
-            np.copyto(layers[level], earlier[level], where=covered, casting="unsafe")
-        covered |= layers[level] != 0

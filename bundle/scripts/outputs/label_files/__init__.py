@@ -1,0 +1,1 @@
+"""Read labels that were stored by us or by other tools, with their names."""

@@ -1,0 +1,81 @@
+"""Put stored labels on a scan's grid, whichever way their axes run."""
+
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from nibabel import orientations
+from numpy.typing import NDArray
+
+from ...common.errors import InputError
+from ...volumes.geometry import size_text
+from ...volumes.slabs import Box
+from ...volumes.volume import Volume
+from ..segments import NO_BOX, bounding_box, box_corner
+
+TOLERANCE = 0.25
+"""How far, in voxels, a stored voxel may lie from one of the grid."""
+
+
+class Grid(NamedTuple):
+    """The voxels of a scan or of a label map, without their values."""
+
+    shape: tuple[int, ...]
+    affine: NDArray[np.float64]
+    """4x4, from voxel indices to RAS millimetres."""
+    name: str
+    """What messages call it."""
+
+    @classmethod
+    def of(cls, volume: Volume) -> Self:
+        return cls(volume.voxels.shape, volume.affine, str(volume))
+
+
+def align(values: NDArray[Any], affine: NDArray[np.float64], grid: Grid, path: Path) -> tuple[NDArray[Any], Box]:
+    """Turn an (X, Y, Z) array to the grid's axes, and say where it then lies. That box may pass the grid's edges."""
+    turn = orientations.io_orientation(np.linalg.solve(grid.affine, affine))
+    turned = orientations.apply_orientation(values, turn)
+    to_grid = np.linalg.solve(grid.affine, affine @ orientations.inv_ornt_aff(turn, values.shape))
+    shift = np.eye(4)
+    shift[:3, 3] = corner = np.rint(to_grid[:3, 3]).astype(np.int64)
+    if (np.abs(to_grid - shift) @ [*turned.shape, 1]).max() > TOLERANCE:
+        raise other_grid(path, turned.shape, grid)
+    return turned, tuple(slice(start, start + size) for start, size in zip(corner.tolist(), turned.shape, strict=True))
+
+
+def fill_grid(values: NDArray[Any], affine: NDArray[np.float64], grid: Grid, path: Path) -> NDArray[Any]:
+    """Turn an (X, Y, Z) array to the grid's axes. It must cover exactly the grid."""
+    turned, box = align(values, affine, grid, path)
+    if turned.shape != grid.shape or box_corner(box).any():
+        raise other_grid(path, turned.shape, grid)
+    return turned
+
+
+def trim(values: NDArray[Any], box: Box, grid: Grid, path: Path) -> tuple[NDArray[Any], Box]:
+    """Cut an array that lies at `box` down to its labelled voxels, which must all be on the grid."""
+    inner = bounding_box(values)
+    if inner == NO_BOX:
+        return values[inner], NO_BOX
+    placed = tuple(slice(at.start + span.start, at.start + span.stop) for at, span in zip(box, inner, strict=True))
+    if any(span.start < 0 or span.stop > size for span, size in zip(placed, grid.shape, strict=True)):
+        raise InputError(f"{path} has labels outside {grid.name}. Give the labels of this scan.")
+    return values[inner], placed
+
+
+def other_grid(path: Path, shape: tuple[int, ...], grid: Grid) -> InputError:
+    """The refusal of labels that are not on the grid."""
+    remedy = "Give the labels of this scan, neither cropped nor resampled."
+    if shape != grid.shape:
+        return InputError(
+            f"{path} has {size_text(shape)} voxels, but {grid.name} has {size_text(grid.shape)}. {remedy}"
+        )
+    return InputError(f"{path} lies at another place in the patient than {grid.name}. {remedy}")
+
+
+def as_ids(values: NDArray[Any], name: str) -> NDArray[Any]:
+    """A copy as uint8, or as uint16 where the ids need it, in Fortran order."""
+    with np.errstate(invalid="ignore"):
+        ids = values.astype(np.uint8 if values.max() <= 255 else np.uint16, order="F")
+    if not np.array_equal(ids, values):
+        raise InputError(f"{name} is no label map: its values are not all whole numbers from 0 to 65535.")
+    return ids

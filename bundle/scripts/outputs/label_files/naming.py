@@ -1,0 +1,66 @@
+"""The names and layers that our record, or a file's own header, gives to a label map's ids."""
+
+import html
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import nibabel
+
+from ...anatomy.classes import class_name
+from ...anatomy.clicking import UNNAMED
+from ...volumes.formats import NIFTI
+from ..record import read_record, record_path
+
+_CARET_LABEL = re.compile(r'<Label\b[^>]*\bKey="(\d+)"[^>]*>\s*(?:<!\[CDATA\[(.*?)\]\]>|([^<]*))', re.DOTALL)
+
+
+class OwnNames(NamedTuple):
+    """What is known of a label map's ids from the file itself and from its record."""
+
+    names: dict[int, str]
+    levels: dict[int, int]
+    overlap: Path | None = None
+    """The file with the voxels that the label map hides, if the record lists one."""
+
+
+def overlap_path(label_map: Path) -> Path:
+    """Where the layers of a label map are kept if they overlap."""
+    return record_path(label_map).with_suffix(".overlap.seg.nrrd")
+
+
+def own_names(label_map: Path) -> OwnNames:
+    """The names in the label map's record, or else in its header. They are empty if it has neither."""
+    record = read_record(record_path(label_map)) or {}
+    if label_map.name in record.get("files", ()):
+        with suppress(LookupError, TypeError, ValueError, AttributeError):
+            levels = {int(label): int(level) for level, ids in record.get("layers", {}).items() for label in ids}
+            overlap = overlap_path(label_map)
+            return OwnNames(_recorded_names(record), levels, overlap if overlap.name in record["files"] else None)
+    return OwnNames(_header_names(label_map), {})
+
+
+def _recorded_names(record: dict[str, Any]) -> dict[int, str]:
+    if "names" in record:
+        return {int(class_id): str(name) for class_id, name in record["names"].items()}
+    # The first release's records list only the ids, which are VISTA3D's.
+    clicks = record["settings"]["clicks"]
+    if clicks and clicks["class_id"] is None and clicks["foreground"] == 1:
+        return {1: UNNAMED}
+    return {int(class_id): class_name(class_id) for class_id in record["settings"]["classes"]}
+
+
+def _header_names(label_map: Path) -> dict[int, str]:
+    """The label table in a NIfTI extension, in Caret's XML, as TotalSegmentator writes it."""
+    if not label_map.name.lower().endswith(NIFTI):
+        return {}
+    try:
+        image: Any = nibabel.load(label_map)
+        text = b"".join(extension.content for extension in image.header.extensions).decode(errors="replace")
+    except Exception:  # Our own reader has accepted the file, so only the names are lacking.
+        return {}
+    names = {
+        int(key): (literal or html.unescape(escaped)).strip() for key, literal, escaped in _CARET_LABEL.findall(text)
+    }
+    return {class_id: name for class_id, name in names.items() if class_id and name}

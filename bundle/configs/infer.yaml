@@ -12,6 +12,7 @@ model: vista3d_segresnet_d
 input_channels: 1
 pipeline: research         # research, zoo or ctmr
 modality: null             # for ctmr.yaml
+class_table: null          # a file of names and ids, for fine-tuned weights
 patch_size: [128, 128, 128]
 overlap: 0.625
 resample_to_spacing: [1.5, 1.5, 1.5]
@@ -30,6 +31,7 @@ huggingface:               # where a missing model.pt comes from
 
 series: null               # which series of a DICOM folder
 outputs: []                # beside the label map, such as masks, statistics, preview, report
+clean: false               # remove small islands from the organs
 output_postfix: seg
 output_ext: .nii.gz
 output_dtype: null         # null is uint8, or uint16 where the ids need it

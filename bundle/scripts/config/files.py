@@ -16,22 +16,24 @@ SECTIONS = ("infer", "huggingface", "rewrites")
 # YAML would read a folder called 007 as the number 7, and one called `no` as false.
 _TEXT_KEYS = (
     *("bundle_root", "weights_dir", "engine_cache", "series", "output_dir", "output_postfix", "huggingface#revision"),
-    *("infer#ckpt_name", "infer#output_path", "infer#log_output_file"),
+    *("infer#ckpt_name", "infer#output_path", "infer#log_output_file", "class_table"),
 )
 
 
 def find_configs(config_file: object) -> list[Path]:
-    """The files that `config_file` names. `configs/NAME` is the packaged one where the current folder has none."""
+    """The files that `config_file` names."""
     if values.is_unset(config_file):
         return []
     single = isinstance(config_file, os.PathLike) or (isinstance(config_file, str) and os.path.exists(config_file))  # noqa: PTH110 - Path's raises on a long list
-    found = []
-    for name in [config_file] if single else values.items(config_file):
-        path = values.path("config_file", name)
-        if not path.exists() and Path(str(name)).parent == Path("configs") and (CONFIGS / path.name).is_file():
-            path = CONFIGS / path.name
-        found.append(path)
-    return found
+    return [find_file("config_file", name) for name in ([config_file] if single else values.items(config_file))]
+
+
+def find_file(setting: str, name: object) -> Path:
+    """The file that a setting names. `configs/NAME` is the packaged one where the current folder has none."""
+    path = values.path(setting, name)
+    if not path.exists() and Path(str(name)).parent == Path("configs") and (CONFIGS / path.name).is_file():
+        return CONFIGS / path.name
+    return path
 
 
 def read_config(path: Path) -> dict[str, Any]:

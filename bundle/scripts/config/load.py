@@ -11,11 +11,12 @@ from typing import Any, Literal
 from platformdirs import user_cache_path
 
 from ..anatomy.classes import EVERYTHING
+from ..anatomy.table import read_class_table
 from ..common import values
 from ..common.errors import InputError
 from ..common.logs import log
 from ..common.paths import CONFIGS, DEMO_CHECKPOINT, INSTALLED
-from .files import find_configs, flatten, read_config
+from .files import find_configs, find_file, flatten, read_config
 from .layers import Given, Layers, referenced_keys
 from .settings import (
     PATCH_MULTIPLES,
@@ -124,9 +125,11 @@ def _checked(layers: Layers, required_folders: tuple[Path, ...]) -> Settings:
         dtype=optional(_dtype, "output_dtype"),
         separate_folder=read(values.boolean, "separate_folder"),
         outputs=optional(values.words, "outputs") or (),
+        clean=read(values.boolean, "clean"),
         log_file=optional(values.path, "infer#log_output_file"),
     )
-    return Settings(model, scan, output)
+    table_file = optional(find_file, "class_table")
+    return Settings(model, scan, output, read_class_table(table_file, model.ctmr) if table_file else None)
 
 
 def _hub_file(layers: Layers, model: str, pipeline: str) -> HubFile | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from ..anatomy.table import ClassTable, standard_table
 from ..common.errors import InputError
 from ..common.values import refusal
 
@@ -133,6 +134,8 @@ class OutputSettings:
     separate_folder: bool = True
     outputs: tuple[str, ...] = ()
     """What to write beside the label map."""
+    clean: bool = False
+    """Whether small islands are removed from the organs."""
     log_file: Path | None = None
 
     def __post_init__(self) -> None:
@@ -145,7 +148,14 @@ class Settings:
     model: ModelSettings = field(default_factory=ModelSettings)
     scan: ScanSettings = field(default_factory=ScanSettings)
     output: OutputSettings = field(default_factory=OutputSettings)
+    class_table: ClassTable | None = None
+    """The classes of a fine-tuned checkpoint. None means VISTA3D's own."""
 
     def __post_init__(self) -> None:
         if not self.model.ctmr and not self.scan.expects_hu:
             raise InputError(f"The CT model cannot segment {self.scan.modality}. Add configs/ctmr.yaml to config_file.")
+
+    @property
+    def classes(self) -> ClassTable:
+        """The classes that the model can segment."""
+        return self.class_table or standard_table(self.model.ctmr, self.scan.modality)

@@ -21,6 +21,8 @@ class Pieces:
     """By number."""
     sizes: NDArray[np.int64]
     """Voxels, by number."""
+    centres: NDArray[np.float64]
+    """(pieces + 1, 3) mean voxel indices, by number."""
 
     def of(self, class_id: int) -> NDArray[np.intp]:
         """The numbers of one id's pieces, the largest first."""
@@ -34,13 +36,17 @@ class Pieces:
 
 def find_pieces(labels: NDArray[Any]) -> Pieces:
     """Split every id of an (X, Y, Z) array into its pieces, in one pass. A boolean mask has the id 1."""
-    numbers, count = cc3d.connected_components(np.asfortranarray(labels), connectivity=26, return_N=True)
+    labels = np.asfortranarray(labels)
+    numbers, count = cc3d.connected_components(labels, connectivity=26, return_N=True)
     class_ids = np.zeros(count + 1, np.int64)
     sizes = np.zeros(count + 1, np.int64)
-    for found, first_voxels, lengths in _runs(numbers):
-        class_ids[found] = labels[first_voxels]
+    index_sums = np.zeros((3, count + 1))
+    for found, (x, y, z), lengths in _runs(numbers):
+        class_ids[found] = labels[x, y, z]
         np.add.at(sizes, found, lengths)
-    return Pieces(numbers, class_ids, sizes)
+        for sums, middles in zip(index_sums, (x + (lengths - 1) / 2, y, z), strict=True):
+            np.add.at(sums, found, np.multiply(middles, lengths, dtype=np.float64))
+    return Pieces(numbers, class_ids, sizes, (index_sums / np.maximum(sizes, 1)).T)
 
 
 def locate_labels(labels: NDArray[Any]) -> dict[int, tuple[int, Box]]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..common.atomic import replacing
+from ..common.atomic import replacing, write_json
 from ..common.errors import InputError
 from ..volumes.dicom.series import Series
 from ..volumes.slabs import Box
@@ -60,6 +60,13 @@ def measure(scan: Labelled) -> dict[str, Any]:
 
 def series_columns(series: Series | None) -> dict[str, Any]:
     return dict(zip(SERIES_COLUMNS, (series.number, series.description) if series else (None, None), strict=True))
+
+
+def write_statistics(scan: Labelled, document: Path, table: Path) -> None:
+    """Write one scan's statistics as JSON and as CSV."""
+    measured = measure(scan)
+    write_json(measured, document)
+    write_table([measured], table)
 
 
 def write_table(documents: Iterable[Mapping[str, Any]], path: Path) -> None:

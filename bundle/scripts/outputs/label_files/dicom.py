@@ -82,7 +82,7 @@ class _Slices:
         self._slice_of_plane = np.abs(np.arange(grid.shape[2])[:, None] - self._planes).argmin(axis=1)
 
     def planes_at(self, z: float) -> slice:
-        """The planes of the grid that the slice at this fractional index stands for: several where slices are sparse."""
+        """The grid's planes that the slice at this fractional index stands for: several where slices are sparse."""
         nearest = int(np.abs(self._planes - z).argmin())
         planes = np.flatnonzero(self._slice_of_plane == nearest)
         if abs(self._planes[nearest] - z) > TOLERANCE + 0.5 * self._resampled:

@@ -14,7 +14,7 @@ LAST_CT_CLASS = 132
 LAST_EMBEDDING = 511
 """The highest id that the network has room for."""
 RECTUM = 18
-"""It is in the table, but the models are not trained on it."""
+"""It is in the CT model's table, but only the CT+MR model is trained on it."""
 _LIVER_TUMOURS = (26, 130)
 """The hepatic tumour, and a deprecated class for the same thing."""
 LUNG_LOBES = (*range(28, 33),)
@@ -95,7 +95,7 @@ def model_classes(ctmr: bool) -> dict[int, str]:
 
 def is_trained(class_id: int, ctmr: bool) -> bool:
     name = class_names().get(class_id)
-    return name is not None and "deprecated" not in name and class_id != 18 and (ctmr or class_id <= LAST_CT_CLASS)
+    return name is not None and "deprecated" not in name and (ctmr or RECTUM != class_id <= LAST_CT_CLASS)
 
 
 def find_class(name: str) -> int | None:

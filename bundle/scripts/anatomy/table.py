@@ -95,7 +95,7 @@ class ClassTable:
 def standard_table(ctmr: bool = False, modality: str | None = None) -> ClassTable:
     """The table of the CT model, or of the CT+MR model for one modality."""
     names = {i: name for i, name in classes.class_names().items() if ctmr or i <= classes.LAST_CT_CLASS}
-    untrained = {classes.RECTUM, *classes.GROUPS}
+    untrained = {*classes.GROUPS} if ctmr else {*classes.GROUPS, classes.RECTUM}
     trained = frozenset(i for i, name in names.items() if i not in untrained and not classes.is_deprecated(name))
     everything = None if ctmr and modality is None else classes.EVERYTHING[modality or "CT_BODY"]
     return ClassTable(names, trained, everything, ctmr)

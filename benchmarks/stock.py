@@ -17,7 +17,7 @@ import torch
 from monai import transforms as t
 from monai.apps.vista3d.inferer import point_based_window_inferer
 from monai.apps.vista3d.transforms import VistaPostTransformd
-from monai.inferers.utils import sliding_window_inference
+from monai.inferers.inferer import SlidingWindowInferer
 from monai.networks.nets.vista3d import vista3d132
 
 EVERYTHING = [i for i in range(1, 128) if i not in {2, 16, 18, 20, 21, 23, 24, 25, 26, 27}]
@@ -65,10 +65,11 @@ class Stock:
             return self.network(window, class_vector=classes, transpose=True)
 
     def class_logits(self, image: Any, class_ids: Sequence[int]) -> Any:
-        overlap, mode = (0.625, "gaussian") if self.pipeline == "research" else (0.25, "constant")
-        return sliding_window_inference(
-            image[None], self.patch_size, 1, lambda window: self.window(window, class_ids), overlap, mode
-        )
+        if self.pipeline == "research":
+            inferer = SlidingWindowInferer(self.patch_size, overlap=0.625, mode="gaussian")
+        else:
+            inferer = SlidingWindowInferer(self.patch_size, padding_mode="replicate")
+        return inferer(image[None], lambda window: self.window(window, class_ids))
 
     def click_logits(self, image: Any, points: Any, labels: Sequence[int], **options: Any) -> tuple[Any, Any]:
         """The logits, and the prompt in the form that `labels` takes. `points` are voxel indices of the file."""

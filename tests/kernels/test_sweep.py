@@ -29,8 +29,8 @@ def test_a_sweep_gives_what_its_twin_gives_also_where_windows_overflow(device, s
     ours, twin = (
         Sweep(image, runner, Backend(each), settings) for each in (operations, Operations(device, torch.float16))
     )
-    assert agreement(ours.labels(vectors, ids).cpu(), twin.labels(vectors, ids).cpu()) > 0.998
-    assert ours.redone == twin.redone == 1
+    assert agreement(ours.labels([(vectors, ids)])[0].cpu(), twin.labels([(vectors, ids)])[0].cpu()) > 0.998
+    assert ours.overflowed == twin.overflowed == 1
     found, expected = ours.logits(vectors[0]), twin.logits(vectors[0])
     assert relative_error(found, expected) < 5e-4
     assert relative_error(found[-5:, -5:, -5:], expected[-5:, -5:, -5:]) < 1e-4

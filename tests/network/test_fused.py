@@ -43,4 +43,6 @@ def test_the_click_head_is_monais(name, labels, prompt_class):
     prompt = prompt_class and torch.tensor([[prompt_class]])
     expected = network.point_head(features.permute(3, 0, 1, 2)[None], places[None], torch.tensor([labels]), prompt)
     head = ClickHead(network, size, Operations(CPU, torch.float32))
-    assert relative_error(head(features, places.tolist(), labels, prompt_class), expected[0, 0]) < 1e-4
+    assert (
+        relative_error(head.predict(head.embed(features), places.tolist(), labels, prompt_class), expected[0, 0]) < 1e-4
+    )

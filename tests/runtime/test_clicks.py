@@ -6,9 +6,8 @@ import pytest
 import torch
 from scipy import ndimage
 from vista3d_trt import InputError, Vista3d
-from vista3d_trt.scripts.network.runner import FeatureRunner
-from vista3d_trt.scripts.segment.click_branch import ClickBranch
 
+from tests.clicks import stand_in_head
 from tests.networks import save_scan
 from tests.verbs import SHAPE, demo_model, json_in, small_model, small_settings
 
@@ -33,22 +32,20 @@ def near(result, expected):
 
 @pytest.fixture
 def runs(monkeypatch):
-    def features(self, window):
+    def embedded():
         counts["features"] += 1
-        return window[..., None]
 
-    def head(self, features, points, prompt_class):
+    def head(image, points, prompt_class):
         counts["heads"] += 1
         counts["prompt"] = prompt_class, [point.label for point in points]
-        logits = torch.full(features.shape[:3], -1.0)
+        logits = torch.full(image.shape, -1.0)
         for point in points:
             if point.label in (1, 3):
-                logits[(features[..., 0] - features[point.voxel(logits.shape)]).abs() < 0.08] = 1
+                logits[(image - image[point.voxel(logits.shape)]).abs() < 0.08] = 1
         return logits
 
     counts = {"features": 0, "heads": 0}
-    monkeypatch.setattr(FeatureRunner, "__call__", features)
-    monkeypatch.setattr(ClickBranch, "_head_logits", head)
+    stand_in_head(monkeypatch, head, embedded)
     return counts
 
 

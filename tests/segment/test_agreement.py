@@ -7,7 +7,7 @@ import torch
 from vista3d_trt.scripts.anatomy.prompts import Clicks
 from vista3d_trt.scripts.config.settings import ModelSettings
 from vista3d_trt.scripts.demo.phantom import make_phantom
-from vista3d_trt.scripts.segment.segmenter import Segmenter
+from vista3d_trt.scripts.segment.segmenter import Prior, Segmenter
 from vista3d_trt.scripts.volumes.read import read_volume
 
 from benchmarks.stock import EVERYTHING, Stock
@@ -22,6 +22,7 @@ CROPS = {
     # Stored LPS, so two axes are flipped: three windows along the first.
     "chest": ("chest_ct", np.s_[30:80, 40:72, 40:70], (1, 1, 1)),
     "unequal spacing": ("chest_ct", np.s_[20:90, 40:80, 50:64], (0.5, 0.7, 2.0)),
+    "shorter than a window": ("abdomen_ct", np.s_[40:56, 40:52, 30:37], (1, 1, 1)),
     "edge of the body": ("abdomen_ct", np.s_[50:66, 72:101, 50:66], (1, -1, 1)),
 }
 
@@ -66,6 +67,8 @@ def assert_agrees(result, expected):
         ("unequal spacing", "research", [3, 5, 14]),
         ("unequal spacing", "research", [1]),
         ("edge of the body", "zoo", EVERYTHING),
+        ("shorter than a window", "zoo", EVERYTHING),
+        ("shorter than a window", "ctmr", EVERYTHING),
         ("edge of the body", "ctmr", list(range(214, 346))),
     ],
     ids=lambda value: f"{len(value)} classes" if isinstance(value, list) else value,
@@ -104,7 +107,7 @@ def test_a_class_with_clicks_and_then_a_further_click(crop):
     for count in (1, 2):
         logits, _ = stock.click_logits(image, points[:count], labels[:count], prev_mask=logits, point_start=count - 1)
         expected = stock.labels(image, logits.clone(), label_prompt=torch.tensor([1]))
-        made = ours.click(scan, Clicks(points[:count], labels[:count], count - 1, class_id=1), previous=previous)
+        made = ours.click(scan, Clicks(points[:count], labels[:count], class_id=1), previous)
         assert_agrees(made, expected)
-        previous = made.clicked
+        previous = Prior(made.logits, count)
     assert agreement(expected, alone) < 0.99, "the clicks changed too little to tell"

@@ -7,11 +7,12 @@ import torch
 from vista3d_trt.scripts.anatomy.prompts import Clicks
 from vista3d_trt.scripts.common.errors import Vista3dError
 from vista3d_trt.scripts.config.settings import ModelSettings
-from vista3d_trt.scripts.network.runner import FeatureRunner
-from vista3d_trt.scripts.segment.click_branch import ClickBranch
-from vista3d_trt.scripts.segment.segmenter import Segmenter
+from vista3d_trt.scripts.segment.points import Point, place_windows
+from vista3d_trt.scripts.segment.segmenter import Prior, Segmenter
+from vista3d_trt.scripts.volumes.label_map import LabelMap
 from vista3d_trt.scripts.volumes.read import read_volume
 
+from tests.clicks import stand_in_head
 from tests.networks import SMALL, shared_network
 
 SHAPE = (48, 16, 16)
@@ -40,24 +41,23 @@ def seen(monkeypatch):
     """The points that each window was given."""
     windows = []
 
-    def head(self, features, points, prompt_class):
+    def head(image, points, prompt_class):
         windows.append([point.place for point in points])
-        return features[..., 0] - 0.5
+        return image - 0.5
 
-    monkeypatch.setattr(FeatureRunner, "__call__", lambda self, window: window[..., None].repeat(1, 1, 1, 8))
-    monkeypatch.setattr(ClickBranch, "_head_logits", head)
+    stand_in_head(monkeypatch, head)
     return windows
 
 
 @pytest.fixture
 def click(tmp_path, seen):
     segmenter, scan = opened(tmp_path / "scan.nii")
-    previous = None
+    logits = None
 
-    def click(*args, **options):
-        nonlocal previous
-        made = segmenter.click(scan, Clicks(*args, **options), previous=previous)
-        previous = made.clicked
+    def click(points, labels, start=0):
+        nonlocal logits
+        made = segmenter.click(scan, Clicks(points, labels), Prior(logits, start) if start else None)
+        logits = made.logits
         segmenter.forget()
         return made.labels.numpy()
 
@@ -85,14 +85,32 @@ def test_a_further_click_reaches_new_ground_and_keeps_the_rest(click, seen):
     assert len(seen) == 2
 
 
-@pytest.mark.parametrize(
-    ("first", "options"), [((CORNER,), {}), ((NEAR,), {"prompt_class": 200}), ((NEAR, FAR), {})], ids=str
-)
-def test_other_points_or_another_class_start_afresh(click, seen, first, options):
-    click(first, (1,) * len(first), **options)
+def test_with_a_base_a_point_well_inside_an_earlier_window_shares_it(tmp_path, seen):
+    segmenter, scan = opened(tmp_path / "scan.nii")
+    base, points = LabelMap.of(np.zeros(SHAPE, np.uint8)), [(20, 8, 8), (24, 2, 14), (16, 8, 8), (25, 8, 8), FAR]
+    heads = []
+    for count in range(1, 6):
+        seen.clear()
+        made = segmenter.click(scan, Clicks(tuple(points[:count]), (1,) * count), base)
+        heads.append(len(seen))
+    assert heads == [1, 1, 1, 2, 1], "the fourth point is too near a face, and both its windows see it"
+    assert np.array_equal(made.labels, mask_of("far"))
+    segmenter.forget()
     seen.clear()
-    assert np.array_equal(click((NEAR, FAR), (1, 1), start=1), mask_of("near", "far"))
-    assert len(seen) == 2
+    segmenter.click(scan, Clicks(tuple(points), (1,) * 5))
+    assert len(seen) == 5, "without a base, each point has its window, as upstream"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_shared_window_reaches_a_quarter_of_its_side_past_each_point(seed):
+    rng = np.random.default_rng(seed)
+    shape, patch = rng.integers(32, 80, 3), np.array([32, 16, 24])
+    places = rng.uniform(0, shape - 1, (12, 3))
+    boxes = place_windows([Point(tuple(place), 1) for place in places], shape, patch, share=True)
+    starts = np.array([[span.start for span in box] for box in boxes])
+    for voxel in places.astype(int):
+        low, high = np.maximum(voxel - patch // 4, 0), np.minimum(voxel + patch // 4, shape)
+        assert ((starts <= low) & (high <= starts + patch)).all(axis=1).any()
 
 
 def test_a_class_with_clicks_is_whole_outside_the_click_windows(tmp_path):

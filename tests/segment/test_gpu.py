@@ -15,7 +15,6 @@ from vista3d_trt.scripts.kernels import launch, passes
 from vista3d_trt.scripts.kernels.nvrtc import KernelError
 from vista3d_trt.scripts.network import planned
 from vista3d_trt.scripts.network.advice import describe
-from vista3d_trt.scripts.segment.clicks import Point
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.segment.windows import Sweep
 from vista3d_trt.scripts.volumes.read import read_volume
@@ -189,8 +188,9 @@ def test_the_full_network_on_a_window_that_is_no_cube(settings, monkeypatch, off
     segmenter, window = Segmenter(settings, shared_network(FULL)), torch.rand(settings.patch_size, device="cuda")
     assert relative_error(segmenter.features(window), segmenter.features.exact(window)) < 0.01
     assert ("fused kernels" in segmenter.backend) == (off != "kernels")
-    branch, points = segmenter._clicks, [Point((3, 4, 5), 1), Point((40, 9, 100), 0)]
-    logits = [branch._head_logits(run(window), points, None) for run in (branch.runner, branch.runner.exact)]
+    branch, places = segmenter._clicks, [(3, 4, 5), (40, 9, 100)]
+    embeddings = [branch._embed(window, exact) for exact in (False, True)]
+    logits = [branch._head(embedding.dtype).predict(embedding, places, [1, 0], None) for embedding in embeddings]
     assert relative_error(*logits) < 0.02
 
 

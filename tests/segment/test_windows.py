@@ -12,8 +12,9 @@ from vista3d_trt.scripts.kernels.values import Features
 from vista3d_trt.scripts.network.backend import Backend
 from vista3d_trt.scripts.network.operations import Operations
 from vista3d_trt.scripts.network.runner import FeatureRunner
+from vista3d_trt.scripts.segment.grid import pad_to_window
 from vista3d_trt.scripts.segment.segmenter import Segmenter
-from vista3d_trt.scripts.segment.windows import Sweep, pad_to_window
+from vista3d_trt.scripts.segment.windows import Sweep
 from vista3d_trt.scripts.volumes.read import read_volume
 
 from tests.networks import SMALL, agreement, fresh_network, overflowing_network, save_scan, shared_network, smooth_noise
@@ -37,16 +38,22 @@ def test_any_grid_is_blended_as_monai_blends_it(seed):
     shape, patch = rng.integers(1, 26, 3).tolist(), tuple(rng.choice([8, 12, 16], 3).tolist())
     overlap, pipeline = rng.choice([0, 0.25, 0.5, 0.625]).item(), ["research", "zoo"][seed % 2]
     image, vectors = smooth_noise(shape, seed), torch.from_numpy(rng.normal(size=(4, 3))).float()
-    mode = "gaussian" if pipeline == "research" else "constant"
+    options = {"mode": "gaussian"} if pipeline == "research" else {"padding_mode": "replicate"}
     logits = sliding_window_inference(
-        image[None, None], patch, 1, lambda w: (toy_features(w[0, 0]) @ vectors.T).movedim(3, 0)[None], overlap, mode
+        image[None, None],
+        patch,
+        1,
+        lambda w: (toy_features(w[0, 0]) @ vectors.T).movedim(3, 0)[None],
+        overlap,
+        **options,
     )[0]
 
-    padded, inner = pad_to_window(image, patch)
+    padded = pad_to_window(image, patch, replicate=pipeline == "zoo")
+    inner = padded.inner
     settings = ModelSettings(architecture=SMALL, patch_size=patch, overlap=overlap, pipeline=pipeline)
-    sweep = Sweep(padded, TOY, Backend(Operations(CPU, torch.float32)), settings)
+    sweep = Sweep(padded.image, TOY, Backend(Operations(CPU, torch.float32)), settings)
     expected = torch.where(logits.amax(0) > 0, torch.tensor(IDS)[logits.argmax(0)], 0)
-    assert agreement(sweep.labels(vectors, torch.tensor(IDS, dtype=torch.uint8))[inner], expected) >= 0.999
+    assert agreement(sweep.labels([(vectors, torch.tensor(IDS, dtype=torch.uint8))])[0][inner], expected) >= 0.999
     torch.testing.assert_close(sweep.logits(vectors[0])[inner], logits[0], atol=1e-5, rtol=1e-4)
 
 
@@ -74,8 +81,8 @@ def test_windows_that_overflow_fp16_are_redone_in_fp32():
     for dtype in (torch.float16, torch.float32):
         backend = Backend(Operations(CPU, dtype))
         sweeps.append(Sweep(image, FeatureRunner(network, "classes", SETTINGS, backend), backend, SETTINGS))
-    assert agreement(*(sweep.labels(vectors, ids) for sweep in sweeps)) > 0.99
-    assert [sweep.redone for sweep in sweeps] == [2, 0]
+    assert agreement(*(sweep.labels([(vectors, ids)])[0] for sweep in sweeps)) > 0.99
+    assert [sweep.overflowed for sweep in sweeps] == [2, 0]
 
 
 @pytest.fixture
@@ -105,6 +112,17 @@ def failing(monkeypatch, errors):
         return original(self, window)
 
     monkeypatch.setattr(FeatureRunner, "features", call)
+
+
+def test_layers_come_from_one_pass_and_leave_each_other_alone(volume):
+    segmenter, counts = Segmenter(SETTINGS, shared_network()), []
+    scan, layers = segmenter.prepare(volume), (IDS, [26], [25, 132])
+    together = segmenter.label(scan, *layers, progress=lambda done, total: counts.append(done))
+    assert counts == [1, 2, 3, 4]
+    for ids, label_map in zip(layers, together.label_maps, strict=True):
+        assert np.array_equal(label_map.array(), segmenter.label(scan, ids).labels)
+    organs, *others = (label_map.array() > 0 for label_map in together.label_maps)
+    assert (organs & np.any(others, axis=0)).any()
 
 
 def test_out_of_memory_is_retried_once_and_then_named(volume, monkeypatch):

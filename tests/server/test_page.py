@@ -10,8 +10,8 @@ import pytest
 import torch
 from PIL import Image
 from scipy import ndimage
-from vista3d_trt.scripts.segment.click_branch import ClickBranch
 
+from tests.clicks import stand_in_head
 from tests.server.running import labels_at, serving
 from tests.verbs import labels_in
 from tests.volumes.scans import HU, ORIENTATIONS, dicom_slices, reoriented, save_dicom, turned
@@ -54,12 +54,12 @@ def tab(http):
 
 @pytest.fixture
 def page(tab, monkeypatch):
-    def ball(self, features, points, prompt_class):
-        grid = torch.cartesian_prod(*map(torch.arange, features.shape[:3])).float()
+    def ball(image, points, prompt_class):
+        grid = torch.cartesian_prod(*map(torch.arange, image.shape)).float()
         inside = [point.place for point in points if point.label == 1] or [(-9, -9, -9)]
-        return 2.2 - torch.cdist(grid, torch.tensor(inside).float()).amin(1).view(features.shape[:3])
+        return 2.2 - torch.cdist(grid, torch.tensor(inside).float()).amin(1).view(image.shape)
 
-    monkeypatch.setattr(ClickBranch, "_head_logits", ball)
+    stand_in_head(monkeypatch, ball)
     tab.click(".brand")
     yield tab
     assert tab.faults == []

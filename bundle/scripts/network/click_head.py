@@ -18,79 +18,105 @@ from .tensors import Network, Weights
 
 
 class ClickHead:
+    """The point head for windows of one size, in two parts: `embed` needs no points, and `predict` does the rest."""
+
     def __init__(self, network: Network, size: Size, operations: Operations) -> None:
         own = Weights.of(network) / "point_head"
         head = Weights({key: tensor.detach().to(operations.device) for key, tensor in own.tensors.items()})
-        self._head, self._size, self._coarse, self._sums = head, size, size_after("down", size), operations.sums
+        self._head = head
+        self._size = size
+        self._sums = operations.sums
+        coarse = size_after("down", size)
         # Each is followed by an instance norm, which takes its bias away.
         self._down = operations.convolution("down", head["feat_downsample.0.weight"], size)
-        self._same = operations.convolution("same", head["feat_downsample.3.weight"], self._coarse)
-        self._up = operations.convolution("up", head["output_upscaling.0.weight"], self._coarse)
-        self._layers, self._last = head.numbered("transformer.layers"), head / "transformer"
+        self._same = operations.convolution("same", head["feat_downsample.3.weight"], coarse)
+        self._up = operations.convolution("up", head["output_upscaling.0.weight"], coarse)
+        self._transformer = head / "transformer"
+        self._layers = head.numbered("transformer.layers")
 
-        centres = ((torch.arange(n, device=operations.device) + 0.5) / n for n in self._coarse)
-        self._voxel_codes = self._encode(torch.cartesian_prod(*centres))
-        kinds = torch.cat([head["point_embeddings.0.weight"], head["point_embeddings.1.weight"]])
-        self._kinds = torch.cat([kinds, kinds + head["special_class_embed.weight"]])
+        centres = ((torch.arange(side, device=operations.device) + 0.5) / side for side in coarse)
+        self._voxel_positions = self._positional_encoding(torch.cartesian_prod(*centres))
+        ordinary = torch.cat([head["point_embeddings.0.weight"], head["point_embeddings.1.weight"]])
+        self._label_embeddings = torch.cat([ordinary, ordinary + head["special_class_embed.weight"]])
 
-    def __call__(
-        self, features: Tensor, places: Sequence[Sequence[float]], labels: Sequence[int], prompt_class: int | None
+    def embed(self, features: Tensor) -> Tensor:
+        """A window's (X, Y, Z, C) features, at the half size that the transformer attends to."""
+        return self._normalised(self._same, functional.gelu(self._normalised(self._down, features)))
+
+    def predict(
+        self, embedding: Tensor, places: Sequence[Sequence[float]], labels: Sequence[int], prompt_class: int | None
     ) -> Tensor:
-        """(X, Y, Z) float32 from (X, Y, Z, C). `places` are voxel indices of the window, and `labels` 0 to 3."""
+        """(X, Y, Z) float32 logits. `places` are voxel indices of the window, and `labels` run from 0 to 3."""
         head = self._head
         rows = [
-            [*((p + 0.5) / n for p, n in zip(place, self._size, strict=True)), label]
+            [*((index + 0.5) / side for index, side in zip(place, self._size, strict=True)), label]
             for place, label in zip(places, labels, strict=True)
         ]
-        points = torch.tensor(rows).to(features.device, non_blocking=True)
-        seen = "supported" if (prompt_class or 0) <= LAST_SUPPORTED else "zeroshot"
-        clicked = self._encode(points[:, :3]) + self._kinds[points[:, 3].long()]
-        tokens = torch.cat([head["mask_tokens.weight"], clicked, head[f"{seen}_embed.weight"]])
+        points = torch.tensor(rows).to(embedding.device, non_blocking=True)
+        point_tokens = self._positional_encoding(points[:, :3]) + self._label_embeddings[points[:, 3].long()]
+        class_kind = "supported" if (prompt_class or 0) <= LAST_SUPPORTED else "zeroshot"
+        tokens = torch.cat([head["mask_tokens.weight"], point_tokens, head[f"{class_kind}_embed.weight"]])
 
-        coarse = self._normalised(self._same, functional.gelu(self._normalised(self._down, features)))
-        token, voxels = self._attend(tokens, coarse.flatten(0, 2).float())
+        token, voxels = self._two_way_transformer(tokens, embedding.flatten(0, 2).float())
         for layer in range(3):
             token = head.linear(f"output_hypernetworks_mlps.layers.{layer}", token.relu() if layer else token)
-        fine = functional.gelu(self._normalised(self._up, voxels.to(coarse.dtype).view(coarse.shape)))
+        fine = functional.gelu(self._normalised(self._up, voxels.to(embedding.dtype).view(embedding.shape)))
         return self._last_convolution(fine, token)
 
-    def _encode(self, shares: Tensor) -> Tensor:
-        angles = 2 * math.pi * ((2 * shares - 1) @ self._head["pe_layer.positional_encoding_gaussian_matrix"])
+    def _positional_encoding(self, fractions: Tensor) -> Tensor:
+        """Fourier features of (N, 3) places, given as fractions of the window."""
+        angles = 2 * math.pi * ((2 * fractions - 1) @ self._head["pe_layer.positional_encoding_gaussian_matrix"])
         return torch.cat([angles.sin(), angles.cos()], dim=1)
 
     def _normalised(self, convolve: Convolution, x: Tensor) -> Tensor:
-        y = convolve(x, IDENTITY, None, moments := x.new_zeros(2, x.shape[3], dtype=torch.float64))
+        """A convolution, and then an instance norm."""
+        moments = x.new_zeros(2, x.shape[3], dtype=torch.float64)
+        y = convolve(x, IDENTITY, None, moments)
         return self._sums.normalise(y, Norm(moments), None, y)
 
-    def _attend(self, codes: Tensor, voxels: Tensor) -> tuple[Tensor, Tensor]:
-        """The two-way transformer, on (tokens, C) and (voxels, C). Returns the mask's token and the voxels."""
-        tokens = codes
+    def _two_way_transformer(self, prompt: Tensor, voxels: Tensor) -> tuple[Tensor, Tensor]:
+        """Attend between (tokens, C) and (voxels, C). Returns the mask's token and the voxels.
+
+        The prompt's tokens also serve as their own positional encoding, in all but the first attention.
+        """
+        tokens = prompt
         for index, layer in enumerate(self._layers):
-            placed, coded = tokens + codes if index else tokens, voxels + self._voxel_codes
-            among = _gather(layer, "self_attn", placed, placed, tokens)
-            tokens = _layer_norm(layer, "norm1", tokens + among if index else among)
-            found = _gather(layer, "cross_attn_token_to_image", tokens + codes, coded, voxels)
-            tokens = _layer_norm(layer, "norm2", tokens + found)
-            tokens = _layer_norm(
-                layer, "norm3", tokens + layer.linear("mlp.linear2", layer.linear("mlp.linear1", tokens).relu())
-            )
-            voxels = _layer_norm(
-                layer, "norm4", _spread(layer, "cross_attn_image_to_token", coded, tokens + codes, tokens, voxels)
-            )
-        found = _gather(
-            self._last, "final_attn_token_to_image", (tokens + codes)[:1], voxels + self._voxel_codes, voxels
-        )
-        return _layer_norm(self._last, "norm_final_attn", tokens[:1] + found)[0], voxels
+            if index == 0:
+                tokens = _attend_from_few(layer, "self_attn", tokens, tokens, tokens)
+            else:
+                positioned = tokens + prompt
+                tokens = tokens + _attend_from_few(layer, "self_attn", positioned, positioned, tokens)
+            tokens = _layer_norm(layer, "norm1", tokens)
+
+            positioned_voxels = voxels + self._voxel_positions
+            update = _attend_from_few(layer, "cross_attn_token_to_image", tokens + prompt, positioned_voxels, voxels)
+            tokens = _layer_norm(layer, "norm2", tokens + update)
+            update = layer.linear("mlp.linear2", layer.linear("mlp.linear1", tokens).relu())
+            tokens = _layer_norm(layer, "norm3", tokens + update)
+
+            name = "cross_attn_image_to_token"
+            voxels = _attend_to_few(layer, name, positioned_voxels, tokens + prompt, tokens, skip=voxels)
+            voxels = _layer_norm(layer, "norm4", voxels)
+
+        query = tokens[:1] + prompt[:1]
+        name = "final_attn_token_to_image"
+        update = _attend_from_few(self._transformer, name, query, voxels + self._voxel_positions, voxels)
+        return _layer_norm(self._transformer, "norm_final_attn", tokens[:1] + update)[0], voxels
 
     def _last_convolution(self, x: Tensor, token: Tensor) -> Tensor:
-        """The token mixes its outputs into one. So it is 27 products for each voxel, summed from the neighbours."""
-        weight, bias = self._head["output_upscaling.3.weight"], self._head["output_upscaling.3.bias"]
+        """The last 3x3x3 convolution, and the product of its output channels with the mask's token.
+
+        The token is folded into the weights, which leaves 27 products for each voxel, summed from its neighbours.
+        """
+        weight = self._head["output_upscaling.3.weight"]
+        bias = self._head["output_upscaling.3.bias"]
         taps = (token @ weight.flatten(1)).view(-1, 27).T.to(x.dtype)
         terms = (taps @ x.flatten(0, 2).T).view(3, 3, 3, *self._size)
         for axis in (-3, -2, -1):
-            total, inner = terms[1].float(), terms.shape[axis] - 1
-            total.narrow(axis, 1, inner).add_(terms[0].narrow(axis, 0, inner))
-            total.narrow(axis, 0, inner).add_(terms[2].narrow(axis, 1, inner))
+            length = terms.shape[axis] - 1
+            total = terms[1].float()
+            total.narrow(axis, 1, length).add_(terms[0].narrow(axis, 0, length))
+            total.narrow(axis, 0, length).add_(terms[2].narrow(axis, 1, length))
             terms = total
         return terms + token @ bias
 
@@ -104,24 +130,27 @@ def _by_head(weights: Weights, name: str, x: Tensor) -> Tensor:
     return weights.linear(name, x).view(len(x), HEADS, -1).transpose(0, 1)
 
 
-def _gather(weights: Weights, name: str, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def _attend_from_few(weights: Weights, name: str, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Attention of few queries to many keys. The keys' bias is the same for all, so the softmax drops it."""
-    asked = _by_head(weights, f"{name}.q_proj", queries)
-    width = asked.shape[2]
-    probes = asked @ weights[f"{name}.k_proj.weight"].view(HEADS, width, -1) / math.sqrt(width)
-    means = ((probes.flatten(0, 1) @ keys.T).softmax(1) @ values).view(probes.shape)
-    found = means @ weights[f"{name}.v_proj.weight"].view(HEADS, width, -1).mT
-    return weights.linear(f"{name}.out_proj", found.transpose(0, 1).flatten(1) + weights[f"{name}.v_proj.bias"])
+    projected = _by_head(weights, f"{name}.q_proj", queries)
+    width = projected.shape[2]
+    folded = projected @ weights[f"{name}.k_proj.weight"].view(HEADS, width, -1) / math.sqrt(width)
+    attention = (folded.flatten(0, 1) @ keys.T).softmax(1)
+    averages = (attention @ values).view(folded.shape)
+    heads = averages @ weights[f"{name}.v_proj.weight"].view(HEADS, width, -1).mT
+    return weights.linear(f"{name}.out_proj", heads.transpose(0, 1).flatten(1) + weights[f"{name}.v_proj.bias"])
 
 
-def _spread(weights: Weights, name: str, queries: Tensor, keys: Tensor, values: Tensor, skip: Tensor) -> Tensor:
+def _attend_to_few(weights: Weights, name: str, queries: Tensor, keys: Tensor, values: Tensor, skip: Tensor) -> Tensor:
     """Attention of many queries to few keys, plus `skip`."""
-    offered = _by_head(weights, f"{name}.k_proj", keys)
-    width = offered.shape[2]
-    offered = offered / math.sqrt(width)
-    probes, biases = (offered @ weights[f"{name}.q_proj.{part}"].view(HEADS, width, -1) for part in ("weight", "bias"))
-    shares = torch.addmm(biases.flatten(0, 1), probes.flatten(0, 1), queries.T).view(HEADS, len(keys), -1).softmax(1)
-    # Each head's shares add up to 1, so each can carry its part of the bias.
-    mixing = weights[f"{name}.out_proj.weight"].T.reshape(HEADS, width, -1)
-    gifts = _by_head(weights, f"{name}.v_proj", values) @ mixing + weights[f"{name}.out_proj.bias"] / HEADS
-    return torch.addmm(skip, shares.flatten(0, 1).T, gifts.flatten(0, 1))
+    projected = _by_head(weights, f"{name}.k_proj", keys)
+    width = projected.shape[2]
+    projected = projected / math.sqrt(width)
+    folded = projected @ weights[f"{name}.q_proj.weight"].view(HEADS, width, -1)
+    biases = projected @ weights[f"{name}.q_proj.bias"].view(HEADS, width, -1)
+    scores = torch.addmm(biases.flatten(0, 1), folded.flatten(0, 1), queries.T)
+    attention = scores.view(HEADS, len(keys), -1).softmax(1)
+    # Each head's attention adds up to 1, so each head can carry its share of the output's bias.
+    out_weight = weights[f"{name}.out_proj.weight"].T.reshape(HEADS, width, -1)
+    outputs = _by_head(weights, f"{name}.v_proj", values) @ out_weight + weights[f"{name}.out_proj.bias"] / HEADS
+    return torch.addmm(skip, attention.flatten(0, 1).T, outputs.flatten(0, 1))

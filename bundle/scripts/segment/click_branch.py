@@ -1,6 +1,7 @@
-"""The click decoder and head: one window for each point. What a further click leaves the same is not run again."""
+"""Runs the network's click decoder and head on windows, and caches what a further click leaves unchanged."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -12,74 +13,106 @@ from ..network.operations import Operations
 from ..network.runner import FeatureRunner
 from ..network.tensors import Network
 from ..volumes.slabs import Box
-from .clicks import Point, Window, window_at
+from .clicks import ClickWindow
 from .lru import LRUCache
+from .points import Point, points_in
 from .windows import Progress, not_finite
 
 
+@dataclass(frozen=True)
+class _Request:
+    """Everything that one window's logits depend on."""
+
+    place_key: Hashable
+    """The scan, and the box's first voxel."""
+    points: tuple[Point, ...]
+    prompt_class: int | None
+    box: Box = field(compare=False)
+
+
 class ClickBranch:
-    """It reaches the device with the first click."""
+    """Predicts one object's logits in windows around clicks. Its weights reach the device with the first click."""
 
     def __init__(self, network: Network, settings: ModelSettings, backend: Backend) -> None:
         self.runner = FeatureRunner(network, "clicks", settings, backend)
-        self.features: LRUCache[Tensor] = LRUCache(4)  # 200 MB each
-        self.logits: LRUCache[tuple[Tensor, bool]] = LRUCache(32)  # 8 MB each
-        self._network, self._patch, self._backend = network, settings.patch_size, backend
+        self._network = network
+        self._patch = settings.patch_size
+        self._backend = backend
         self._heads: dict[torch.dtype, ClickHead] = {}
+        self._embeddings: LRUCache[Tensor] = LRUCache(16)  # 25 MB each
+        self._logits: LRUCache[tuple[Tensor, bool]] = LRUCache(32)  # 8 MB each
 
     def prime(self) -> None:
+        """Set up now, and not with the first click."""
         self.runner.prime()
         self._head(self._backend.dtype)
 
+    def forget(self) -> None:
+        """Empty the caches."""
+        self._embeddings.clear()
+        self._logits.clear()
+
     def release(self) -> None:
+        """Give back the weights' memory on the device."""
         self.runner.release()
         self._heads.clear()
 
     def windows(
         self,
-        scan: Hashable,
+        scan_key: Hashable,
         image: Tensor,
-        points: list[Point],
-        start: int,
+        boxes: Sequence[Box],
+        points: Sequence[Point],
         prompt_class: int | None,
         progress: Progress | None,
-    ) -> list[Window]:
-        """The window of each point from `start` on, which sees every point inside it."""
-        boxes = [window_at(point.place, image.shape, self._patch) for point in points[start:] if point.label >= 0]
-        places = [(scan, *(span.start for span in box)) for box in boxes]
+    ) -> list[ClickWindow]:
+        """The prediction in each box of `image`, from all the points that lie in that box."""
+        requests = [
+            _Request((scan_key, *(span.start for span in box)), points_in(box, points), prompt_class, box)
+            for box in boxes
+        ]
+        results = self._logits.get_all(requests, lambda missing: self._run(image, missing, progress))
+        return [
+            ClickWindow(request.box, request.points, logits.to(image.device), overflowed, request.place_key, request)
+            for request, (logits, overflowed) in zip(requests, results, strict=True)
+        ]
 
-        def window(box: Box, place: Hashable) -> Window:
-            seen = [inside for point in points if point.label >= 0 and (inside := point.within(box))]
-            key = place, *seen, prompt_class
-            logits, redone = self.logits.get(key, lambda: self._run(image[box], place, seen, prompt_class))
-            return Window(place, key, box, seen, logits.to(image.device), redone)
-
-        # Windows whose features are at hand go first, before the others push those out.
-        done: dict[int, Window] = {}
-        for index in sorted(range(len(boxes)), key=lambda index: places[index] not in self.features):
-            done[index] = window(boxes[index], places[index])
+    def _run(self, image: Tensor, requests: list[_Request], progress: Progress | None) -> list[tuple[Tensor, bool]]:
+        """Each request's logits, and whether they overflowed and ran again in FP32."""
+        predictions = []
+        for request in requests:
+            predictions.append(self._predict(self._cached_embedding(image, request), request))
             if progress:
-                progress(len(done), len(boxes))
-        return [done[index] for index in range(len(boxes))]
+                progress(len(predictions), len(requests))
+        # Reading a check waits for the device, so all the windows are queued first.
+        checks = torch.stack([logits.isfinite().all() for logits in predictions]).tolist()
+        results = []
+        for request, logits, finite in zip(requests, predictions, checks, strict=True):
+            results.append((logits, False) if finite else (self._in_fp32(image, request), True))
+        return results
 
-    def _run(self, image: Tensor, place: Hashable, seen: list[Point], prompt_class: int | None) -> tuple[Tensor, bool]:
-        """The logits, and whether they overflowed and were redone in FP32."""
-        logits = self._head_logits(self.features.get(place, lambda: self.runner(image).clone()), seen, prompt_class)
-        if logits.isfinite().all():
-            return logits, False
-        logits = self._head_logits(self.runner.exact(image), seen, prompt_class)
+    def _cached_embedding(self, image: Tensor, request: _Request) -> Tensor:
+        return self._embeddings.get(request.place_key, lambda: self._embed(image[request.box]))
+
+    def _in_fp32(self, image: Tensor, request: _Request) -> Tensor:
+        logits = self._predict(self._embed(image[request.box], exact=True), request)
         if not logits.isfinite().all():
             raise not_finite()
-        return logits, True
+        return logits
+
+    def _embed(self, window: Tensor, exact: bool = False) -> Tensor:
+        """All of the network that no point affects. `exact` runs it in FP32."""
+        features = self.runner.exact(window) if exact else self.runner(window)
+        return self._head(features.dtype).embed(features)
+
+    def _predict(self, embedding: Tensor, request: _Request) -> Tensor:
+        places = [point.place for point in request.points]
+        labels = [point.label for point in request.points]
+        return self._head(embedding.dtype).predict(embedding, places, labels, request.prompt_class)
 
     def _head(self, dtype: torch.dtype) -> ClickHead:
         if dtype not in self._heads:
-            operations = (
-                self._backend.operations if dtype == self._backend.dtype else Operations(self._backend.device, dtype)
-            )
+            backend = self._backend
+            operations = backend.operations if dtype == backend.dtype else Operations(backend.device, dtype)
             self._heads[dtype] = ClickHead(self._network, self._patch, operations)
         return self._heads[dtype]
-
-    def _head_logits(self, features: Tensor, points: list[Point], prompt_class: int | None) -> Tensor:
-        places, labels = [point.place for point in points], [point.label for point in points]
-        return self._head(features.dtype)(features, places, labels, prompt_class)

@@ -1,161 +1,160 @@
-"""From a volume to labels on its own grid. Only `prepare` may run beside another call."""
+"""The entry point of this package: from a volume and a prompt to labels on the volume's own grid."""
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ..anatomy.prompts import Clicks
 from ..common.errors import DeviceError
 from ..config.settings import ModelSettings
 from ..network.backend import Backend
-from ..network.features import class_vectors
-from ..network.runner import FeatureRunner
 from ..network.tensors import Network
 from ..volumes.label_map import LabelMap
-from ..volumes.slabs import Box
 from ..volumes.volume import Volume
+from .class_branch import ClassBranch
 from .click_branch import ClickBranch
-from .clicks import clicked_pieces, locate, merge, refines
-from .corrections import Base, Corrections, corrected
+from .clicks import Prior, combined_logits, keep_clicked_pieces
+from .corrections import Corrector
 from .device import attempt, choose_device
-from .grid import WorkingGrid, on_host, prepare, unsigned
-from .lru import LRUCache
+from .grid import WorkingGrid, inner_box, pad_to_window, prepare
+from .points import locate, place_windows, points_in
 from .resample import Patch
-from .windows import Progress, Sweep, pad_to_window
+from .segmentation import Segmentation, bring_to_host
+from .windows import Progress
+
+__all__ = ["Prior", "Scan", "Segmentation", "Segmenter"]
 
 T = TypeVar("T")
-Clicked = tuple[Clicks, Tensor]
-"""Clicks, and their logits on the padded working grid: NaN where nothing ran."""
 
 
 @dataclass(eq=False)
 class Scan:
+    """A volume that is ready for the network."""
+
     volume: Volume
     grid: WorkingGrid
     """Its image moves to the host if the GPU runs out of memory."""
     key: object = field(default_factory=object)
-    """Stands for the scan in what is kept for reuse, without keeping the scan alive."""
-
-
-@dataclass(frozen=True, eq=False)
-class Segmentation:
-    label_map: LabelMap
-    seconds: dict[str, float]
-    warnings: tuple[str, ...]
-    pinned: bool = False
-    """The labels lie in pinned memory, which is quick to fill and too scarce to hand out."""
-    clicked: Clicked | None = None
-
-    @property
-    def labels(self) -> Tensor:
-        """(X, Y, Z) uint8 or uint16 on the file's grid: on the CPU, in Fortran order."""
-        return torch.from_numpy(self.label_map.array())
+    """Identifies the scan in caches, without keeping it alive."""
 
 
 class Segmenter:
+    """Runs one network on one device. It serves one call at a time, but `prepare` may run beside another."""
+
     def __init__(self, settings: ModelSettings, network: Network) -> None:
         """`network` is on the CPU, where it stays."""
         self.device = choose_device(settings.device)
-        self._settings, self._network = settings, network
+        self._settings = settings
         self._backend = Backend.available(settings, self.device, network)
-        self.features = FeatureRunner(network, "classes", settings, self._backend)
+        self._classes = ClassBranch(network, settings, self._backend)
         self._clicks = ClickBranch(network, settings, self._backend)
-        self._swept: LRUCache[tuple[Tensor, int]] = LRUCache(3)
-        self._corrections = Corrections()
+        self._corrector = Corrector()
+        self.features = self._classes.runner
+        """Runs one window through the class decoder."""
 
     @property
     def backend(self) -> str:
-        """What ran the last window, with its device and precision."""
+        """What runs the network, with its device and precision."""
         return str(self._backend)
 
     def prepare(self, volume: Volume) -> Scan:
-        return Scan(volume, attempt(lambda place: prepare(volume, self._settings, place), self.device))
+        """Resample a volume to the working grid."""
+        return Scan(volume, attempt(lambda device: prepare(volume, self._settings, device), self.device))
 
-    def label(self, scan: Scan, class_ids: Sequence[int], progress: Progress | None = None) -> Segmentation:
-        def work(image: Tensor, inner: Box) -> Segmentation:
-            began, sweep = time.perf_counter(), self._sweep(image, progress)
-            labels = sweep.labels(class_vectors(self._network, class_ids), self._ids(class_ids))
+    def label(self, scan: Scan, *layers: Sequence[int], progress: Progress | None = None) -> Segmentation:
+        """A label map for each list of class ids, from one pass. Classes compete only within their own list."""
+        if callable(layers[-1]):  # TRANSITION
+            layers, progress = layers[:-1], layers[-1]
 
-            def restore() -> LabelMap:
-                return LabelMap.of(unsigned(scan.grid.restore(labels[inner], pin=True)))
+        def work() -> Segmentation:
+            began = time.perf_counter()
+            dtype = self._label_dtype(max(map(max, layers)))
+            ids = [torch.tensor(layer, dtype=dtype) for layer in layers]
+            padded_labels, overflowed = self._classes.labels(scan.grid.image, ids, progress)
+            inner = inner_box(scan.grid.image.shape, self._settings.patch_size)
+            patches = (scan.grid.undo(Patch.of(labels[inner])) for labels in padded_labels)
+            return bring_to_host(patches, began, self._warnings(scan, overflowed), self.device, whole=True)
 
-            return replace(self._finish(restore, labels, began, sweep.redone), pinned=labels.is_cuda)
-
-        return self._on(scan, work)
+        return self._attempt(scan, work)
 
     def probability(self, scan: Scan, class_id: int, progress: Progress | None = None) -> NDArray[np.float32]:
-        def work(image: Tensor, inner: Box) -> NDArray[np.float32]:
-            logits, _ = self._class_logits(scan, image, class_id, progress)
+        """One class's probability on the file's grid."""
+
+        def work() -> NDArray[np.float32]:
+            logits, _ = self._classes.logits(scan.key, scan.grid.image, class_id, progress)
+            inner = inner_box(scan.grid.image.shape, self._settings.patch_size)
             return scan.grid.restore(logits[inner].sigmoid()).numpy()
 
-        return self._on(scan, work)
+        return self._attempt(scan, work)
 
     def click(
-        self, scan: Scan, clicks: Clicks, progress: Progress | None = None, previous: Clicked | None = None
+        self, scan: Scan, clicks: Clicks, start: LabelMap | Prior | None = None, progress: Progress | None = None
     ) -> Segmentation:
-        """The clicked object, or the clicks' class with their changes. They refine `previous` if they extend it."""
+        """Apply all the clicks on one structure to `start`.
 
-        def work(image: Tensor, inner: Box) -> Segmentation:
-            began, points = time.perf_counter(), locate(clicks, scan.grid, inner)
-            start, before, redone = 0, None, 0
-            if previous is not None and refines(clicks, previous[0]):
-                start, before = clicks.start, previous[1].to(image.device)
-            elif clicks.class_id is not None:
-                before, redone = self._class_logits(scan, image, clicks.class_id, progress)
-            counted = progress if clicks.class_id is None else None  # Beside a sweep, these windows are nothing.
-            windows = self._clicks.windows(scan.key, image, points, start, clicks.prompt_class, counted)
+        - A label map on the file's grid: the result is a box over it, in which `clicks.foreground` has changed.
+          A point well inside an earlier point's window shares that window.
+        - An earlier result's logits: the result is the refined object alone.
+        - None: the same, starting from the class `clicks.class_id` if there is one, and otherwise from nothing.
+        """
+        if callable(start):  # TRANSITION
+            start, progress, previous = None, start, progress
+            if previous and len(clicks.points) > (n := len(previous[0].points)):  # noqa: SIM102
+                if (
+                    replace(clicks, points=clicks.points[:n], labels=clicks.labels[:n], start=previous[0].start)
+                    == previous[0]
+                ):
+                    start = Prior(previous[1], clicks.start)
+        made = self._attempt(scan, lambda: self._click(scan, clicks, start, progress))
+        return replace(made, clicked=(clicks, made.logits))
 
-            logits = torch.full_like(image, torch.nan) if before is None else before.clone()
-            for window in windows:
-                logits[window.box] = 0
-            for window in windows:
-                logits[window.box] += window.logits if before is None else merge(before[window.box], window)
-            mask = Patch.around(logits[inner] > 0)
-            if clicks.class_id is None:
-                mask = clicked_pieces(mask, [inside for point in points if (inside := point.within(inner))])
-            labels = replace(
-                mask, values=mask.values * self._ids([clicks.class_id or clicks.foreground]).to(image.device)
-            )
+    def correct(self, scan, clicks, base, key, progress=None):  # TRANSITION
+        return self.click(scan, clicks, replace(LabelMap.of(base), key=key), progress)
 
-            redone += sum(window.redone for window in windows)
-            made = self._finish(lambda: _label_map(scan.grid.undo(labels)), logits, began, redone)
-            return replace(made, clicked=(clicks, logits), pinned=logits.is_cuda)
+    def correct_on_device(self, scan, clicks, base):  # TRANSITION
+        from .grid import unsigned
 
-        return self._on(scan, work)
+        made = self.correct(scan, clicks, unsigned(base.labels.cpu()), base.key)
+        return base.of(made.label_map.array(), base.labels.itemsize > 1, base.labels.device).labels, made.warnings
 
-    def correct(
-        self, scan: Scan, clicks: Clicks, base: NDArray[Any], base_key: object, progress: Progress | None = None
+    def _click(
+        self, scan: Scan, clicks: Clicks, start: LabelMap | Prior | None, progress: Progress | None
     ) -> Segmentation:
-        """`base`, labels on the file's grid, with the clicks' changes to their foreground. `base_key` stands for it."""
-        wide = base.itemsize > 1 or clicks.foreground > 255
+        began = time.perf_counter()
+        patch_size = self._settings.patch_size
+        padded = pad_to_window(scan.grid.image, patch_size)
+        points = locate(clicks, scan.grid, padded.inner)
+        overflowed = 0
+        if start is None and clicks.class_id is not None:
+            class_logits, overflowed = self._classes.logits(scan.key, scan.grid.image, clicks.class_id, progress)
+            start = Prior(class_logits)
+            progress = None  # Beside the sweep, the clicks' windows take no time.
 
-        def work(image: Tensor, inner: Box) -> Segmentation:
-            began, place = time.perf_counter(), image.device
-            placed = self._corrections.bases.get((base_key, wide, place), lambda: Base.of(base, wide, place))
-            patch, redone = self._corrected(scan, image, inner, clicks, placed, progress)
-            made = self._finish(lambda: _label_map(patch, base), image, began, redone)
-            return replace(made, pinned=image.is_cuda)
+        new_points = points[start.first_new_point :] if isinstance(start, Prior) else points
+        boxes = place_windows(new_points, padded.image.shape, patch_size, share=isinstance(start, LabelMap))
+        windows = self._clicks.windows(scan.key, padded.image, boxes, points, clicks.prompt_class, progress)
+        warnings = self._warnings(scan, overflowed + sum(window.overflowed for window in windows))
 
-        return self._on(scan, work)
+        if isinstance(start, LabelMap):
+            base = self._corrector.base(start, clicks.foreground, padded.image.device)
+            changed = self._corrector.correct(base, clicks, windows, scan.grid, padded)
+            return bring_to_host([changed], began, warnings, self.device, under=base.on_host)
 
-    def correct_on_device(self, scan: Scan, clicks: Clicks, base: Base) -> tuple[Tensor, tuple[str, ...]]:
-        """The same for labels that stay on the device: all the new ones, and the warnings."""
-
-        def work(image: Tensor, inner: Box) -> tuple[Tensor, tuple[str, ...]]:
-            placed = replace(base, labels=base.labels.to(image.device))
-            patch, redone = self._corrected(scan, image, inner, clicks, placed, None)
-            return placed.under(patch), self._warnings(image, redone)
-
-        return self._on(scan, work)
+        logits = combined_logits(windows, start, padded.image)
+        mask = Patch.around(logits[padded.inner] > 0)
+        if clicks.class_id is None:
+            mask = keep_clicked_pieces(mask, points_in(padded.inner, points))
+        class_id = clicks.class_id or clicks.foreground
+        labels = replace(mask, values=mask.values.to(self._label_dtype(class_id)) * class_id)
+        return replace(bring_to_host([scan.grid.undo(labels)], began, warnings, self.device), logits=logits)
 
     def build(self) -> None:
-        """Time every choice afresh and store the plan, with the engines of both branches if `trt` is on."""
+        """Autotune every part again and store the plan, with the engines of both branches if `trt` is on."""
         self._release()
         self._backend.forget_plan()
         self._prime()
@@ -166,78 +165,42 @@ class Segmenter:
         if not self._backend.engines:
             raise DeviceError(f"No engines were built. {self._backend.engine_failure or 'Set `trt: true`.'}")
 
+    def forget(self) -> None:
+        """Empty the caches that make further clicks quick."""
+        self._classes.forget()
+        self._clicks.forget()
+        self._corrector.clear()
+
     def _prime(self) -> None:
         def work(_: torch.device) -> None:
-            self.features.prime()
-            self._backend.operations.blending  # noqa: B018 - settles that part of the plan
-            if not self._settings.recipe.ctmr:
+            self._classes.prime()
+            if not self._settings.ctmr:
                 self._clicks.prime()
 
         attempt(work, self.device, self._release)
 
-    def forget(self) -> None:
-        """Drop all that is kept to make further clicks quick."""
-        for kept in (self._swept, self._corrections, self._clicks.features, self._clicks.logits):
-            kept.clear()
-
-    def _on(self, scan: Scan, work: Callable[[Tensor, Box], T]) -> T:
-        """`work` gets the padded image, and where the scan lies in it."""
-
-        def placed(place: torch.device) -> T:
-            scan.grid = replace(scan.grid, image=scan.grid.image.to(place))
-            return work(*pad_to_window(scan.grid.image, self._settings.patch_size))
-
-        return attempt(placed, self.device, self._release)
-
-    def _sweep(self, image: Tensor, progress: Progress | None) -> Sweep:
-        self._clicks.features.clear()  # The blend needs their memory.
-        return Sweep(image, self.features, self._backend, self._settings, progress)
-
-    def _class_logits(self, scan: Scan, image: Tensor, class_id: int, progress: Progress | None) -> tuple[Tensor, int]:
-        """Also how many windows were redone for them."""
-
-        def run() -> tuple[Tensor, int]:
-            sweep = self._sweep(image, progress)
-            return sweep.logits(class_vectors(self._network, [class_id])[0]), sweep.redone
-
-        logits, redone = self._swept.get((scan.key, class_id), run)
-        return logits.to(image.device), redone
-
-    def _corrected(
-        self, scan: Scan, image: Tensor, inner: Box, clicks: Clicks, base: Base, progress: Progress | None
-    ) -> tuple[Patch, int]:
-        """Also how many windows were redone."""
-        points = locate(clicks, scan.grid, inner)
-        windows = self._clicks.windows(scan.key, image, points, 0, clicks.prompt_class, progress)
-        votes = self._corrections.votes(scan.grid, image, base, clicks.foreground, windows)
-        return corrected(scan.grid, votes[inner], base, clicks), sum(window.redone for window in windows)
-
-    def _ids(self, class_ids: Sequence[int]) -> Tensor:
-        wide = self._settings.recipe.ctmr or max(class_ids) > 255
-        return torch.tensor(class_ids, dtype=torch.int16 if wide else torch.uint8)
-
-    def _finish(self, restore: Callable[[], LabelMap], made: Tensor, began: float, redone: int) -> Segmentation:
-        if made.is_cuda:
-            torch.cuda.current_stream().synchronize()
-        labelled = time.perf_counter()
-        label_map = restore()
-        seconds = {"windows": labelled - began, "restore": time.perf_counter() - labelled}
-        return Segmentation(label_map, seconds, self._warnings(made, redone))
-
-    def _warnings(self, made: Tensor, redone: int) -> tuple[str, ...]:
-        warnings = []
-        if redone:
-            warnings.append(f"{redone} windows overflowed in reduced precision and were redone in FP32.")
-        if made.device != self.device:
-            warnings.append("The GPU ran out of memory, so the scan was blended in host memory, which is slower.")
-        return tuple(warnings)
-
     def _release(self) -> None:
+        """Give back all of the device's memory."""
         self.forget()
-        self.features.release()
+        self._classes.runner.release()
         self._clicks.release()
 
+    def _attempt(self, scan: Scan, work: Callable[[], T]) -> T:
+        """Run `work` with the scan's image on the device. If memory runs out, run it again with that on the host."""
 
-def _label_map(patch: Patch, under: NDArray[Any] | None = None) -> LabelMap:
-    """A box that is the whole grid is handed out as it is, so it is never pinned."""
-    return LabelMap(patch.shape, patch.box, unsigned(on_host(patch.values, patch.values.shape != patch.shape)), under)
+        def with_image_on(device: torch.device) -> T:
+            scan.grid = replace(scan.grid, image=scan.grid.image.to(device))
+            return work()
+
+        return attempt(with_image_on, self.device, self._release)
+
+    def _label_dtype(self, largest_id: int) -> torch.dtype:
+        return torch.int16 if self._settings.ctmr or largest_id > 255 else torch.uint8
+
+    def _warnings(self, scan: Scan, overflowed: int) -> tuple[str, ...]:
+        warnings = []
+        if overflowed:
+            warnings.append(f"{overflowed} windows overflowed in reduced precision and were redone in FP32.")
+        if scan.grid.image.device != self.device:
+            warnings.append("The GPU ran out of memory, so the scan was blended in host memory, which is slower.")
+        return tuple(warnings)

@@ -1,0 +1,89 @@
+"""Runs the network's class decoder over a whole scan."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..config.settings import ModelSettings
+from ..network.backend import Backend
+from ..network.features import class_vectors
+from ..network.runner import FeatureRunner
+from ..network.tensors import Network
+from .grid import pad_to_window
+from .lru import LRUCache
+from .windows import Progress, Sweep
+
+
+class ClassBranch:
+    """Labels classes by sliding windows. Images are unpadded working grids, and results lie on the padded grid."""
+
+    def __init__(self, network: Network, settings: ModelSettings, backend: Backend) -> None:
+        self.runner = FeatureRunner(network, "classes", settings, backend)
+        self._network = network
+        self._settings = settings
+        self._backend = backend
+        self._logits: LRUCache[tuple[Tensor, int]] = LRUCache(3)
+        self._started: Sweep | None = None
+
+    def prime(self) -> None:
+        """Set up now, and not with the first scan."""
+        self.runner.prime()
+        self._backend.operations.blending  # noqa: B018 - reading it autotunes the blend
+
+    def forget(self) -> None:
+        """Empty the cache, and drop a sweep that was started early."""
+        self._logits.clear()
+        self.drop_early_start()
+
+    def start_early(self, image: Tensor) -> None:
+        """Run the first windows of an image of which only the first `patch_size[2]` planes are known yet.
+
+        No prompt affects a window's features, so the next sweep can go on from there. It does so only if its own image
+        has those very planes: a wrong guess costs time, and changes no label.
+        """
+        self.drop_early_start()
+        sweep = Sweep(self._padded(image), self.runner, self._backend, self._settings)
+        sweep.start(channels=class_vectors(self._network, [1]).shape[1])
+        self._started = sweep
+
+    def drop_early_start(self) -> None:
+        self._started = None
+
+    def labels(self, image: Tensor, layers: Sequence[Tensor], progress: Progress | None) -> tuple[list[Tensor], int]:
+        """A label map for each tensor of class ids, from one sweep, and how many windows ran again in FP32."""
+        classes = [(class_vectors(self._network, ids.tolist()), ids) for ids in layers]
+        sweep = self._sweep(image, progress)
+        return sweep.labels(classes), sweep.overflowed
+
+    def logits(self, scan_key: Hashable, image: Tensor, class_id: int, progress: Progress | None) -> tuple[Tensor, int]:
+        """One class's logits, cached for further clicks, and how many windows ran again in FP32."""
+
+        def compute() -> tuple[Tensor, int]:
+            sweep = self._sweep(image, progress)
+            return sweep.logits(class_vectors(self._network, [class_id])[0]), sweep.overflowed
+
+        logits, overflowed = self._logits.get((scan_key, class_id), compute)
+        return logits.to(image.device), overflowed
+
+    def _sweep(self, image: Tensor, progress: Progress | None) -> Sweep:
+        """The sweep that was started early, if it ran on this image's first planes, or else a new one."""
+        image = self._padded(image)
+        started = self._started
+        self.drop_early_start()
+        if started is None or not self._same_first_planes(started.image, image):
+            return Sweep(image, self.runner, self._backend, self._settings, progress)
+        started.image = image
+        started.progress = progress
+        return started
+
+    def _same_first_planes(self, guess: Tensor, image: Tensor) -> bool:
+        if (guess.shape, guess.device) != (image.shape, image.device):
+            return False
+        planes = self._settings.patch_size[2]
+        return torch.equal(guess[..., :planes], image[..., :planes])
+
+    def _padded(self, image: Tensor) -> Tensor:
+        """NVIDIA's bundles repeat the edge of a scan that is shorter than a window. The research code adds zeros."""
+        replicate = self._settings.pipeline != "research"
+        return pad_to_window(image, self._settings.patch_size, replicate).image

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from threading import Event
 from typing import Any
 
-from .anatomy.classes import search_classes
 from .anatomy.prompts import class_prompt
 from .config.load import load_settings
 from .outputs.given import given_result
@@ -48,7 +47,7 @@ class Vista3d:
         cancel: Event | None = None,
     ) -> Result:
         """Label `classes`, by default all, on the image's own grid. `progress` and `cancel` are as for an open scan."""
-        prompt = class_prompt(classes, self._settings.model.ctmr, self._settings.scan.modality)
+        prompt = class_prompt(classes, self._settings.classes)
         job = Job(image, prompt, name=name, series=series, affine=affine, transient=False)
         return run_job(self._model, job, progress, cancel)
 
@@ -59,15 +58,26 @@ class Vista3d:
         return self._model.open(image, affine=affine, name=name, series=series)
 
     def load_result(
-        self, image: Any, labels: Any, *, affine: Any = None, name: str | None = None, series: int | str | None = None
+        self,
+        image: Any,
+        labels: Any,
+        *,
+        names: Any = None,
+        affine: Any = None,
+        name: str | None = None,
+        series: int | str | None = None,
     ) -> Result:
-        """Turn that image's label map, a file or an array, into a result to measure or save. Loads no network."""
+        """Turn that image's labels, a file or an array, into a result to measure or save. Loads no network.
+
+        `names` says what the ids mean, where no record or header does: "vista3d", "totalsegmentator", the path of a
+        file of names such as a dataset.json, or a dictionary. An array has by default the ids of this model's classes.
+        """
         volume, origin, _ = read_scan(ScanInput(image, name, series, affine), self._settings)
-        return given_result(volume, origin, labels)
+        return given_result(volume, origin, labels, names)
 
     def classes(self, search: str = "") -> dict[int, str]:
         """The model's classes by id: all of them, or those whose name holds the words of `search`."""
-        return search_classes(search, self._settings.model.ctmr)
+        return self._settings.classes.search(search)
 
     @property
     def backend(self) -> str:

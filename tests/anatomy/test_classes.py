@@ -2,6 +2,7 @@ import pytest
 from vista3d_trt import Vista3dError
 from vista3d_trt.scripts.anatomy import classes
 from vista3d_trt.scripts.anatomy.prompts import class_prompt, click_prompt
+from vista3d_trt.scripts.anatomy.table import standard_table
 
 # TotalSegmentator's task `total`, by the patterns of its names.
 PAIRED = """kidney adrenal_gland lung_upper_lobe lung_lower_lobe kidney_cyst subclavian_artery common_carotid_artery
@@ -50,7 +51,11 @@ def test_a_group_stands_for_its_members(group, word, count):
 
 
 def test_a_trained_class_goes_before_a_group_of_its_name():
-    assert class_prompt("vertebrae,lung_left,heart_atrium_left", True, "MRI_BODY").class_ids == (146, 135, 149)
+    assert class_prompt("vertebrae,lung_left,heart_atrium_left", standard_table(True, "MRI_BODY")).class_ids == (
+        146,
+        135,
+        149,
+    )
 
 
 def test_clicks_take_such_a_name_but_no_group():
@@ -60,10 +65,10 @@ def test_clicks_take_such_a_name_but_no_group():
 
 
 def test_a_search_finds_groups_and_other_names():
-    assert classes.search_classes("urinary_bladder", False) == {15: "bladder"}
-    assert list(classes.search_classes("ribs", False)) == list(range(63, 87))
+    assert standard_table().search("urinary_bladder") == {15: "bladder"}
+    assert list(standard_table().search("ribs")) == list(range(63, 87))
 
 
 def test_a_spelling_is_suggested_only_when_it_is_near():
-    assert "left kidney" in classes.suggest_classes("kidny_left", False)
-    assert classes.suggest_classes("banana", False) == ""
+    assert "left kidney" in standard_table().suggest("kidny_left")
+    assert standard_table().suggest("banana") == ""

@@ -4,6 +4,7 @@ import torch
 from vista3d_trt import InferClass, Vista3dError
 from vista3d_trt.scripts.anatomy.classes import class_names, find_class
 from vista3d_trt.scripts.anatomy.prompts import Clicks, class_prompt, click_prompt
+from vista3d_trt.scripts.anatomy.table import standard_table
 
 
 def clicked(point="[[1,2,3],[4,5,6]]", point_label="[1,0]", label_prompt=None, prompt_class=None, point_start=0):
@@ -64,21 +65,21 @@ def test_an_unknown_or_untrained_class_never_gets_an_id(value, message):
 def test_only_classes_of_one_layer_compete():
     assert class_prompt("[26, liver, 25, spleen]").layers == {0: (1, 3), 1: (25,), 2: (26,)}
     for modality in ("CT_BODY", "MRI_BODY", "MRI_BRAIN"):
-        assert len(class_prompt(None, True, modality).layers) == 1
-    assert class_prompt([28, 135, 1], True, "CT_BODY").layers == {-1: (135,), 0: (28, 1)}
+        assert len(class_prompt(None, standard_table(True, modality)).layers) == 1
+    assert class_prompt([28, 135, 1], standard_table(True, "CT_BODY")).layers == {-1: (135,), 0: (28, 1)}
 
 
 @pytest.mark.parametrize(("modality", "count"), [("CT_BODY", 117), ("MRI_BODY", 50), ("MRI_BRAIN", 132)])
 def test_everything_depends_on_the_modality(modality, count):
-    prompt = class_prompt(None, True, modality)
+    prompt = class_prompt(None, standard_table(True, modality))
     assert len(prompt.class_ids) == len(prompt.names) == count
 
 
 def test_the_ctmr_model_needs_a_modality_and_refuses_clicks():
     with pytest.raises(Vista3dError, match="needs the setting modality"):
-        class_prompt([1], ctmr=True)
+        class_prompt([1], standard_table(ctmr=True))
     with pytest.raises(Vista3dError, match="takes no clicks"):
-        click_prompt([[1, 2, 3]], [1], None, None, 0, True, "CT_BODY")
+        click_prompt([[1, 2, 3]], [1], None, None, 0, standard_table(True, "CT_BODY"))
 
 
 def test_classes_lists_and_searches_the_models_own_table():

@@ -143,7 +143,7 @@ def test_an_edited_label_map_gives_outputs_without_the_network(path, result, tmp
     turned_labels, affine = reoriented(edited, ORIENTATIONS[11], result.affine)
     nib.save(nib.Nifti1Image(turned_labels.astype(np.float32), affine), tmp_path / "edited.nii.gz")
     model = Vista3d(**{"infer#ckpt_name": tmp_path / "absent.pt"})
-    loaded = model.load_result(path, tmp_path / "edited.nii.gz")
+    loaded = model.load_result(path, tmp_path / "edited.nii.gz", names="vista3d")
     assert np.array_equal(loaded.labels, edited)
     assert loaded.statistics() == [row for row in result.statistics() if row["class_id"] != 3 and row["voxels"]]
     assert loaded.save(tmp_path, "masks").with_name("ct_masks").joinpath("liver.nii.gz").is_file()

@@ -4,11 +4,16 @@ import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from vista3d_trt.scripts.volumes.label_map import read_labels
+from vista3d_trt.scripts.outputs.label_files.grid import Grid
+from vista3d_trt.scripts.outputs.label_files.read import read_label_file
 from vista3d_trt.scripts.volumes.read import read_volume
 from vista3d_trt.scripts.volumes.write import write_labels
 
 from .scans import AFFINE, TRUTH, decimals, dicom_slices, itk_read, save_dicom, save_nifti, turned
+
+
+def read_labels(path, volume):
+    return read_label_file(path, Grid.of(volume), {1: "liver"}).layers.flat
 
 
 def tilted(degrees):

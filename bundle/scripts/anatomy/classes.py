@@ -1,13 +1,11 @@
 """VISTA3D's own classes and groups, and the spellings by which a name is matched to one."""
 
 import csv
-import difflib
 import re
 import unicodedata
 from collections.abc import Mapping
 from functools import cache
 
-from ..common.errors import InputError
 from ..common.paths import CONFIGS
 
 LAST_CT_CLASS = 132
@@ -128,30 +126,6 @@ def find_group(name: str, ctmr: bool) -> tuple[int, ...]:
     if is_trained(find_class(name) or 0, ctmr):
         return ()
     return next((ids for group, ids in NAMED_GROUPS.items() if sorted_words(group) == sorted_words(name)), ())
-
-
-def search_classes(query: str, ctmr: bool) -> dict[int, str]:
-    """The class with this id, or those whose name holds every word, or else what the name stands for in a prompt."""
-    table = model_classes(ctmr)
-    if query.strip().isdecimal():
-        found = [int(query)]
-    else:
-        found = [
-            class_id for class_id, name in table.items() if all(word in squeezed(name) for word in words_of(query))
-        ]
-        found = found or [*(find_group(query, ctmr) or [find_class(query) or 0])]
-    if found[0] not in table:
-        raise InputError(f"No class matches {query!r}.{suggest_classes(query, ctmr)}")
-    return {class_id: table[class_id] for class_id in found}
-
-
-def suggest_classes(name: str, ctmr: bool) -> str:
-    """A sentence, after a space, with up to three names that are spelt much like this one. Empty if there is none."""
-    table = model_classes(ctmr)
-    known = [*table.values(), *NAMED_GROUPS, *(synonym for synonym, class_id in SYNONYMS.items() if class_id in table)]
-    spellings = {sorted_words(candidate): candidate for candidate in known}
-    close = difflib.get_close_matches(sorted_words(name), spellings, n=3, cutoff=0.7)
-    return f" The nearest are: {', '.join(spellings[words] for words in close)}." if close else ""
 
 
 @cache

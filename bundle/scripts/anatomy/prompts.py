@@ -7,7 +7,8 @@ from typing import Any
 from ..common import values
 from ..common.errors import InputError
 from . import classes
-from .levels import CLICKED, ORGANS, level_of
+from .levels import CLICKED, ORGANS
+from .table import ClassTable, standard_table
 
 
 @dataclass(frozen=True)
@@ -60,26 +61,20 @@ class Prompt:
         return {level: tuple(i for i in self.class_ids if self.level(i) == level) for level in used}
 
 
-def class_prompt(label_prompt: object, ctmr: bool = False, modality: str | None = None) -> Prompt:
-    """Ids, names and groups, as the ids of trained classes in the order given. None means everything."""
-    if ctmr and modality is None:
-        raise InputError(f"The CT+MR model needs the setting modality: one of {', '.join(classes.EVERYTHING)}.")
-    if values.is_unset(label_prompt):
-        everything = classes.EVERYTHING[modality or "CT_BODY"]
-        return Prompt(everything, names=tuple(map(classes.class_name, everything)), levels=_levels(everything))
+def class_prompt(label_prompt: object, table: Any = None, modality: str | None = None) -> Prompt:
+    """Ids, names and groups, as the ids of trained classes in the order given. None means everything.
 
-    groups = (classes.find_group(str(item), ctmr) or (item,) for item in values.items(label_prompt))
-    asked = _class_ids("A class", [item for group in groups for item in group], ctmr)
-    ids = tuple(dict.fromkeys(member for class_id in asked for member in classes.GROUPS.get(class_id, (class_id,))))
+    `table` is by default the CT model's.
+    """
+    table = table if isinstance(table, ClassTable) else standard_table(bool(table), modality)  # TEMPORARY
+    if table.everything is None:
+        raise InputError(f"The CT+MR model needs the setting modality: one of {', '.join(classes.EVERYTHING)}.")
+    ids = table.everything if values.is_unset(label_prompt) else _class_ids("A class", label_prompt, table)
     for class_id in ids:
-        if not classes.is_trained(class_id, ctmr):
-            remedy = "" if ctmr else " Give it with points, or choose another."
-            if not ctmr and classes.is_trained(class_id, ctmr=True):
-                remedy = " Give it with points, or use the CT+MR model: configs/ctmr.yaml."
-            raise InputError(
-                f"The model is not trained on {_describe(class_id)}.{remedy} `vista3d classes` lists what it knows."
-            )
-    return Prompt(ids, names=tuple(map(classes.class_name, ids)), levels=_levels(ids))
+        if class_id not in table.trained:
+            raise InputError(_not_trained(class_id, table))
+    levels = {class_id: table.level(class_id, ids) for class_id in ids}
+    return Prompt(ids, names=tuple(map(table.name, ids)), levels=levels)
 
 
 def click_prompt(
@@ -88,44 +83,58 @@ def click_prompt(
     label_prompt: object,
     prompt_class: object,
     point_start: object,
-    ctmr: bool = False,
+    table: Any = None,
     modality: str | None = None,
 ) -> Prompt:
     """The arguments of `infer`, checked. Without points, that is a class prompt."""
+    table = table if isinstance(table, ClassTable) else standard_table(bool(table), modality)  # TEMPORARY
     if values.is_unset(point):
         for name, value in (("point_label", point_label), ("prompt_class", prompt_class)):
             if not values.is_unset(value):
                 raise InputError(f"{name} needs point, such as [[128,128,16]]. To name classes, use label_prompt.")
-        return class_prompt(label_prompt, ctmr, modality)
-    if ctmr:
+        return class_prompt(label_prompt, table)
+    if table.ctmr:
         raise InputError("The CT+MR model takes no clicks. Drop point, or use the CT model.")
 
     points = _points(point)
-    labels = [] if values.is_unset(point_label) else values.items(point_label)
-    labels = [values.integer("point_label", label) for label in labels]
-    if len(labels) != len(points):
+    labels = _point_labels(point_label, len(points))
+    start = values.integer("point_start", point_start)
+    if not 0 <= start < len(points):
+        raise values.refusal("point_start", f"the index of the first new point, 0 to {len(points) - 1}", point_start)
+
+    target = _one_class("label_prompt", label_prompt, table)
+    hint = _one_class("prompt_class", prompt_class, table)
+    if (target or hint) in classes.SPECIAL_CLICKS:
+        labels = tuple(label + 2 if label in (0, 1) else label for label in labels)
+    if target is None:
+        return Prompt((1,), Clicks(points, labels, start, None, hint), ("clicked object",), levels={1: CLICKED})
+    if target not in table.trained:  # Its class embedding means nothing, so the clicks alone find it.
+        clicks = Clicks(points, labels, start, None, hint or target, target)
+    elif target > classes.LAST_CT_CLASS:  # MONAI's fine-tuning tells the click head the id, so we do too.
+        clicks = Clicks(points, labels, start, target, hint or target)
+    else:
+        clicks = Clicks(points, labels, start, target, hint)
+    name = table.name(target) if table.path else classes.class_name(target)
+    return Prompt((target,), clicks, (name,), levels={target: table.level(target)})
+
+
+def _point_labels(point_label: object, count: int) -> tuple[int, ...]:
+    """The argument `point_label`, which must have `count` entries."""
+    given = [] if values.is_unset(point_label) else values.items(point_label)
+    labels = tuple(values.integer("point_label", label) for label in given)
+    if len(labels) != count:
         raise InputError(
-            f"point has {len(points)} and point_label has {len(labels)} entries. "
+            f"point has {count} and point_label has {len(labels)} entries. "
             "Give one label for each point: 1 inside, 0 outside."
         )
     if not all(-1 <= label <= 3 for label in labels):
         raise values.refusal("point_label", "from -1 to 3 (1 inside, 0 outside, -1 ignored)", point_label)
-    if not 0 <= (start := values.integer("point_start", point_start)) < len(points):
-        raise values.refusal("point_start", f"the index of the first new point, 0 to {len(points) - 1}", point_start)
-
-    target, hint = _one_class("label_prompt", label_prompt), _one_class("prompt_class", prompt_class)
-    if (hint if target is None else target) in classes.SPECIAL_CLICKS:
-        labels = [label + 2 if label in (0, 1) else label for label in labels]
-    if target is None:
-        return Prompt((1,), Clicks(points, tuple(labels), start, None, hint), ("clicked object",), levels={1: CLICKED})
-    if classes.is_trained(target, ctmr=False):
-        clicks = Clicks(points, tuple(labels), start, target, hint)
-    else:  # Its class embedding means nothing, so the clicks alone find it.
-        clicks = Clicks(points, tuple(labels), start, None, target if hint is None else hint, target)
-    return Prompt((target,), clicks, (classes.class_name(target),), levels=_levels([target]))
+    return labels
 
 
 def _points(point: object) -> tuple[tuple[float, float, float], ...]:
+    """The argument `point`: one voxel, a list of them, or a batch of one such list."""
+
     def is_list(value: Any) -> bool:
         return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
@@ -139,34 +148,57 @@ def _points(point: object) -> tuple[tuple[float, float, float], ...]:
     return tuple(values.triple("point", row) for row in rows)
 
 
-def _one_class(name: str, value: object) -> int | None:
+def _one_class(name: str, value: object, table: ClassTable) -> int | None:
+    """The id of the single class that the argument `name` gives, or None if it is unset."""
     if values.is_unset(value):
         return None
-    named = classes.find_class(str(value)) is None and classes.find_group(str(value), ctmr=False)
-    first, *others = named or _class_ids(name, value, ctmr=False)
-    if others or first in classes.GROUPS:
+    first, *others = _class_ids(name, value, table)
+    if others:
         raise InputError(f"Clicks mark one object, so {name} must be one class and not a group or a list: {value}.")
     return first
 
 
-def _class_ids(name: str, value: object, ctmr: bool) -> list[int]:
-    ids = []
+def _class_ids(name: str, value: object, table: ClassTable) -> tuple[int, ...]:
+    """The distinct ids that the argument `name` stands for, with each group's members in its place."""
+    ids: list[int] = []
     for item in values.items(value):
         if isinstance(item, str) and any(letter.isalpha() for letter in item):
-            if (class_id := classes.find_class(item)) is None:
-                hint = classes.suggest_classes(item, ctmr)
-                raise InputError(f"There is no class {item!r}.{hint} `vista3d classes` lists them all.")
-        elif not 1 <= (class_id := values.integer(name, item)) <= classes.LAST_EMBEDDING:
+            ids += table.members(item) or [_id_of_name(item, table)]
+            continue
+        class_id = values.integer(name, item)
+        if not 1 <= class_id <= classes.LAST_EMBEDDING:
             raise values.refusal(name, f"a name, or an id from 1 to {classes.LAST_EMBEDDING}", item)
-        ids.append(class_id)
+        members = table.members(class_id)
+        ids += members if class_id in classes.GROUPS and members else [class_id]
     if not ids:
         raise InputError("The list of classes is empty. Name a class, or leave it out.")
-    return ids
+    return tuple(dict.fromkeys(ids))
 
 
-def _levels(ids: Sequence[int]) -> dict[int, int]:
-    return {class_id: level_of(class_id, ids) for class_id in ids}
+def _id_of_name(name: str, table: ClassTable) -> int:
+    """A class's id. The CT model's table also takes the CT+MR model's names, which may be given with points."""
+    class_id = table.find(name)
+    if class_id is None and table.path is None:
+        class_id = classes.find_class(name)
+    if class_id is None:
+        where = f" in {table.path}" if table.path else ""
+        raise InputError(f"There is no class {name!r}{where}.{table.suggest(name)} `vista3d classes` lists them all.")
+    return class_id
 
 
-def _describe(class_id: int) -> str:
-    return f"{classes.class_names()[class_id]} ({class_id})" if class_id in classes.class_names() else f"id {class_id}"
+def _not_trained(class_id: int, table: ClassTable) -> str:
+    """Why a class cannot be segmented, and what to do."""
+    if table.path is not None:
+        return f"The class table {table.path} has no trained class {class_id}. `vista3d classes` lists what it has."
+    known = class_id in classes.class_names()
+    described = f"{classes.class_name(class_id)} ({class_id})" if known else f"id {class_id}"
+    if table.ctmr:
+        remedy = ""
+    elif class_id in standard_table(ctmr=True).trained:
+        remedy = " Give it with points, or use the CT+MR model: configs/ctmr.yaml."
+    else:
+        remedy = " Give it with points, or choose another."
+    return (
+        f"The model is not trained on {described}.{remedy} `vista3d classes` lists what it knows, "
+        "and the setting class_table names the classes of fine-tuned weights."
+    )

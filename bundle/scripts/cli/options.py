@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from ..anatomy.classes import NAMED_GROUPS, model_classes
+from ..anatomy.classes import NAMED_GROUPS
+from ..anatomy.table import standard_table
 from ..common import values
 from ..common.errors import InputError
 from ..common.imports import import_nibabel
@@ -23,7 +24,7 @@ class UsageError(InputError):
 def complete_class(incomplete: str) -> list[str]:
     """The shell's completions of the last name in a list of classes."""
     before, comma, last = incomplete.rpartition(",")
-    names = (name.replace(" ", "_") for name in (*model_classes(ctmr=False).values(), *NAMED_GROUPS))
+    names = (name.replace(" ", "_") for name in (*standard_table().names.values(), *NAMED_GROUPS))
     return [before + comma + name for name in names if name.startswith(last) and "(" not in name]
 
 
@@ -57,6 +58,15 @@ Config = Annotated[
 Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Any setting, such as trt=false.", autocompletion=_complete_key),
+]
+Clean = Annotated[bool, typer.Option("--clean", help="Remove small islands from the organs.")]
+Names = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SOURCE",
+        help="What the labels' ids mean, if no record or header says: vista3d, totalsegmentator, a dataset.json, "
+        "or a file of names and ids.",
+    ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the summary as JSON, in place of paths.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only errors.")]

@@ -53,6 +53,7 @@ def segment(
     ] = None,
     weights: Weights = None,
     fast: Fast = False,
+    clean: options.Clean = False,
     device: Device = None,
     config: Config = None,
     assignments: Set = None,
@@ -62,7 +63,7 @@ def segment(
 ) -> Answer:
     """Segment one scan, or a cohort that can be resumed."""
     given = {"output": output, "outputs": outputs, "series": series, "weights": weights, "device": device}
-    settings = options.load(options.config_files(config, fast), assignments, **given)
+    settings = options.load(options.config_files(config, fast), assignments, clean=clean or None, **given)
 
     from ..cohort import run
     from ..cohort.listing import list_paths
@@ -71,7 +72,7 @@ def segment(
 
     with options.usage():
         asked = None if classes is None else options.joined(classes)
-        prompt = class_prompt(asked, settings.model.ctmr, settings.scan.modality)
+        prompt = class_prompt(asked, settings.classes)
     paths = [values.path("SCAN", scan) for scan in scans]
     listing = list_paths(paths, settings, basedir, glob)
     model = Model(settings)
@@ -112,6 +113,7 @@ def click(
     base: Annotated[
         Path | None, typer.Option(metavar="LABELS", help="A label map in which to correct or add that structure.")
     ] = None,
+    names: options.Names = None,
     output: Output = None,
     outputs: Outputs = None,
     series: Series = None,
@@ -129,6 +131,7 @@ def click(
     import numpy as np
 
     from ..anatomy.clicking import structure_prompt
+    from ..outputs.given import given_result
     from ..runtime.job import Job, check_job, run_reported
     from ..runtime.model import Model
 
@@ -137,14 +140,15 @@ def click(
         negative = _points("--outside", outside)
         if not inside and not (outside and (base or structure)):
             raise UsageError("Give a point in the structure, such as --inside 128,128,16.")
-        structure_prompt(positive, negative, structure, None)
+        structure_prompt(positive, negative, structure, None, table=settings.classes)
     if base is not None and not values.path("--base", base).is_file():
         raise UsageError(f"--base {base} is not a file. Give a label map of this scan.")
 
     def answer(opened: "OpenScan", progress: "Progress | None", cancel: Event | None) -> "Result":
         to_voxels = np.linalg.inv(opened.affine) if mm else np.eye(4)
         points = [[(to_voxels @ (*point, 1))[:3] for point in side] for side in (positive, negative)]
-        return opened.click(points[0], points[1], structure, base, progress=progress, cancel=cancel)
+        labels = None if base is None else given_result(opened.volume, opened.origin, base, names)
+        return opened.click(points[0], points[1], structure, labels, progress=progress, cancel=cancel)
 
     path, label_map, written = _destination(scan, settings.output, "click")
     job = check_job(Job(path, answer, label_map, output=written))
@@ -160,6 +164,8 @@ def export(
         Path, typer.Argument(metavar="LABELS", help="Its label map, which may have been edited.", show_default=False)
     ],
     outputs: Outputs = None,
+    names: options.Names = None,
+    clean: options.Clean = False,
     output: Output = None,
     series: Series = None,
     config: Config = None,
@@ -168,7 +174,7 @@ def export(
     quiet: Quiet = False,
 ) -> Answer:
     """Write statistics, masks and more for a label map. Runs no network."""
-    settings = options.load(config, assignments, output=output, outputs=outputs, series=series)
+    settings = options.load(config, assignments, output=output, outputs=outputs, series=series, clean=clean or None)
 
     from ..outputs.given import given_result
     from ..runtime.job import save_timed
@@ -179,7 +185,9 @@ def export(
     path, label_map, written = _destination(scan, settings.output, "export")
     began = time.perf_counter()
     volume, origin, _ = read_scan(ScanInput(path), settings)
-    result = given_result(volume, origin, labels)
+    result = given_result(volume, origin, labels, names)
+    if written.clean:
+        result = result.cleaned()
     for warning in result.warnings:
         log.warning("%s: %s", volume, warning)
     return _answer(save_timed(result, label_map, written, began), label_map)

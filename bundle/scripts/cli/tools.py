@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from ..anatomy import classes as table
 from ..anatomy.listing import class_line
 from ..common import logs
 from ..common.logs import log
@@ -25,11 +24,11 @@ def classes(
 ) -> Answer:
     """List the classes, or search them."""
     with options.usage():
-        ctmr = load_settings(config, options.overrides(assignments)).model.ctmr
-    found = table.search_classes(" ".join(words or ()), ctmr)
-    if not words:
-        log.info("Groups: %s", ", ".join(name for name in table.NAMED_GROUPS if len(table.find_group(name, ctmr)) > 1))
-    lines = [class_line(class_id, name, ctmr) for class_id, name in found.items()]
+        table = load_settings(config, options.overrides(assignments)).classes
+    found = table.search(" ".join(words or ()))
+    if not words and table.groups:
+        log.info("Groups: %s", ", ".join(table.groups))
+    lines = [class_line(class_id, table) for class_id in found]
     return Answer(lines, {str(class_id): name for class_id, name in found.items()})
 
 

@@ -40,7 +40,7 @@ def run_demo(settings: Settings) -> list[Path]:
 
     label_map = label_map_path(settings.output, _STEM)
     with logs.to_file(settings.output.log_file):
-        run_reported(Model(settings), Job(path, class_prompt(list(ORGANS)), label_map))
+        run_reported(Model(settings), Job(path, class_prompt(None, settings.classes), label_map))
     labels = read_volume(label_map, expect_hu=False).voxels.astype(np.uint8)
     overlay = label_map.with_name(f"{_STEM}_overlay.png")
     _put(overlay, lambda staged: write_preview(Labelled.of(phantom, labels, ORGANS), staged))

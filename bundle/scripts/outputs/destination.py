@@ -1,6 +1,7 @@
 """Where a result's files go, and whether they can go there."""
 
 import os
+import re
 from pathlib import Path
 
 from ..common.errors import InputError, ResourceError
@@ -23,6 +24,16 @@ def label_map_ending(output: OutputSettings) -> str:
 def record_path(label_map: Path) -> Path:
     """The path of the record that lies beside a label map."""
     return label_map.with_name(label_map.name.removesuffix(".gz")).with_suffix(".json")
+
+
+def overlap_path(label_map: Path) -> Path:
+    """The path of the file that holds what inner structures hide in a label map."""
+    return record_path(label_map).with_suffix(".overlap.seg.nrrd")
+
+
+def is_overlap_file(name: str) -> bool:
+    """Whether a file name is that of `overlap_path`, also after the file was set aside with its result."""
+    return re.search(r"\.overlap(\.kept-\d+)?\.seg(\.kept-\d+)?\.nrrd$", name) is not None
 
 
 def check_destination(label_map: Path, scan: Path | None) -> None:

@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ..anatomy.clicking import UNNAMED
 from ..anatomy.prompts import Prompt
 from ..common.errors import Vista3dError
 from ..config.settings import Settings
@@ -60,6 +59,13 @@ def describe_settings(settings: Settings, prompt: Prompt) -> dict[str, Any]:
         "classes": prompt.class_ids,
         "clicks": None if prompt.clicks is None else asdict(prompt.clicks),
     }
+    # These are left out where they do not apply, so that the results of earlier releases still count as complete.
+    if len(prompt.layers) > 1:
+        described["layers"] = list(prompt.layers.values())
+    if settings.class_table is not None:
+        described["class_table"] = {name: class_id for class_id, name in settings.class_table.names.items()}
+    if settings.output.clean and prompt.clicks is None:
+        described["clean"] = True
     return dict(json.loads(json.dumps(described)))
 
 
@@ -67,18 +73,6 @@ def describe_versions() -> dict[str, str]:
     """The versions of this package, of Python, and of the libraries that this process has loaded."""
     loaded = {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if sys.modules.get(name)}
     return {"vista3d-trt": __version__, "python": platform.python_version(), **loaded}
-
-
-def recorded_names(label_map: Path) -> dict[int, str]:
-    """What the record beside a label map calls its ids. The first release's records tell only of a clicked object."""
-    record = read_record(record_path(label_map)) or {}
-    try:
-        if "names" in record:
-            return {int(class_id): str(name) for class_id, name in record["names"].items()}
-        clicks = record["settings"]["clicks"]
-        return {1: UNNAMED} if clicks["class_id"] is None and clicks["foreground"] == 1 else {}
-    except (LookupError, TypeError, ValueError, AttributeError):
-        return {}
 
 
 def answers_the_same(earlier: Record, record: Record, scan: ScanIdentity) -> bool:

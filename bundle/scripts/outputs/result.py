@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from ..anatomy import classes
 from ..anatomy.clicking import find_label
+from ..anatomy.levels import ORGANS
 from ..anatomy.prompts import Prompt
 from ..common import values
 from ..common.errors import InputError, ResourceError
@@ -23,6 +24,8 @@ from ..volumes.geometry import LPS_TO_RAS
 from ..volumes.label_map import LabelMap
 from ..volumes.layers import Layers
 from ..volumes.volume import Volume
+from .checks import check_anatomy
+from .clean import remove_islands
 from .destination import label_map_path
 from .record import Origin, describe_settings
 from .record_file import Record
@@ -50,6 +53,8 @@ class Result:
     """By stage."""
     colours: Mapping[int, Colour] = field(default_factory=dict)
     """By id, those that differ from the default."""
+    removed_voxels: Mapping[int, int] | None = None
+    """By id, how many voxels `cleaned` removed. None if the result was not cleaned."""
 
     def __post_init__(self) -> None:  # TEMPORARY, with `label_map`
         if isinstance(given := cast(Any, self.layers), LabelMap):
@@ -87,15 +92,33 @@ class Result:
     def labelled(self) -> Labelled:
         return Labelled(self.volume, self.layers, self.names, self.origin.settings.scan.expects_hu, self.colours)
 
+    @cached_property
+    def findings(self) -> tuple[str, ...]:
+        """Sentences on what is unusual in the anatomy, such as a liver on the left. Empty if nothing is."""
+        if ORGANS not in self.prompt.layers or ORGANS not in self.layers.maps:
+            return ()
+        organs = {class_id: self.names[class_id] for class_id in self.prompt.layers[ORGANS]}
+        return check_anatomy(self.layers.arrays[ORGANS], self.volume.affine, organs)
+
+    def cleaned(self) -> "Result":
+        """This result without the organs' small islands. Its `removed_voxels` says how many voxels went."""
+        layers, removed = remove_islands(self.layers, self.volume.affine, self.names)
+        return replace(self, layers=layers, removed_voxels=removed)
+
     def mask(self, structure: int | str) -> NDArray[np.bool_]:
-        """(X, Y, Z), true in one structure or in a group such as `kidney`, given by name or id."""
-        if (class_id := find_label(structure, self.names)) is not None:
-            return self._mask_of([class_id])
-        name = classes.class_name(int(structure)) if str(structure).isdecimal() else str(structure)
-        members = classes.find_group(name, ctmr=False) or classes.GROUPS.get(classes.find_class(name) or 0, ())
-        ids = [find_label(classes.class_name(member), self.names) for member in members]
+        """(X, Y, Z), true in one whole structure or in a group such as `kidney`, given by name or id."""
+        names = self.names
+        by_id = not isinstance(structure, str) or structure.strip().isdecimal()
+        if (class_id := find_label(structure, names)) is not None:
+            namesakes = [other for other in names if names[other] == names[class_id]]
+            return self._mask_of([class_id] if by_id else namesakes)
+        table = self.origin.settings.classes
+        name = table.name(int(structure)) if by_id else str(structure)
+        members = [table.name(member) for member in table.members(name)]
+        members = members or [classes.class_name(member) for member in classes.group_members(name)]
+        ids = [find_label(member, names) for member in members]
         if not ids or None in ids:
-            hint = values.suggestion(name, self.names.values())
+            hint = values.suggestion(name, names.values())
             raise InputError(f"{structure!r} is not among the classes of this result, which `names` lists.{hint}")
         return self._mask_of([class_id for class_id in ids if class_id])
 
@@ -170,10 +193,15 @@ class Result:
         given = self.labels if origin.weights_sha256 is None else self.label_map.under
         if given is not None:  # The settings alone would not make these labels again.
             settings["base"] = xxhash.xxh128_hexdigest(given.ravel("F").data)
-        return {
+        facts: Record = {
             "settings": settings,
             "names": {str(class_id): name for class_id, name in self.names.items()},
+            "layers": {str(level): list(ids) for level, ids in self.prompt.layers.items()},
             "backend": self.backend,
             "seconds": {stage: round(value, 3) for stage, value in self.seconds.items() if stage != "load"},
             "warnings": list(self.warnings),
+            "findings": list(self.findings),
         }
+        if self.removed_voxels is not None:
+            facts["removed_voxels"] = {str(class_id): count for class_id, count in self.removed_voxels.items()}
+        return facts

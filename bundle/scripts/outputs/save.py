@@ -11,10 +11,11 @@ from ..config.settings import OutputSettings
 from ..volumes.identity import ScanIdentity
 from ..volumes.write import write_labels
 from .cohort_tables import set_aside_tables
-from .destination import check_destination, label_map_ending, record_path
+from .destination import check_destination, label_map_ending, overlap_path, record_path
 from .place import Place
 from .record import Origin, answers_the_same
 from .record_file import FORMAT_VERSION, Record, is_listed, read_record
+from .slicer import write_overlap
 from .structures import Labelled
 from .writers import check_outputs, write_outputs
 
@@ -30,13 +31,14 @@ def save_labels(labelled: Labelled, origin: Origin, facts: Record, label_map: Pa
     output = origin.settings.output
     check_destination(label_map, volume.source.path)
     warnings = check_outputs(output.outputs, volume)
-    for warning in warnings:
+    for warning in (*warnings, *facts["findings"]):
         log.warning("%s: %s", volume, warning)
 
     place = Place(record_path(label_map), volume.name, origin.scan.access(label_map.parent))
     with place.staging() as staged:
         write_labels(labelled.labels, volume, staged / label_map.name, dtype=output.dtype)
-        others = write_outputs(output.outputs, labelled, staged)
+        others = write_overlap(labelled, staged / overlap_path(label_map).name)
+        others += write_outputs(output.outputs, labelled, staged)
         names = [label_map.name, *(path.relative_to(staged).as_posix() for path in others)]
         record = {
             "format_version": FORMAT_VERSION,

@@ -13,8 +13,9 @@ from ..common.atomic import replacing
 from ..volumes.geometry import LPS_TO_RAS
 from ..volumes.slabs import Box
 from ..volumes.volume import Volume
-from .segments import box_corner, box_shape, relative_box
-from .structures import Structure
+from .pieces import locate_labels
+from .segments import box_corner, box_shape, enclosing_box, relative_box
+from .structures import Labelled, Structure, overlapping
 
 _TYPES = {1: "unsigned char", 2: "unsigned short"}
 
@@ -46,6 +47,19 @@ def write_slicer(volume: Volume, structures: Sequence[Structure], path: Path, bo
         with igzip.IGzipFile("", "wb", 1, file, mtime=0) as packed:
             for planes in zip(*(layer.T for layer in layers), strict=True):
                 packed.write(np.stack(planes, axis=-1).astype(dtype, copy=False).tobytes())
+
+
+def write_overlap(scan: Labelled, path: Path) -> list[Path]:
+    """If structures overlap, write the layers of the box in which they do. Returns the files written: one or none.
+
+    With this file, a label map that shows only each voxel's topmost label gives every structure back whole.
+    """
+    if len(scan.layers.maps) == 1 or not (inner := overlapping(scan.structures)):
+        return []
+    box = enclosing_box(structure.box for structure in inner)
+    within = {class_id for layer in scan.layers.arrays.values() for class_id in locate_labels(layer[box])}
+    write_slicer(scan.volume, [each for each in scan.structures if each.class_id in within], path, box)
+    return [path]
 
 
 def _fields(affine: NDArray[np.float64], box: Box, layers: int, dtype: np.dtype[Any]) -> dict[str, object]:

@@ -99,6 +99,8 @@ def run_job(
 
     if isinstance(job.prompt, Prompt):
         result = scan.answer(job.prompt, progress, cancel, transient=job.transient)
+        if output.clean and job.prompt.clicks is None:
+            result = result.cleaned()
         known = (*job.prompt.warnings, *scan.volume.warnings)
     else:
         result = job.prompt(scan, progress, cancel)

@@ -48,7 +48,8 @@ class OpenScan(ABC):
 
     def segment(self, classes: Any = None, *, progress: Progress | None = None, cancel: Event | None = None) -> Result:
         """Label `classes`, a list of names, ids and groups. None means everything."""
-        return self.answer(self._class_prompt(classes), progress, cancel)
+        result = self.answer(self._class_prompt(classes), progress, cancel)
+        return result.cleaned() if self.origin.settings.output.clean else result
 
     def probability(
         self, name: int | str, *, progress: Progress | None = None, cancel: Event | None = None
@@ -76,10 +77,11 @@ class OpenScan(ABC):
         """
         self._check_takes_clicks()
         if isinstance(base, Result):
-            check_same_grid(base.label_map.shape, base.affine, self.volume, f"The result for {base.volume}")
+            check_same_grid(base.layers.shape, base.affine, self.volume, f"The result for {base.volume}")
         elif base is not None:
             base = given_result(self.volume, self.origin, base)
-        prompt = structure_prompt(inside, outside, structure, None if base is None else base.names)
+        names, levels = (None, None) if base is None else (base.names, base.prompt.levels)
+        prompt = structure_prompt(inside, outside, structure, names, levels, self.origin.settings.classes)
         return self.answer(prompt, progress, cancel, base=base)
 
     @abstractmethod
@@ -106,5 +108,4 @@ class OpenScan(ABC):
             raise InputError("The CT+MR model takes no clicks. Use the CT model.")
 
     def _class_prompt(self, classes: Any) -> Prompt:
-        settings = self.origin.settings
-        return class_prompt(classes, settings.model.ctmr, settings.scan.modality)
+        return class_prompt(classes, self.origin.settings.classes)

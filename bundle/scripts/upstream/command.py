@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from ..anatomy import classes
 from ..anatomy.listing import class_line
 from ..common import logs, values
 from ..common.errors import Vista3dError
 from ..common.imports import import_nibabel
 from ..common.logs import log
 from ..common.paths import CONFIGS
+from ..config.load import load_settings
 from ..demo.settings import demo_settings
 from ..version import __version__
 from .arguments import Command, parse_command
@@ -88,8 +88,8 @@ def _carry_out(command: Command) -> None:
     model = InferClass(config_file, **overrides)
     outcome = getattr(model, command.verb)(**command.arguments)
     if command.verb == "classes":
-        ctmr = max(model.classes()) > classes.LAST_CT_CLASS
-        log.info("%s", "\n".join(class_line(class_id, name, ctmr) for class_id, name in outcome.items()))
+        table = load_settings(config_file, overrides).classes
+        log.info("%s", "\n".join(class_line(class_id, table) for class_id in outcome))
     elif command.verb == "build_engines":
         log.info("The engines are built. Backend: %s", model.backend)
     elif command.verb == "infer" and not values.boolean("save_mask", command.arguments.get("save_mask", False)):

@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..anatomy import classes
 from ..anatomy.prompts import Prompt, class_prompt, click_prompt
 from ..common import logs, values
 from ..config.load import load_settings
@@ -35,7 +34,6 @@ class InferClass:
         from ..outputs.writers import check_settings
 
         self._settings = load_settings(config_file, overrides)
-        self._vocabulary = self._settings.model.ctmr, self._settings.scan.modality
         check_settings(self._settings.output)
         self._session: Session | None = None
         self._seconds: Mapping[str, float] = {}
@@ -48,7 +46,7 @@ class InferClass:
         The label map lies on the input's own grid. `rank` is the index of the GPU.
         """
         scan = values.scan_path(image_file, self._settings.scan.image_key)
-        prompt = class_prompt(label_prompt, *self._vocabulary)
+        prompt = class_prompt(label_prompt, self._settings.classes)
         if not values.is_unset(rank):
             self._model.use_gpu(values.index("rank", rank))
         self.clear_cache()
@@ -71,11 +69,11 @@ class InferClass:
         the network only for the points from `point_start` on. Labels are uint8, or uint16 where the ids need it.
         """
         scan = values.scan_path(image_file, self._settings.scan.image_key)
-        prompt = click_prompt(point, point_label, label_prompt, prompt_class, point_start, *self._vocabulary)
+        prompt = click_prompt(point, point_label, label_prompt, prompt_class, point_start, self._settings.classes)
         result, _ = self._run(scan, prompt, save=values.boolean("save_mask", save_mask), keep=True)
         import torch
 
-        return torch.from_numpy(result.label_map.array())[None]
+        return torch.from_numpy(result.layers.flat)[None]
 
     def batch_infer_everything(
         self,
@@ -93,7 +91,7 @@ class InferClass:
         from ..cohort.listing import list_cohort
         from ..cohort.run import run_cohort
 
-        prompt = class_prompt(label_prompt, *self._vocabulary)
+        prompt = class_prompt(label_prompt, self._settings.classes)
         self.clear_cache()
         with self._logged():
             listing = list_cohort(datalist, basedir, input_dir, input_suffix, self._settings)
@@ -101,7 +99,7 @@ class InferClass:
 
     def classes(self, search: str | None = None) -> dict[int, str]:
         """The model's classes by id: all of them, or those whose name holds the words of `search`."""
-        return classes.search_classes("" if search is None else str(search), self._settings.model.ctmr)
+        return self._settings.classes.search("" if search is None else str(search))
 
     def build_engines(self) -> None:
         """Build the TensorRT engines now, so that no scan waits for them. Fails if they cannot run."""

@@ -1,16 +1,13 @@
 """Labels on a scan's grid."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from nibabel import orientations
 from numpy.typing import NDArray
 
 from ..common.errors import InputError
 from .geometry import size_text
-from .read import read_volume
 from .slabs import Box, copy_into
 from .volume import Volume
 
@@ -46,27 +43,8 @@ class LabelMap:
         return self.under is None and not any(plane.any() for plane in self.values.T)
 
 
-def read_labels(path: Path, volume: Volume) -> NDArray[Any]:
-    """A label map file on the grid of `volume`. An editor may have stored it along other axes."""
-    stored = read_volume(path, expect_hu=False)
-    turn = orientations.io_orientation(np.linalg.solve(volume.affine, stored.affine))
-    labels = checked_labels(orientations.apply_orientation(stored.voxels, turn), volume, str(path))
-    affine = stored.affine @ orientations.inv_ornt_aff(turn, stored.voxels.shape)
-    check_same_grid(labels.shape, affine, volume, str(path))
-    return labels
-
-
-def checked_labels(labels: NDArray[Any], volume: Volume, name: str) -> NDArray[Any]:
-    """A copy as uint8, or as uint16 where the ids need it, in Fortran order."""
-    check_same_grid(labels.shape, volume.affine, volume, name)
-    with np.errstate(invalid="ignore"):
-        ids = labels.astype(np.uint8 if labels.max() <= 255 else np.uint16, order="F")
-    if not np.array_equal(ids, labels):
-        raise InputError(f"{name} is no label map: its values are not all whole numbers from 0 to 65535.")
-    return ids
-
-
 def check_same_grid(shape: tuple[int, ...], affine: NDArray[Any], volume: Volume, name: str) -> None:
+    """Refuse labels, called `name` in the message, whose shape or affine is not the scan's."""
     remedy = "Give the labels of this scan, neither cropped nor resampled."
     if shape != volume.voxels.shape:
         sizes = size_text(shape), size_text(volume.voxels.shape)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from nibabel import orientations
+from nibabel.affines import from_matvec
 from numpy.typing import NDArray
 
 from ...common.errors import InputError
@@ -25,22 +26,27 @@ class Grid(NamedTuple):
     """4x4, from voxel indices to RAS millimetres."""
     name: str
     """What messages call it."""
+    itk_affine: NDArray[np.float64] | None = None
+    """An editor built on ITK saves the labels of a tilted scan with this affine, which has no shear."""
 
     @classmethod
     def of(cls, volume: Volume) -> Self:
-        return cls(volume.voxels.shape, volume.affine, str(volume))
+        return cls(volume.voxels.shape, volume.affine, str(volume), volume.itk_affine)
 
 
 def align(values: NDArray[Any], affine: NDArray[np.float64], grid: Grid, path: Path) -> tuple[NDArray[Any], Box]:
     """Turn an (X, Y, Z) array to the grid's axes, and say where it then lies. That box may pass the grid's edges."""
     turn = orientations.io_orientation(np.linalg.solve(grid.affine, affine))
     turned = orientations.apply_orientation(values, turn)
-    to_grid = np.linalg.solve(grid.affine, affine @ orientations.inv_ornt_aff(turn, values.shape))
-    shift = np.eye(4)
-    shift[:3, 3] = corner = np.rint(to_grid[:3, 3]).astype(np.int64)
-    if (np.abs(to_grid - shift) @ [*turned.shape, 1]).max() > TOLERANCE:
-        raise other_grid(path, turned.shape, grid)
-    return turned, tuple(slice(start, start + size) for start, size in zip(corner.tolist(), turned.shape, strict=True))
+    turned_affine = affine @ orientations.inv_ornt_aff(turn, values.shape)
+    for accepted in (grid.affine, grid.itk_affine):
+        if accepted is None:
+            continue
+        to_grid = np.linalg.solve(accepted, turned_affine)
+        corner = np.rint(to_grid[:3, 3]).astype(np.int64)
+        if (np.abs(to_grid - from_matvec(np.eye(3), corner)) @ [*turned.shape, 1]).max() <= TOLERANCE:
+            return turned, tuple(map(slice, corner.tolist(), (corner + turned.shape).tolist()))
+    raise other_grid(path, turned.shape, grid)
 
 
 def fill_grid(values: NDArray[Any], affine: NDArray[np.float64], grid: Grid, path: Path) -> NDArray[Any]:

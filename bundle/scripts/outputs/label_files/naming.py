@@ -11,7 +11,8 @@ import nibabel
 from ...anatomy.classes import class_name
 from ...anatomy.clicking import UNNAMED
 from ...volumes.formats import NIFTI
-from ..record import read_record, record_path
+from ..destination import is_overlap_file, record_path
+from ..record_file import read_record
 
 _CARET_LABEL = re.compile(r'<Label\b[^>]*\bKey="(\d+)"[^>]*>\s*(?:<!\[CDATA\[(.*?)\]\]>|([^<]*))', re.DOTALL)
 
@@ -25,19 +26,14 @@ class OwnNames(NamedTuple):
     """The file with the voxels that the label map hides, if the record lists one."""
 
 
-def overlap_path(label_map: Path) -> Path:
-    """Where the layers of a label map are kept if they overlap."""
-    return record_path(label_map).with_suffix(".overlap.seg.nrrd")
-
-
 def own_names(label_map: Path) -> OwnNames:
     """The names in the label map's record, or else in its header. They are empty if it has neither."""
     record = read_record(record_path(label_map)) or {}
     if label_map.name in record.get("files", ()):
         with suppress(LookupError, TypeError, ValueError, AttributeError):
             levels = {int(label): int(level) for level, ids in record.get("layers", {}).items() for label in ids}
-            overlap = overlap_path(label_map)
-            return OwnNames(_recorded_names(record), levels, overlap if overlap.name in record["files"] else None)
+            overlaps = (label_map.parent / name for name in record["files"] if is_overlap_file(name))
+            return OwnNames(_recorded_names(record), levels, next(overlaps, None))
     return OwnNames(_header_names(label_map), {})
 
 

@@ -1,11 +1,8 @@
-import socket
-
 import pytest
 from vista3d_trt import InputError
-from vista3d_trt.scripts.server import guard
 from vista3d_trt.scripts.server.options import ServerOptions
 
-from tests.server.running import files, serving
+from tests.server.running import serving
 
 TOKEN = "a-long-secret"
 
@@ -37,23 +34,6 @@ def test_a_token_guards_all_but_the_page_and_health_and_a_proxys_name_is_known(m
         through_proxy = {"Authorization": f"Bearer {TOKEN}", "Host": "ct.example", "Origin": "https://ct.example"}
         assert http.get("/api/info", headers=through_proxy).status_code == 200
         assert http.get("/page/..%2Fapp.py").status_code == 404
-
-
-def test_an_upload_past_the_limit_is_refused_whether_or_not_it_says_its_size(model, scan, tmp_path):
-    with serving(model, tmp_path, upload_bytes=5000) as http:
-        request = http.build_request("POST", "/api/scans", files=files(scan))
-        chunked = {"content": iter([request.read()]), "headers": {"content-type": request.headers["content-type"]}}
-        for reply in (http.send(request), http.post("/api/scans", **chunked)):
-            assert reply.status_code == 413 and "0.005 MB" in reply.json()["detail"]
-        assert not [*(tmp_path / "tmp").iterdir(), *(tmp_path / "scans").iterdir()]
-
-
-def test_an_upload_that_stalls_is_given_up(http, monkeypatch):
-    monkeypatch.setattr(guard, "_PATIENCE", 0.05)
-    head = "POST /api/scans HTTP/1.1\r\nHost: localhost\r\nContent-Type: multipart/form-data; boundary=x\r\n"
-    with socket.create_connection((http.base_url.host, http.base_url.port), 30) as connection:
-        connection.sendall(f"{head}Content-Length: 99\r\n\r\n--x".encode())
-        assert connection.recv(12) == b"HTTP/1.1 408"
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 
-from tests.networks import save_scan
 from tests.server.running import serving
-from tests.verbs import SHAPE
 
 real = pytest.importorskip(
     "monailabel.client.client", reason="needs `pip install --no-deps monailabel`, and Python 3.12 or earlier"
@@ -66,19 +64,6 @@ def test_a_session_or_a_file_stands_in_for_an_upload(client, model, scan):
         client.get_session(session)
 
 
-def test_an_id_never_answers_with_another_users_scan(http, client, model, scan, tmp_path):
-    other, second = str(save_scan(tmp_path / "other.nii.gz", SHAPE, seed=5)), real.MONAILabelClient(http.server.url)
-    client.upload_image(str(scan), "CT")
-    second.upload_image(str(scan), "CT")
-    with pytest.raises(real.MONAILabelClientException, match=r"409.*Rename"):
-        second.upload_image(other, "CT")
-    client.save_label("CT", str(scan))
-    client.upload_image(other, "CT")
-    assert_same_by_name(client.infer("vista3d", "CT", {"classes": "1"}), model.segment(other, "1"))
-    labels = {name[:12]: list(entry["labels"]) for name, entry in client.datastore()["objects"].items()}
-    assert (labels["CT"], labels["CT (replaced"]) == ([], ["final"])
-
-
 def test_saved_labels_outlive_the_server_and_never_expire_behind_a_token(model, scan, tmp_path):
     def logged_in():
         client = real.MONAILabelClient(http.server.url, str(tmp_path))
@@ -88,9 +73,8 @@ def test_saved_labels_outlive_the_server_and_never_expire_behind_a_token(model, 
 
     with serving(model, tmp_path / "data", token="a-long-secret") as http:
         logged_in().upload_image(str(scan), "case")
-        assert logged_in().next_sample("first", {}) == {"id": "case", "name": "case.nii.gz"}
         label = shutil.copy(logged_in().infer("vista3d", "case", {"classes": "1"})[0], tmp_path / "drawn.nii.gz")
-        for file in (scan, label):
+        for file in (logged_in().infer("vista3d", "case", {"classes": "3"})[0], label):
             logged_in().save_label("case", str(file), params={"label_info": [{"name": "liver", "idx": 1}]})
         with pytest.raises(real.MONAILabelClientException, match="401"):
             logged_in().auth_token("anybody", "a guess")

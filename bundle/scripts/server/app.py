@@ -1,85 +1,80 @@
 """The routes put together, and the process that serves them."""
 
-import logging
+import secrets
 import socket
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
+from dataclasses import replace
 
 import uvicorn
-from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
-from starlette.requests import ClientDisconnect
+from fastapi import FastAPI
 
-from ..common.errors import Cancelled, InputError, ResourceError, Vista3dError
+from ..common.errors import ResourceError
+from ..common.logs import log
 from ..demo.phantom import make_phantom
 from ..runtime.model import Model
 from ..version import __version__
-from . import editing_routes, monai_label, nim, pages, routes
+from . import editing_routes, nim, pages, routes
+from .accounts import can_tell_accounts
 from .data_folder import DataFolder
+from .errors import add_error_handlers
 from .guard import Guard
+from .limits import BodyLimits
+from .monai_label import connecting, datastore, inference, sessions
+from .monai_label.images import reserve_stored_ids
+from .monitoring import RequestLog
 from .options import ServerOptions
 from .service import Service
 
-log = logging.getLogger("vista3d")
-
-_EXPIRY_SECONDS = 3600
+_TICKS_PER_HOUR = 36_000
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="VISTA3D", version=__version__, docs_url=None, redoc_url=None)
     app.state.service = service
-    for module in (routes, editing_routes, monai_label, nim, pages):
+    for module in (routes, editing_routes, connecting, inference, sessions, datastore, nim, pages):
         app.include_router(module.router)
-    app.add_middleware(Guard, options=service.options)
-    for kind in (Vista3dError, OSError, ClientDisconnect, RequestValidationError):
-        app.add_exception_handler(kind, _explain)
+    # A request meets these in the opposite order.
+    app.add_middleware(BodyLimits, options=service.options)
+    app.add_middleware(Guard, options=service.options, tickets=service.tickets)
+    app.add_middleware(RequestLog, metrics=service.metrics)
+    add_error_handlers(app)
     return app
 
 
-async def _explain(request: Request, error: Exception) -> JSONResponse:
-    if isinstance(error, RequestValidationError):
-        if error.errors()[0]["loc"] == ("body",):
-            return JSONResponse({"detail": "Send a JSON object, with `Content-Type: application/json`."}, 422)
-        faults = (f"{'.'.join(map(str, fault['loc']))[:80]}: {fault['msg']}" for fault in error.errors()[:3])
-        return JSONResponse({"detail": "; ".join(faults).encode(errors="replace").decode()}, 422)
-    if isinstance(error, Cancelled | ClientDisconnect):
-        return JSONResponse({"detail": "The work was cancelled."}, 503, {"Retry-After": "5"})
-    if not isinstance(error, InputError):
-        log.error("%s", error)
-    detail = f"The server cannot use its disk: {error.strerror}." if isinstance(error, OSError) else str(error)
-    return JSONResponse(
-        {"detail": detail.encode(errors="replace").decode()}, 400 if isinstance(error, InputError) else 500
-    )
-
-
 class Server(uvicorn.Server):
-    """Takes its port and its data folder at once, so that neither fails after the model has loaded."""
+    """The HTTP server. It takes its port and its data folder at once, so that neither fails after the model loads."""
 
     def __init__(self, model: Model, options: ServerOptions) -> None:
         model.check()
+        if not (options.token or options.no_token or can_tell_accounts()):
+            options = replace(options, token=secrets.token_urlsafe(16))
+            log.warning("This system cannot tell accounts apart, so clients need the token %s", options.token)
         with ExitStack() as stack:
-            self._socket = stack.enter_context(_bound(options))
-            stack.callback((data := DataFolder(options.data_dir)).close)
+            self._socket = stack.enter_context(_listen(options))
+            data = DataFolder(options.data_dir)
+            stack.callback(data.close)
+            reserve_stored_ids(data)
             self.service = Service(model, options, data)
             stack.callback(self.service.close)
             self._stack = stack.pop_all()
-        host = {"0.0.0.0": socket.gethostname(), "::": socket.gethostname()}.get(options.host, options.host)
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}"
-        quiet: dict[str, Any] = {
-            "log_config": None,
-            "log_level": "warning",
-            "access_log": False,
-            "server_header": False,
-        }
-        super().__init__(
-            uvicorn.Config(create_app(self.service), lifespan="off", ws="none", timeout_graceful_shutdown=3, **quiet)
+        self.url = _url(options.host, self._socket.getsockname()[1])
+        config = uvicorn.Config(
+            create_app(self.service),
+            lifespan="off",
+            ws="none",
+            timeout_graceful_shutdown=3,
+            proxy_headers=False,  # The guard needs the true address of the connection.
+            server_header=False,
+            log_config=None,
+            log_level="warning",
+            access_log=False,  # It would log URLs, which hold names and keys.
         )
+        super().__init__(config)
 
     def run_until_stopped(self, ready: Callable[[], object] = lambda: None) -> None:
-        """Returns after Ctrl-C or `should_exit`, and raises if the GPU has failed."""
+        """Load the model, call `ready`, and serve until Ctrl-C or `should_exit`. Raises if the GPU has failed."""
         with self._stack:
             self.service.prompt(None)  # The CT+MR model is of no use without its modality.
             _warm_up(self.service.model)
@@ -91,19 +86,19 @@ class Server(uvicorn.Server):
             raise self.service.failure
 
     async def on_tick(self, counter: int) -> bool:
-        """uvicorn calls it ten times a second, and stops if it returns true."""
-        if counter % (10 * _EXPIRY_SECONDS) == 10 * _EXPIRY_SECONDS - 1:
+        """Expire scans every hour, and say whether to stop. uvicorn calls this ten times a second."""
+        if counter > 0 and counter % _TICKS_PER_HOUR == 0:
             threading.Thread(target=self.service.expire, daemon=True).start()
-        if stopping := await super().on_tick(counter) or self.service.failure is not None:
+        stopping = await super().on_tick(counter) or self.service.failure is not None
+        if stopping:
             self.service.cancel_all()
         return stopping
 
 
-def _bound(options: ServerOptions) -> socket.socket:
+def _listen(options: ServerOptions) -> socket.socket:
+    family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (options.host, options.port), family=socket.AF_INET6 if ":" in options.host else socket.AF_INET
-        )
+        listener = socket.create_server((options.host, options.port), family=family)
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while")[0]
         raise ResourceError(
@@ -113,8 +108,14 @@ def _bound(options: ServerOptions) -> socket.socket:
     return listener
 
 
+def _url(host: str, port: int) -> str:
+    if host in ("0.0.0.0", "::"):
+        host = socket.gethostname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 def _warm_up(model: Model) -> None:
-    """On a GPU, the first window of each branch compiles, times and captures."""
+    """Load the model. On a GPU, also segment and click once, since a first window compiles and tunes its kernels."""
     if model.segmenter().device.type == "cuda":
         voxels, _, affine = make_phantom(0)
         scan = model.open(voxels, affine=affine)

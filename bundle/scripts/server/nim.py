@@ -1,21 +1,25 @@
 """The protocol of NVIDIA's VISTA-3D NIM."""
 
+import asyncio
 import json
 from threading import Event
 from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Request, Response
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from ..anatomy import classes as table
 from ..anatomy.prompts import click_prompt
+from ..common.errors import InputError
 from ..outputs.result import Result
+from ..runtime.job import Question
 from ..runtime.scan import OpenScan
+from ..runtime.worker import Progress
 from ..version import __version__
-from .fetch import fetch
-from .replies import download, render
+from . import fetch
+from .jobs import segment_upload
+from .replies import result_reply
 from .schemas import Name, Point, Strict
-from .service import Served
+from .service import Served, Service
 from .uploads import assemble, calling
 
 router = APIRouter(prefix="/v1", tags=["VISTA-3D NIM"])
@@ -28,60 +32,84 @@ class Prompts(Strict):
     )
 
 
-class Inference(BaseModel):
+class Inference(Strict):
     image: str = Field(
-        description="A URL, or a path on the server. The operator must have allowed it.", max_length=4096
+        description="A URL, or a file or DICOM folder on the server. The operator must have allowed it.",
+        max_length=4096,
     )
     prompts: Prompts | None = Field(default=None, description="By default, everything.")
+    local_working_dir: str | None = Field(default=None, description="Refused: the result comes only as the reply.")
 
 
 @router.get("/health/live")
-@router.get("/health/ready")
-async def health(request: Request, service: Served) -> dict[str, str]:
-    """The server listens only once the model is warm."""
+async def live(service: Served) -> dict[str, str]:
+    """Whether the server works. It answers only once the model is warm."""
     if service.failure is not None:
         raise HTTPException(503, "The GPU has failed, and the server is stopping.")
-    return {"status": request.url.path.rpartition("/")[2]}
+    return {"status": "live"}
+
+
+@router.get("/health/ready")
+async def ready(service: Served) -> dict[str, str]:
+    """Whether the server would take another scan now."""
+    await live(service)
+    service.scans.check_room()
+    return {"status": "ready"}
 
 
 @router.get("/vista3d/info")
 def info(service: Served) -> dict[str, Any]:
-    labels = table.model_classes(service.model.settings.model.recipe.ctmr)
+    """The version, and by id every class that the model can segment."""
     return {
         "name": "VISTA3D",
         "description": "Model-labelled, for research use.",
         "version": __version__,
-        "labels": labels,
+        "labels": service.classes(),
     }
 
 
 @router.post("/vista3d/inference", response_class=Response)
 async def inference(asked: Inference, request: Request, service: Served) -> Response:
-    """A zip of the label map, and of labels.json with its names and warnings."""
-    prompts, ctmr = asked.prompts or Prompts(), service.model.settings.model.recipe.ctmr
-    clicked = {
-        click_prompt(points, [1] * len(points), name, None, 0, ctmr, "CT_BODY").class_ids[0]: points
-        for name, points in (prompts.points or {}).items()
-    }
-    classes = [*(prompts.classes or ()), *(class_id for class_id in clicked if table.is_trained(class_id, ctmr))]
-    prompt = service.prompt(classes or None)
+    """A zip of the label map, its record, and labels.json with its names and warnings."""
+    if asked.local_working_dir:
+        raise InputError("This server writes into no folder for a client. Drop local_working_dir, and save the reply.")
+    question = _question(service, asked.prompts or Prompts())
+    service.scans.check_room()
+    with service.data.scratch() as folder:
+        if "://" in asked.image:
+            files = [await fetch.download(asked.image, folder, service.options, request)]
+        else:
+            with service.scans.place():
+                files = await asyncio.to_thread(fetch.copy_in, asked.image, folder, service.options)
 
-    def answer(scan: OpenScan, cancel: Event) -> Result:
-        # One clicked class alone needs no label map to correct.
-        alone = bool(clicked) and (not classes or (len(clicked) == 1 and not prompts.classes))
-        result = None if alone else scan.answer(prompt, cancel=cancel, transient=True)
-        for class_id, points in clicked.items():
+        def work(cancel: Event) -> Response:
+            path, name = assemble(files, folder)
+            result = segment_upload(service, path, name, question, cancel)
+            about = json.dumps({"labels": result.names, "warnings": result.warnings})
+            with calling(path, name):
+                return result_reply(service, result, ["nii.gz"], {"labels.json": about.encode()})
+
+        return await service.queued(request, service.scans, work)
+
+
+def _question(service: Service, prompts: Prompts) -> Question:
+    """Check the prompts. What they ask for is to segment the classes, and then to correct each one that has points."""
+    ctmr = service.model.settings.model.ctmr
+    points_of: dict[int, list[Point]] = {}
+    for name, points in (prompts.points or {}).items():
+        class_id = click_prompt(points, [1] * len(points), name, None, 0, ctmr, "CT_BODY").class_ids[0]
+        points_of.setdefault(class_id, []).extend(points)
+    trained = service.classes()
+    classes = [*(prompts.classes or ()), *(class_id for class_id in points_of if class_id in trained)]
+    prompt = service.prompt(classes or None)
+    # A click without a label map segments its own class first, if that is trained.
+    clicks_suffice = bool(points_of) and not prompts.classes and (len(points_of) == 1 or not classes)
+
+    def answer(scan: OpenScan, progress: Progress | None, cancel: Event | None) -> Result:
+        result = None if clicks_suffice else scan.answer(prompt, progress, cancel, transient=True)
+        for class_id, points in points_of.items():
             result = scan.click(points, (), class_id, result, cancel=cancel)
         assert result is not None
         return result
 
-    def work(cancel: Event) -> Response:
-        with service.data.scratch() as folder:
-            path, name = assemble([fetch(asked.image, folder / "fetched", service.options, cancel)], folder)
-            with calling(path, name):
-                result = answer(service.model.open(path, name=name), cancel)
-            about = json.dumps({"labels": result.names, "warnings": result.warnings}).encode()
-            return download(render(result.labelled, ["nii.gz"], folder) | {"labels.json": about}, name)
-
-    with service.scans.place():
-        return await service.run(request, service.scans, work)
+    return answer

@@ -1,4 +1,4 @@
-"""What the operator decides."""
+"""The options of `vista3d serve`, checked."""
 
 import ipaddress
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ GB = 10**9
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """What the operator decides. Without `token` and `no_token`, only the account that runs the server gets in."""
+
     data_dir: Path
     host: str = "127.0.0.1"
     port: int = 8000
@@ -20,10 +22,14 @@ class ServerOptions:
     public_names: tuple[str, ...] = ()
     """Host names, beside this machine's own, under which browsers and proxies reach it."""
     allowed_hosts: tuple[str, ...] = ()
+    """Where the URL in a NIM request may lead."""
     allowed_folders: tuple[Path, ...] = ()
+    """Where the path in a NIM request may lie."""
     upload_bytes: int = 4 * GB
     memory_bytes: int = 4 * GB
+    """For all open scans together, and so for any one of them."""
     queue: int = 16
+    """How many scans may run or wait at once, and how many clicks."""
     keep_days: float = 7
     demo: bool = False
 
@@ -47,6 +53,7 @@ class ServerOptions:
 
 
 def is_address(host: str) -> bool:
+    """Whether `host` is an IP address, and not a name."""
     try:
         ipaddress.ip_address(host)
     except ValueError:

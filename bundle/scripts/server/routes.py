@@ -1,105 +1,112 @@
-"""The routes under /api that take scans in and give files out."""
+"""Our own routes that take scans in and give files out, and those that describe the server."""
 
-import json
+from dataclasses import replace
 from threading import Event
 
 from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from ..anatomy import classes as table
-from ..common import values
 from ..demo.phantom import ORGANS
-from ..outputs.structures import Labelled
+from ..outputs.given import given_result
+from ..outputs.result import Result
 from ..outputs.writers import WRITERS
 from ..version import __version__
 from . import schemas
 from .editing_routes import describe, structures
-from .replies import FORMATS, check_kinds, download, render
+from .forms import form_schema
+from .jobs import segment_upload
+from .replies import FORMATS, outputs_among, parse_kinds, result_reply
 from .service import Served
-from .uploads import assemble, calling, form_schema, read_form
+from .uploads import assemble, calling
+from .workspace import Workspace
 
-router = APIRouter(prefix="/api", tags=["Our own routes"])
+router = APIRouter(tags=["Our own routes"])
 
-_SCAN = {
+_SCAN_FIELDS = {
     "file": "A scan or a zip. Repeat it for the files of a DICOM folder, or for a header and its data.",
     "series": "Which DICOM series: a number, a UID or part of a description.",
 }
-_SEGMENT = _SCAN | {
+_SEGMENT_FIELDS = _SCAN_FIELDS | {
     "classes": "Names, ids and groups, with commas. By default, everything.",
     "outputs": f"Any of {', '.join((*FORMATS, *WRITERS))}. By default nii.gz. Several files come as a zip.",
 }
 
 
-@router.get("/info")
+@router.get("/metrics", response_class=Response)
+def metrics(service: Served) -> Response:
+    """Requests, queue lengths, the time for each stage, and memory, in Prometheus's text format."""
+    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/api/info")
 def info(service: Served) -> schemas.Info:
     """The model, its classes, and the server's limits."""
-    ctmr = service.model.settings.model.recipe.ctmr
-    known = {i: name for i, name in table.model_classes(ctmr).items() if table.is_trained(i, ctmr)}
+    ctmr = service.model.settings.model.ctmr
+    groups = {name: list(table.find_group(name, ctmr)) for name in table.NAMED_GROUPS}
     return schemas.Info(
         version=__version__,
         backend=service.model.backend,
         demo=service.options.demo,
         clicks=not ctmr,
-        classes=structures({i: name for i, name in known.items() if i not in table.GROUPS}),
+        classes=structures(service.classes()),
         suggested=list(ORGANS.values()) if service.options.demo else [],
-        groups={name: list(ids) for name in table.NAMED_GROUPS if len(ids := table.find_group(name, ctmr)) > 1},
+        groups={name: ids for name, ids in groups.items() if len(ids) > 1},
         outputs=[*FORMATS, *WRITERS],
         upload_bytes=service.options.upload_bytes,
         keep_days=service.options.keep_days,
     )
 
 
-@router.post("/segment", openapi_extra=form_schema(**_SEGMENT), response_class=Response)
+@router.post("/api/segment", openapi_extra=form_schema(**_SEGMENT_FIELDS), response_class=Response)
 async def segment_once(request: Request, service: Served) -> Response:
     """Turn a scan into a label map, and keep nothing. The header X-Warnings is a JSON list. Hanging up cancels it."""
-    with service.scans.place(), service.data.scratch() as folder:
-        form = await read_form(request, folder, service.options.upload_bytes)
-        form.allow(_SEGMENT)
+    async with service.receiving(request, service.scans) as form:
+        form.allow(_SEGMENT_FIELDS)
         prompt = service.prompt(form.fields.get("classes"))
-        check_kinds(kinds := values.words("outputs", form.fields.get("outputs", "")) or FORMATS[:1])
+        kinds = parse_kinds(form.fields.get("outputs", ""))
 
         def work(cancel: Event) -> Response:
-            path, name = assemble(form.files, folder)
+            path, name = assemble(form.files, form.folder)
+            series = form.fields.get("series")
+            result = segment_upload(service, path, name, prompt, cancel, series, outputs_among(kinds))
             with calling(path, name):
-                scan = service.model.open(path, name=name, series=form.fields.get("series"))
-                warnings = check_kinds(kinds, scan.volume)
-                result = scan.answer(prompt, cancel=cancel, transient=True)
-                seconds = {**scan.seconds, **result.seconds}
-                del scan
-                files = render(result.labelled, kinds, folder)
-            timing = ", ".join(f"{stage};dur={1000 * value:.1f}" for stage, value in seconds.items())
-            return download(
-                files, name, {"X-Warnings": json.dumps([*result.warnings, *warnings]), "Server-Timing": timing}
-            )
+                return result_reply(service, result, kinds)
 
-        return await service.run(request, service.scans, work)
+        return await service.queued(request, service.scans, work)
 
 
-@router.post("/scans", openapi_extra=form_schema(**_SCAN), status_code=201)
+@router.post("/api/scans", openapi_extra=form_schema(**_SCAN_FIELDS), status_code=201)
 async def upload(request: Request, service: Served) -> schemas.Scan:
     """Keep a scan, to segment and click on. If the reply has `choices` and no `shape`, choose a series next."""
-    with service.scans.place(), service.data.scratch() as folder:
-        form = await read_form(request, folder, service.options.upload_bytes)
-        form.allow(_SCAN)
+    async with service.receiving(request, service.scans) as form:
+        form.allow(_SCAN_FIELDS)
         series = form.fields.get("series")
 
         def work(_: Event) -> schemas.Scan:
-            return describe(service.add(*assemble(form.files, folder), choose=series is None, series=series))
+            path, name = assemble(form.files, form.folder)
+            return describe(service.add(path, name, choose=series is None, series=series))
 
-        return await service.run(request, service.scans, work)
+        return await service.queued(request, service.scans, work)
 
 
-@router.get("/scans/{scan_id}/download", response_class=Response)
-async def download_outputs(scan_id: str, request: Request, service: Served, outputs: str = FORMATS[0]) -> Response:
-    """The present labels. `outputs` is as for /api/segment."""
-    check_kinds(kinds := values.words("outputs", outputs) or FORMATS[:1])
+@router.get("/api/scans/{scan_id}/download", response_class=Response)
+async def download(scan_id: str, request: Request, service: Served, outputs: str = FORMATS[0]) -> Response:
+    """The present labels. `outputs` and the header X-Warnings are as for /api/segment."""
+    kinds = parse_kinds(outputs)
 
     def work(_: Event) -> Response:
         with service.using(service.find(scan_id)) as workspace:
-            names, hu = dict(workspace.history.step().names), service.model.settings.scan.expects_hu
-            labelled = Labelled.of(workspace.scan().volume, workspace.history.array(), names, hu)
-        with service.data.scratch() as folder, calling(workspace.upload, labelled.volume.name):
-            warnings = json.dumps(check_kinds(kinds, labelled.volume))
-            return download(render(labelled, kinds, folder), labelled.volume.name, {"X-Warnings": warnings})
+            result = _present_result(workspace)
+        with calling(workspace.upload, workspace.facts["name"]):
+            return result_reply(service, result, kinds)
 
-    with service.scans.place():
-        return await service.run(request, service.scans, work)
+    return await service.queued(request, service.scans, work)
+
+
+def _present_result(workspace: Workspace) -> Result:
+    scan, step = workspace.scan(), workspace.history.step()
+    result = given_result(scan.volume, scan.origin, workspace.history.array())
+    names = dict(step.names)
+    prompt = replace(result.prompt, class_ids=tuple(names), names=tuple(names.values()))
+    return replace(result, prompt=prompt, warnings=tuple(step.warnings))

@@ -1,185 +1,104 @@
-"""Forms that stream to disk. A client's file name is only ever shown, and its suffix looked up."""
+"""From the files that a client sent to one scan that the readers take. A client's file name never becomes a path."""
 
-import json
 import re
 import zipfile
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
 
-from fastapi import Request
-from python_multipart import MultipartParser
-from python_multipart.multipart import parse_options_header
-
-from ..common import values
 from ..common.errors import InputError, Vista3dError
-from ..volumes.formats import SCAN_SUFFIXES
+from ..volumes.formats import SCAN_SUFFIXES, starts_like_dicom
 from ..volumes.read import data_files, stem_of
-from .guard import BODY_LIMIT, too_large
 
-MAX_PARTS = 20_000
-_FIELD_BYTES = 1 << 20
+MAX_FILES = 20_000
+_MAX_NAME_CHARACTERS = 100
+_MAX_NAME_BYTES = 200
+"""With the longest ending of an output, that is still a name that file systems take."""
+_FIRST_BYTES = {
+    ".nii.gz": rb"\x1f\x8b",
+    ".nii": rb".{344}n\+1\0|.{4}n\+2\0",
+    ".nrrd": rb"NRRD000",
+    ".mha": rb"(ObjectType|NDims) *=",
+    ".zip": rb"PK\x03\x04",
+}
 
 
 @dataclass(frozen=True)
 class Upload:
+    """One file from a client."""
+
     field: str
     filename: str
+    """What the client called it, perhaps with folders."""
     path: Path
+    """Where it lies on the server."""
 
     @property
     def parts(self) -> list[str]:
+        """The folders and the name in `filename`, without any that could lead upwards."""
         return [part for part in re.split(r"[/\\\0]", self.filename[-1000:]) if part.strip(".")] or ["scan"]
 
     def suffix(self, known: Sequence[str] = SCAN_SUFFIXES) -> str:
+        """The one of `known` in which its name ends, or an empty string."""
         return next((suffix for suffix in known if self.filename.lower().endswith(suffix)), "")
 
 
-@dataclass
-class Form:
-    fields: dict[str, str] = field(default_factory=dict)
-    files: list[Upload] = field(default_factory=list)
-
-    def named(self, name: str) -> list[Upload]:
-        return [file for file in self.files if file.field == name]
-
-    def allow(self, names: Collection[str]) -> None:
-        for name in {*self.fields, *(file.field for file in self.files)} - set(names):
-            raise InputError(f"The form has an unknown field {name[:40]!r}.{values.suggestion(name, names)}")
-
-    def params(self) -> dict[str, Any]:
-        """MONAI Label's field of that name."""
-        try:
-            params = json.loads(self.fields.get("params") or "{}")
-        except (ValueError, RecursionError):
-            params = None
-        if not isinstance(params, dict):
-            raise InputError("The field params must be a JSON object.")
-        return params
-
-
-async def read_form(request: Request, folder: Path, limit: int) -> Form:
-    """Files go into `folder`, under numbers. A field that is repeated becomes a list with commas."""
-    kind, options = parse_options_header(request.headers.get("content-type"))
-    if kind != b"multipart/form-data" or not options.get(b"boundary"):
-        raise InputError("Send a multipart form, as `curl -F file=@ct.nii.gz` does.")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large(limit)
-    request.scope[BODY_LIMIT] = limit
-    with ExitStack() as stack:
-        parts = _Parts(folder, stack)
-        try:
-            parser = MultipartParser(options[b"boundary"], parts.callbacks())
-            async for chunk in request.stream():
-                parser.write(chunk)
-        except ValueError as error:
-            raise InputError(f"The form is damaged ({error}). Send it again.") from error
-    if not parts.ended:
-        raise InputError("The form is damaged or cut short. Send it again.")
-    return parts.form
-
-
-class _Parts:
-    """What the parser calls, under the names that it gives them."""
-
-    def __init__(self, folder: Path, stack: ExitStack) -> None:
-        self.form, self.ended = Form(), False
-        self._folder, self._stack, self._text_bytes = folder, stack, 0
-        self._header, self._value, self._text = bytearray(), bytearray(), bytearray()
-        self._disposition: dict[bytes, bytes] = {}
-        self._file: BinaryIO | None = None
-
-    def callbacks(self) -> Any:
-        return {name: getattr(self, name) for name in dir(self) if name.startswith("on_")}
-
-    def on_header_field(self, data: bytes, start: int, end: int) -> None:
-        self._header += data[start:end]
-
-    def on_header_value(self, data: bytes, start: int, end: int) -> None:
-        self._value += data[start:end]
-
-    def on_header_end(self) -> None:
-        if self._header.lower() == b"content-disposition":
-            self._disposition = parse_options_header(bytes(self._value))[1]
-        self._header, self._value = bytearray(), bytearray()
-
-    def on_headers_finished(self) -> None:
-        if len(self.form.files) + len(self.form.fields) >= MAX_PARTS:
-            raise InputError(f"The form has more than {MAX_PARTS:,} parts. Send one study at a time.")
-        if b"filename" in self._disposition:
-            path = self._folder / f"{len(self.form.files):05}"
-            self.form.files.append(Upload(self._said(b"name"), self._said(b"filename"), path))
-            self._file = self._stack.enter_context(path.open("wb"))
-
-    def on_part_data(self, data: bytes, start: int, end: int) -> None:
-        if self._file is not None:
-            self._file.write(memoryview(data)[start:end])
-            return
-        self._text += data[start:end]
-        self._text_bytes += end - start
-        if self._text_bytes > _FIELD_BYTES:
-            raise InputError(
-                "The form's text is longer than 1 MB. Send a scan as a file, as `-F file=@ct.nii.gz` does."
-            )
-
-    def on_part_end(self) -> None:
-        if self._file is None:
-            name, text, fields = self._said(b"name"), self._text.decode(errors="replace"), self.form.fields
-            fields[name] = f"{fields[name]},{text}" if name in fields else text
-        self._stack.close()
-        self._file, self._disposition, self._text = None, {}, bytearray()
-
-    def on_end(self) -> None:
-        self.ended = True
-
-    def _said(self, key: bytes) -> str:
-        return self._disposition.get(key, b"").decode(errors="replace")
-
-
 def assemble(files: Sequence[Upload], folder: Path) -> tuple[Path, str]:
-    """Make the files of one scan into something in `folder` that the readers take. Also returns the scan's name."""
+    """Make one file in `folder` of the files of one scan. Returns its path, and the scan's name."""
     if not files:
         raise InputError("The form holds no scan. Send one as a file, as `curl -F file=@ct.nii.gz` does.")
+    if len(files) == 1:
+        return _keep_one(files[0], folder)
     scans = [file for file in files if file.suffix()]
-    if len(scans) == len(files) > 1:
+    if len(scans) == len(files):
         raise InputError(f"These files are {len(scans)} scans. Send one at a time.")
     first = (scans or files)[0]
-    if len(files) == 1:
-        path, name = first.path.rename(folder / f"upload{first.suffix()}"), shown(stem_of(Path(first.parts[-1])))
-        if data_files(path):  # They would be the server's files.
-            raise InputError(f"{name} is a header whose voxels lie in another file. Send both, or a zip of them.")
-        return path, name
-    # In a zip the files keep their names, by which a header finds its data, and no name can lead outside.
-    with zipfile.ZipFile(path := folder / "upload.zip", "w") as archive:
-        for file in files:
-            member = "/".join(file.parts)
-            archive.write(file.path, f"{file.path.name}/{member}" if member in archive.NameToInfo else member)
-            file.path.unlink()
-    return path, shown(stem_of(Path(first.parts[0])) if scans or first.parts[1:] else "DICOM")
+    is_in_folder = len(first.parts) > 1
+    name = stem_of(Path(first.parts[0])) if scans or is_in_folder else "DICOM"
+    return _zip(files, folder / "upload.zip"), safe_name(name)
 
 
-def shown(name: str) -> str:
+def safe_name(name: str) -> str:
     """A client's name for something, as one short line that is fit for the name of a download."""
-    return re.sub(r'[/\\:*?"<>|]', "_", "".join(filter(str.isprintable, name))).strip(". ")[:100] or "scan"
+    printable = "".join(filter(str.isprintable, name))
+    plain = re.sub(r'[/\\:*?"<>|]', "_", printable).strip(". ")
+    return plain[:_MAX_NAME_CHARACTERS].encode()[:_MAX_NAME_BYTES].decode(errors="ignore") or "scan"
 
 
 @contextmanager
 def calling(path: Path, name: str) -> Iterator[None]:
-    """Errors speak of the client's name for a scan, not of the server's path."""
+    """Make this block's errors call a file by the client's `name` for it, and not by its `path` on the server."""
     try:
         yield
     except Vista3dError as error:
         raise type(error)(str(error).replace(str(path), name)) from error
 
 
-def form_schema(**fields: str) -> dict[str, Any]:
-    """For OpenAPI, which cannot see a form that a route reads itself. Fields that start with `file` are files."""
-    properties = {
-        name: {"type": "string", "description": text} | ({"format": "binary"} if name.startswith("file") else {})
-        for name, text in fields.items()
-    }
-    return {
-        "requestBody": {"content": {"multipart/form-data": {"schema": {"type": "object", "properties": properties}}}}
-    }
+def _keep_one(file: Upload, folder: Path) -> tuple[Path, str]:
+    path = file.path.rename(folder / f"upload{file.suffix() or _suffix_by_content(file.path)}")
+    name = safe_name(stem_of(Path(file.parts[-1])))
+    if data_files(path):  # They would be the server's files.
+        raise InputError(f"{name} is a header whose voxels lie in another file. Send both, or a zip of them.")
+    return path, name
+
+
+def _suffix_by_content(path: Path) -> str:
+    """The suffix that a file's first bytes suggest. DICOM needs none."""
+    with path.open("rb") as file:
+        start = file.read(512)
+    if starts_like_dicom(start):
+        return ""
+    return next((suffix for suffix, pattern in _FIRST_BYTES.items() if re.match(pattern, start, re.DOTALL)), "")
+
+
+def _zip(files: Sequence[Upload], path: Path) -> Path:
+    """Move the files into a zip. There they keep their names, by which a header finds its data."""
+    taken = set()
+    with zipfile.ZipFile(path, "w") as archive:
+        for index, file in enumerate(files):
+            member = "/".join(file.parts)
+            archive.write(file.path, f"{index:05}/{member}" if member in taken else member)
+            taken.add(member)
+            file.path.unlink()
+    return path

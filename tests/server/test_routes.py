@@ -211,9 +211,9 @@ def test_a_restart_keeps_the_work_and_only_unworked_scans_expire(model, scan, tm
     assert (len(list((tmp_path / "scans").iterdir())), list((tmp_path / "tmp").iterdir())) == (2, [])
 
 
-@pytest.mark.parametrize(("name", "cause"), [("tmp", "holds other files"), ("format.json", "has format 2")])
+@pytest.mark.parametrize(("name", "cause"), [("tmp", "holds other files"), ("format.json", "has format 3")])
 def test_a_folder_that_is_not_ours_is_left_alone(model, tmp_path, name, cause):
-    (tmp_path / name).write_text('{"format_version": 2}')
+    (tmp_path / name).write_text('{"format_version": 3}')
     with pytest.raises(InputError, match=cause), serving(model, tmp_path):
         pass
     assert list(tmp_path.iterdir()) == [tmp_path / name]

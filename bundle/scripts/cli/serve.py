@@ -17,7 +17,7 @@ from ..server.options import GB, ServerOptions
 from . import options
 from .options import Config, Device, Fast, Set, Weights
 
-_NEEDS = {"fastapi": "fastapi", "uvicorn": "uvicorn", "python_multipart": "python-multipart", "httpx": "httpx"}
+_NEEDED_PACKAGES = ("fastapi", "httpx", "prometheus-client", "python-multipart", "uvicorn")
 _Names = list[str] | None
 
 
@@ -77,7 +77,8 @@ def serve(
         configs = options.config_files(config, fast)
         read = demo_settings if demo else load_settings
         settings = read(configs, options.overrides(assignments, weights=weights, device=device))
-    if missing := [package for module, package in _NEEDS.items() if importlib.util.find_spec(module) is None]:
+    missing = [name for name in _NEEDED_PACKAGES if importlib.util.find_spec(name.replace("-", "_")) is None]
+    if missing:
         raise ResourceError(f"The server needs more packages. Run: pip install {' '.join(missing)}")
 
     from ..runtime.model import Model

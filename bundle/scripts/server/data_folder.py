@@ -1,9 +1,9 @@
 """The server's data folder. Whatever appears in it is whole, so a kill loses only the request that was under way.
 
-format.json              {"format_version": 1}
+format.json              {"format_version": 2}
 scans/ID/scan.json       the scan's name, its series, and what its protocol needs. Its time is that of the last use
 scans/ID/upload*         the scan as it was sent
-scans/ID/history/        the labels made on the page or through /api, step by step
+scans/ID/edits/          the labels made on the page or through /api, step by step
 scans/ID/labels/         what MONAI Label's clients saved
 trash/ID/                scans that a user has deleted, and can still restore
 names/                   for each image id that MONAI Label's clients have ever used, a digest of its voxels
@@ -26,7 +26,8 @@ from filelock import FileLock, Timeout
 from ..common.atomic import write_json
 from ..common.errors import InputError, ResourceError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 has no trash/ or names/, and keeps the steps in history/. It is opened as it is, and then marked as 2."""
 _PRIVATE_FOLDER = 0o700
 _PRIVATE_FILE = 0o600
 
@@ -49,7 +50,7 @@ class DataFolder:
         self.names = root / "names"
         self._temporary = root / "tmp"
         root.mkdir(mode=_PRIVATE_FOLDER, parents=True, exist_ok=True)
-        _check_format(root)
+        version = _check_format(root)
         with suppress(PermissionError):  # A container's volume may be root's. The folders in it are ours.
             root.chmod(_PRIVATE_FOLDER)
         self._lock = FileLock(root / ".lock", thread_local=False)
@@ -61,6 +62,8 @@ class DataFolder:
         for folder in (self.scans, self.trash, self.names, self._temporary):
             folder.mkdir(mode=_PRIVATE_FOLDER, exist_ok=True)
             folder.chmod(_PRIVATE_FOLDER)
+        if version != FORMAT_VERSION:  # An older server would show stale labels, and so must refuse the folder.
+            write_json({"format_version": FORMAT_VERSION}, root / "format.json")
 
     def close(self) -> None:
         self._lock.release()
@@ -119,15 +122,16 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ResourceError(f"{path} is damaged. Restore it from a backup, or move its folder away.") from error
 
 
-def _check_format(root: Path) -> None:
-    """Mark an empty folder as a data folder. Refuse one that holds something else, or a later format."""
+def _check_format(root: Path) -> int:
+    """Return a folder's format, after marking it if it is empty. Refuse other files, or a later format."""
     marker = root / "format.json"
     if not marker.exists():
         if any(not file.name.startswith(".") and file.name != "lost+found" for file in root.iterdir()):
             raise InputError(f"{root} holds other files. Give --data-dir a new or an empty folder.")
         write_json({"format_version": FORMAT_VERSION}, marker)
     version = read_json(marker).get("format_version")
-    if version != FORMAT_VERSION:
+    if version not in (1, FORMAT_VERSION):
         raise InputError(
-            f"{root} has format {version}, and this version reads {FORMAT_VERSION}. Give another --data-dir."
+            f"{root} has format {version}, and this version reads up to {FORMAT_VERSION}. Give another --data-dir."
         )
+    return int(version)

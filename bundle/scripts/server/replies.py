@@ -54,7 +54,9 @@ def result_reply(
             filename, media_type = member.rpartition("/")[2], "application/octet-stream"
         else:
             content = _zip(files | {f"{name}_seg.json": _record(result, kinds, paths)})
-            filename, media_type = f"{name}.zip", "application/zip"
+            has_label_map = any(kind in FORMATS for kind in kinds)
+            stem = name if has_label_map else "_".join([name, *kinds])
+            filename, media_type = f"{stem}.zip", "application/zip"
     written = {"write": time.perf_counter() - began}
     service.metrics.count_stages(written)
     timing = ", ".join(f"{stage};dur={1000 * value:.1f}" for stage, value in {**result.seconds, **written}.items())

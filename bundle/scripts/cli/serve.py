@@ -35,7 +35,9 @@ def serve(
     token: Annotated[
         str | None, typer.Option(envvar="VISTA3D_TOKEN", metavar="TEXT", help="What every client must send.")
     ] = None,
-    no_token: Annotated[bool, typer.Option("--no-token", help="Let in anybody who can reach --host.")] = False,
+    no_token: Annotated[
+        bool, typer.Option("--no-token", help="Let in anybody who can reach --host, and any account.")
+    ] = False,
     public_name: Annotated[
         _Names, typer.Option(metavar="NAME", help="A host name that clients or a proxy use.")
     ] = None,
@@ -46,10 +48,12 @@ def serve(
         list[Path] | None, typer.Option(metavar="DIR", help="Where the NIM's image paths may lie.")
     ] = None,
     max_upload: Annotated[float, typer.Option(min=0, max=1e6, metavar="GB", help="For one request.")] = 4,
-    memory: Annotated[float, typer.Option(min=0, max=1e6, metavar="GB", help="For scans that stay ready.")] = 4,
+    memory: Annotated[
+        float, typer.Option(min=0, max=1e6, metavar="GB", help="For open scans. A larger scan is refused.")
+    ] = 4,
     queue: Annotated[int, typer.Option(min=1, metavar="N", help="Scans that may run or wait at once.")] = 16,
     keep_days: Annotated[
-        float, typer.Option(min=0, max=1e6, metavar="DAYS", help="For unused, uncorrected scans.")
+        float, typer.Option(min=0, max=1e6, metavar="DAYS", help="For unused, uncorrected scans, and for the trash.")
     ] = 7,
     weights: Weights = None,
     fast: Fast = False,
@@ -59,20 +63,21 @@ def serve(
 ) -> None:
     """Keep the model loaded, for a web page, 3D Slicer, NIM clients and curl."""
     with options.usage():
+        default_dir = user_data_path("vista3d-trt", appauthor=False) / ("demo" if demo else "server")
         given = ServerOptions(
-            (data_dir or user_data_path("vista3d-trt", appauthor=False) / ("demo" if demo else "server")).absolute(),
-            host,
-            port,
-            token,
-            no_token,
-            tuple(public_name or ()),
-            tuple(allow_host or ()),
-            tuple(allow_folder or ()),
-            int(max_upload * GB),
-            int(memory * GB),
-            queue,
-            keep_days,
-            demo,
+            data_dir=(data_dir or default_dir).absolute(),
+            host=host,
+            port=port,
+            token=token,
+            no_token=no_token,
+            public_names=tuple(public_name or ()),
+            allowed_hosts=tuple(allow_host or ()),
+            allowed_folders=tuple(allow_folder or ()),
+            upload_bytes=int(max_upload * GB),
+            memory_bytes=int(memory * GB),
+            queue=queue,
+            keep_days=keep_days,
+            demo=demo,
         )
         configs = options.config_files(config, fast)
         read = demo_settings if demo else load_settings

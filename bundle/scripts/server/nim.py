@@ -64,7 +64,7 @@ def info(service: Served) -> dict[str, Any]:
         "name": "VISTA3D",
         "description": "Model-labelled, for research use.",
         "version": __version__,
-        "labels": service.classes(),
+        "labels": service.model.settings.classes.classes,
     }
 
 
@@ -94,13 +94,12 @@ async def inference(asked: Inference, request: Request, service: Served) -> Resp
 
 def _question(service: Service, prompts: Prompts) -> Question:
     """Check the prompts. What they ask for is to segment the classes, and then to correct each one that has points."""
-    ctmr = service.model.settings.model.ctmr
+    table = service.model.settings.classes
     points_of: dict[int, list[Point]] = {}
     for name, points in (prompts.points or {}).items():
-        class_id = click_prompt(points, [1] * len(points), name, None, 0, ctmr, "CT_BODY").class_ids[0]
+        class_id = click_prompt(points, [1] * len(points), name, None, 0, table).class_ids[0]
         points_of.setdefault(class_id, []).extend(points)
-    trained = service.classes()
-    classes = [*(prompts.classes or ()), *(class_id for class_id in points_of if class_id in trained)]
+    classes = [*(prompts.classes or ()), *(class_id for class_id in points_of if class_id in table.trained)]
     prompt = service.prompt(classes or None)
     # A click without a label map segments its own class first, if that is trained.
     clicks_suffice = bool(points_of) and not prompts.classes and (len(points_of) == 1 or not classes)

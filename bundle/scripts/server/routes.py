@@ -6,7 +6,6 @@ from threading import Event
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from ..anatomy import classes as table
 from ..demo.phantom import ORGANS
 from ..outputs.given import given_result
 from ..outputs.result import Result
@@ -42,16 +41,15 @@ def metrics(service: Served) -> Response:
 @router.get("/api/info")
 def info(service: Served) -> schemas.Info:
     """The model, its classes, and the server's limits."""
-    ctmr = service.model.settings.model.ctmr
-    groups = {name: list(table.find_group(name, ctmr)) for name in table.NAMED_GROUPS}
+    table = service.model.settings.classes
     return schemas.Info(
         version=__version__,
         backend=service.model.backend,
         demo=service.options.demo,
-        clicks=not ctmr,
-        classes=structures(service.classes()),
+        clicks=not table.ctmr,
+        classes=structures(table.classes),
         suggested=list(ORGANS.values()) if service.options.demo else [],
-        groups={name: ids for name, ids in groups.items() if len(ids) > 1},
+        groups={name: list(ids) for name, ids in table.groups.items()},
         outputs=[*FORMATS, *WRITERS],
         upload_bytes=service.options.upload_bytes,
         keep_days=service.options.keep_days,

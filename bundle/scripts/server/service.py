@@ -9,7 +9,6 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 
-from ..anatomy import classes as table
 from ..anatomy.prompts import Prompt, class_prompt
 from ..common.errors import DeviceError
 from ..runtime.model import Model
@@ -41,16 +40,7 @@ class Service(StoredScans):
 
     def prompt(self, classes: Any) -> Prompt:
         """Check names, ids and groups against the server's model. None means everything."""
-        return class_prompt(classes, self.model.settings.model.ctmr, self.model.settings.scan.modality)
-
-    def classes(self) -> dict[int, str]:
-        """By id, the classes that the model can segment without clicks. Groups are not among them."""
-        ctmr = self.model.settings.model.ctmr
-        return {
-            class_id: name
-            for class_id, name in table.model_classes(ctmr).items()
-            if table.is_trained(class_id, ctmr) and class_id not in table.GROUPS
-        }
+        return class_prompt(classes, self.model.settings.classes)
 
     @asynccontextmanager
     async def receiving(self, request: Request, queue: WorkQueue) -> AsyncIterator[Form]:

@@ -17,8 +17,8 @@ from fastapi import HTTPException
 
 from ...common.atomic import write_json
 from ...common.errors import ResourceError
-from ...outputs.given import given_result
-from ...volumes.volume import Volume
+from ...outputs.label_files.grid import Grid
+from ...outputs.label_files.read import read_label_file
 from ..data_folder import DataFolder, list_scans, read_json
 from ..service import Service
 from ..tickets import without_key
@@ -88,16 +88,16 @@ def reserve_stored_ids(data: DataFolder) -> None:
 
 def file_name(workspace: Workspace) -> str:
     """What an image's download is called."""
-    return workspace.facts["name"] + workspace.upload.name.removeprefix("upload")  # type: ignore[no-any-return]
+    return f"{workspace.facts['name']}{workspace.upload.name.removeprefix('upload')}"
 
 
 def save_label(service: Service, workspace: Workspace, label: Upload, facts: dict[str, Any]) -> None:
     """Keep a label map as it is, beside every earlier one, if it can be read and lies on this scan."""
     path = label.path.rename(label.path.with_name(f"label{facts['ext']}"))
     with service.using(workspace):
-        scan = workspace.scan()
+        grid = Grid.of(workspace.scan().volume)
         with service.within_memory(), calling(path, "The label"), calling(workspace.upload, workspace.facts["name"]):
-            given_result(scan.volume, scan.origin, path)
+            read_label_file(path, grid, service.model.settings.classes.names)  # Only to check it: any names do.
         folder = workspace.folder / "labels"
         folder.mkdir(exist_ok=True)
         numbers = [int(file.name[:6]) for file in folder.glob("[0-9]" * 6 + ".*")]
@@ -139,7 +139,7 @@ def _name_file(data: DataFolder, image_id: str) -> Path:
 
 
 def _describe_content(workspace: Workspace) -> dict[str, Any]:
-    volume: Volume = workspace.scan().volume
+    volume = workspace.scan().volume
     voxels = xxhash.xxh128(repr(volume.voxels.shape).encode())
     voxels.update(volume.voxels.ravel("F").data)
     return {"sha256": workspace.facts["sha256"], "voxels": voxels.hexdigest(), "affine": volume.affine.tolist()}

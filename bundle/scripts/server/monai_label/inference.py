@@ -85,7 +85,7 @@ async def infer(
 
 def published_names(service: Service) -> list[str]:
     """The labels of `/info/`, in the order of their values: "everything", and then the classes given on request."""
-    return list(dict.fromkeys([*service.prompt(None).names, *service.classes().values()]))
+    return list(dict.fromkeys([*service.prompt(None).names, *service.model.settings.classes.classes.values()]))
 
 
 def numbered(names: Iterable[str]) -> dict[str, int]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..config.settings import ModelSettings
 from ..kernels.values import Features
 from .backend import Backend
+from .cpu import for_cpu
 from .features import Branch, ChannelsLast, FeatureNet, placed
 from .fused import FusedNet
 from .graph import Graph
@@ -78,5 +79,8 @@ class FeatureRunner:
                 return stage
         if backend.device.type == "cuda" and backend.dtype == torch.float16:
             return FusedNet(self._net, self._settings.patch_size, backend.operations, {})
-        module = ChannelsLast(placed(self._net, backend.device, backend.dtype))
+        if backend.device.type == "cpu":
+            module = ChannelsLast(for_cpu(self._net, backend.dtype))
+        else:
+            module = ChannelsLast(placed(self._net, backend.device, backend.dtype))
         return lambda window: Features.of(module(window[..., None]).contiguous())

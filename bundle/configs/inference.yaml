@@ -28,6 +28,8 @@ modality: null
 overlap: 0.25
 resample_to_spacing: "@resample_spacing"
 series: null
+hu_offset: 0
+check_hu: true
 outputs: []
 weights_dir: $str(@bundle_root) + '/models'
 infer:
@@ -48,9 +50,11 @@ run:
   settings:
     amp: "@amp"
     bundle_root: "@bundle_root"
+    check_hu: "@check_hu"
     cpu_precision: "@cpu_precision"
     device: "@device"
     engine_cache: "@engine_cache"
+    hu_offset: "@hu_offset"
     huggingface: "@huggingface"
     infer: "@infer"
     modality: "@modality"

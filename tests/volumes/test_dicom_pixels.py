@@ -139,7 +139,7 @@ def test_a_lookup_table_takes_the_place_of_the_slope(tmp_path):
     table = Dataset()
     table.add_new("LUTDescriptor", "US", [5000, 0, 16])
     table.add_new("LUTData", "OW", (np.arange(5000, dtype="<u2") * 2).tobytes())
-    volume = read_volume(save_dicom(tmp_path, dicom_slices(ModalityLUTSequence=[table])))
+    volume = read_volume(save_dicom(tmp_path, dicom_slices(ModalityLUTSequence=[table])), check_hu=False)
     assert np.array_equal(volume.voxels, (HU + 2000) * 2)
     assert "does not look like Hounsfield units" in volume.warnings[0]
 

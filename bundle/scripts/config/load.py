@@ -116,6 +116,8 @@ def _checked(layers: Layers, required_folders: tuple[Path, ...]) -> Settings:
     scan = ScanSettings(
         modality=optional(values.choice, "modality", EVERYTHING),
         series=optional(values.text, "series"),
+        hu_offset=read(values.number, "hu_offset"),
+        check_hu=read(values.boolean, "check_hu"),
         image_key=read(values.text, "image_key"),
     )
     output = OutputSettings(

@@ -115,10 +115,19 @@ class ScanSettings:
     """What the CT+MR model is looking at."""
     series: str | None = None
     """Which series of a DICOM folder to read."""
+    hu_offset: float = 0
+    """Added to every value of a CT, to correct a lost or doubled rescale intercept."""
+    check_hu: bool = True
+    """Whether to refuse a CT whose histogram does not look like Hounsfield units."""
     image_key: str = "image"
+
+    def __post_init__(self) -> None:
+        if self.hu_offset and not self.expects_hu:
+            raise InputError(f"hu_offset is for CT, and the modality is {self.modality}. Leave it out.")
 
     @property
     def expects_hu(self) -> bool:
+        """Whether the scans are CT, in Hounsfield units."""
         return self.modality in (None, "CT_BODY")
 
 

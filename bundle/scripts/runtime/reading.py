@@ -67,15 +67,18 @@ def read_scan(source: ScanInput, settings: Settings) -> Reading:
     source = source.identified()
     if isinstance(source.series, str | int):
         settings = replace(settings, scan=replace(settings.scan, series=str(source.series)))
+    scan = settings.scan
     if source.path is not None and source.identity is not None:
-        series = source.series if isinstance(source.series, Series) else settings.scan.series
-        volume = read_volume(source.path, series=series, expect_hu=settings.scan.expects_hu)
+        series = source.series if isinstance(source.series, Series) else scan.series
+        volume = read_volume(
+            source.path, series=series, expect_hu=scan.expects_hu, hu_offset=scan.hu_offset, check_hu=scan.check_hu
+        )
         identity = source.identity.of_series(volume.series)
         in_background(identity.sha256)
     else:
         volume = source.image
         if not isinstance(volume, Volume):
-            volume = volume_from(source.image, source.affine, settings.scan.expects_hu)
+            volume = volume_from(source.image, source.affine, scan.expects_hu, hu_offset=scan.hu_offset, check_hu=scan.check_hu)
         identity = identify_voxels(volume)
     volume = replace(volume, name=source.name or volume.name)
     return Reading(volume, Origin(settings, identity), time.perf_counter() - began)

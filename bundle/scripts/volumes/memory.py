@@ -1,4 +1,4 @@
-"""An image that the caller holds in memory, as a volume. It gets the checks of a file, and is copied, never changed."""
+"""Make a volume of an image in memory. The image gets the checks of a file, and is copied, never changed."""
 
 from pathlib import Path
 from typing import Any
@@ -19,29 +19,38 @@ _IMAGE = Path("The image")  # What the readers' messages call it.
 _FORMS = "a path, a nibabel or SimpleITK image, a MONAI MetaTensor, or an array or tensor with affine="
 
 
-def volume_from(image: Any, affine: Any = None, expect_hu: bool = True) -> Volume:
-    """`affine` is for an array or a tensor, which has no geometry of its own: 4x4, from indices to RAS millimetres."""
-    is_itk, has_geometry = hasattr(image, "GetDirection") and hasattr(image, "GetPixelID"), hasattr(image, "affine")
-    if not (is_itk or has_geometry or hasattr(image, "__array__")):
+def volume_from(
+    image: Any, affine: Any = None, expect_hu: bool = True, *, hu_offset: float = 0, check_hu: bool = True
+) -> Volume:
+    """Copy a nibabel or SimpleITK image, a MetaTensor, or an (X, Y, Z) array or tensor into a volume.
+
+    An array or tensor needs `affine`: 4x4, from indices to RAS millimetres. The rest is as for `read_volume`.
+    """
+    is_itk = hasattr(image, "GetDirection") and hasattr(image, "GetPixelID")
+    has_affine = hasattr(image, "affine")
+    if not (is_itk or has_affine or hasattr(image, "__array__")):
         raise InputError(f"Cannot segment a {type(image).__name__}. Give {_FORMS}.")
-    if affine is not None and (is_itk or has_geometry):
+    if affine is not None and (is_itk or has_affine):
         raise InputError(f"A {type(image).__name__} has its own geometry. Leave out affine, or give the bare array.")
     name = "image"
     if isinstance(image, SpatialImage):
-        stored = _from_nibabel(image)
+        raw = _from_nibabel(image)
         name = stem_of(Path(image.get_filename() or name))
     elif is_itk:
-        stored = _from_itk(image)
-    elif hasattr(image, "meta") and has_geometry:
-        space = LPS_TO_RAS if image.meta.get("space") == "LPS" else np.eye(4)
-        stored = _stored(image.as_tensor(), space @ _matrix(image.affine), implied=True)
+        raw = _from_itk(image)
+    elif hasattr(image, "meta") and has_affine:
+        to_ras = LPS_TO_RAS if image.meta.get("space") == "LPS" else np.eye(4)
+        raw = _from_array(image.as_tensor(), to_ras @ _matrix(image.affine), may_be_default=True)
     else:
-        stored = _stored(image, _matrix(affine))
-    return to_volume(stored, name, Source(None, stored.header), expect_hu)
+        raw = _from_array(image, _matrix(affine))
+    return to_volume(raw, name, Source(None, raw.header), expect_hu=expect_hu, hu_offset=hu_offset, check_hu=check_hu)
 
 
 def _from_nibabel(image: Any) -> RawVolume:
-    shape, affine, header = checked_shape(_IMAGE, image.shape), _matrix(image.affine), image.header
+    """Copy a nibabel image. Its header counts only if it agrees with its affine."""
+    shape = checked_shape(_IMAGE, image.shape)
+    affine = _matrix(image.affine)
+    header = image.header
     warnings: tuple[str, ...] = ()
     if isinstance(header, Nifti1Header) and np.allclose(header.get_best_affine(), affine):
         affine, warnings = nifti.choose_affine(_IMAGE, header, shape)
@@ -49,10 +58,12 @@ def _from_nibabel(image: Any) -> RawVolume:
     else:
         check_affine(_IMAGE, affine)
         header = header_for(shape, affine)
-    if image.in_memory or not isinstance(proxy := image.dataobj, ArrayProxy):
+    proxy = image.dataobj
+    if not isinstance(proxy, ArrayProxy):
+        return RawVolume(_copy(np.asarray(proxy), shape), affine, warnings, header=header)
+    if image.in_memory:
         # What get_fdata gave stays with the image, along with the caller's changes to it.
-        values = image.get_fdata(caching="unchanged") if isinstance(image.dataobj, ArrayProxy) else image.dataobj
-        return RawVolume(_copy(np.asarray(values), shape), affine, warnings, header=header)
+        return RawVolume(_copy(image.get_fdata(caching="unchanged"), shape), affine, warnings, header=header)
     try:
         values = proxy.get_unscaled()
     except (OSError, EOFError) as error:
@@ -64,22 +75,24 @@ def _from_itk(image: Any) -> RawVolume:
     import SimpleITK
 
     channels = image.GetNumberOfComponentsPerPixel()
-    checked_shape(_IMAGE, (*image.GetSize(), *[channels] * (channels > 1 and image.GetDimension() > 2)))
-    lps, size = np.eye(4), image.GetDimension()
-    lps[:3, :3] = (np.reshape(image.GetDirection(), (size, size)) * image.GetSpacing())[:3, :3]
+    dimensions = image.GetDimension()
+    has_channel_axis = channels > 1 and dimensions > 2
+    checked_shape(_IMAGE, (*image.GetSize(), channels) if has_channel_axis else image.GetSize())
+    lps = np.eye(4)
+    lps[:3, :3] = (np.reshape(image.GetDirection(), (dimensions, dimensions)) * image.GetSpacing())[:3, :3]
     lps[:3, 3] = image.GetOrigin()[:3]
-    return _stored(SimpleITK.GetArrayViewFromImage(image).T, LPS_TO_RAS @ lps, implied=True)
+    return _from_array(SimpleITK.GetArrayViewFromImage(image).T, LPS_TO_RAS @ lps, may_be_default=True)
 
 
-def _stored(array: Any, affine: NDArray[np.float64], implied: bool = False) -> RawVolume:
-    """`implied` says that the library would have made up a geometry for an image that was given none."""
+def _from_array(array: Any, affine: NDArray[np.float64], may_be_default: bool = False) -> RawVolume:
+    """Copy an array or tensor. `may_be_default` says that its library makes up an affine where it is given none."""
     sizes = tuple(np.shape(array))
     while len(sizes) > 3 and sizes[0] == 1:  # MONAI puts the batch and the channel first.
         sizes = sizes[1:]
     shape = checked_shape(_IMAGE, sizes)
     check_affine(_IMAGE, affine)
     warnings = []
-    if implied and np.array_equal(np.abs(affine), np.eye(4)):
+    if may_be_default and np.array_equal(np.abs(affine), np.eye(4)):
         warnings.append(
             "The image has its library's default geometry: 1 mm voxels at the origin. "
             "Unless that is true of the scan, the labels are wrong."
@@ -101,6 +114,7 @@ def _copy(values: NDArray[Any], shape: tuple[int, int, int]) -> NDArray[Any]:
 
 
 def _matrix(affine: Any) -> NDArray[np.float64]:
+    """The caller's affine as a checked 4x4 array."""
     if affine is None:
         raise InputError(
             "The image has no geometry, so its voxel size and its left and right are unknown. Give an array with "

@@ -16,7 +16,7 @@ from .filesystem import FileSystem, ZipFileSystem, open_filesystem
 from .formats import DICOM_START_BYTES, METAIMAGE, NIFTI, NRRD, SCAN_SUFFIXES, ZIP, named_like_slices, starts_like_dicom
 from .geometry import RawVolume
 from .nifti import read_nifti
-from .values import to_voxels
+from .values import AIR, to_voxels
 from .volume import Source, Volume
 
 __all__ = ["NoVolumeError", "data_files", "read_volume", "stem_of", "survey"]
@@ -25,38 +25,49 @@ _THINNEST_SCAN_MM = 1.0
 _ONE_FILE = (*NIFTI, *NRRD, *METAIMAGE)
 
 
-def read_volume(path: Path, *, series: str | Series | None = None, expect_hu: bool = True) -> Volume:
+def read_volume(
+    path: Path,
+    *,
+    series: str | Series | None = None,
+    expect_hu: bool = True,
+    hu_offset: float = 0,
+    check_hu: bool = True,
+) -> Volume:
     """Read a NIfTI, NRRD or MetaImage file, a DICOM folder or multi-frame file, or a zip of any of these.
 
     `series` picks one of several DICOM volumes: by number, UID or part of its description, or as `survey` found it.
-    `expect_hu` is false for MR, whose values are left as they are.
+    `expect_hu` is false for MR and label maps, whose values are left as they are. A CT gets `hu_offset` added to its
+    values, and is refused if they then do not look like HU, unless `check_hu` is false.
     """
     with _reading(path) as fs:
-        if not isinstance(series, Series) and (file := _one_file(path, fs)):
-            stored = _read_file(file, fs)
-            source = Source(path, stored.header)
+        file = None if isinstance(series, Series) else _one_file(path, fs)
+        if file is None:
+            raw, source = _read_series(path, fs, series, "CT" if expect_hu else "MR", air=AIR - hu_offset)
         else:
-            stored, source = _read_series(path, fs, series, "CT" if expect_hu else "MR")
-        return to_volume(stored, stem_of(path), source, expect_hu)
+            raw = _read_file(file, fs)
+            source = Source(path, raw.header)
+        return to_volume(raw, stem_of(path), source, expect_hu=expect_hu, hu_offset=hu_offset, check_hu=check_hu)
 
 
-def to_volume(stored: RawVolume, name: str, source: Source, expect_hu: bool) -> Volume:
-    voxels, warnings = to_voxels(stored, expect_hu)
-    extent = float((np.linalg.norm(stored.affine[:3, :3], axis=0) * voxels.shape).min())
-    if extent < _THINNEST_SCAN_MM:
-        warnings.append(f"One side of the scan is only {extent:.3g} mm. Its spacing or units are probably wrong.")
-    return Volume(voxels, stored.affine, name, source, (*stored.warnings, *warnings))
+def to_volume(raw: RawVolume, name: str, source: Source, *, expect_hu: bool, hu_offset: float, check_hu: bool) -> Volume:
+    """Rescale and check what a reader has returned. The keywords are those of `read_volume`."""
+    called = str(source.path or "the image")
+    voxels, warnings = to_voxels(raw, called, expect_hu=expect_hu, hu_offset=hu_offset, check_hu=check_hu)
+    thinnest_side = float((np.linalg.norm(raw.affine[:3, :3], axis=0) * voxels.shape).min())
+    if thinnest_side < _THINNEST_SCAN_MM:
+        warnings.append(f"One side of the scan is only {thinnest_side:.3g} mm. Its spacing or units are probably wrong.")
+    return Volume(voxels, raw.affine, name, source, (*raw.warnings, *warnings))
 
 
 def survey(path: Path, modality: str = "CT", files: Sequence[Path] | None = None) -> Survey | None:
-    """The DICOM volumes in a folder at any depth, a zip or a file, from headers alone. None for another format.
+    """List the DICOM volumes in a folder at any depth, a zip or a file, from headers alone. None for another format.
 
     `files` limits a folder to some of those under it.
     """
     with _reading(path) as fs:
         if _one_file(path, fs):
             return None
-        found = _find(path, fs.files(path) if files is None else list(files), fs)
+        found = find_contents(path, fs.files(path) if files is None else list(files), fs)
     return make_survey(path, found, modality, by_folder=path.is_dir())
 
 
@@ -67,7 +78,7 @@ def check_present(path: Path) -> None:
 
 
 def stem_of(path: Path) -> str:
-    """The name that a scan's results are called after: a file's without its format suffix, or a folder's."""
+    """The stem of a scan's results: the name of its folder, or of its file without the format's suffix."""
     name = Path(os.path.normpath(path.absolute())).name
     for suffix in (*SCAN_SUFFIXES, ".dcm"):
         # What is left names a folder of results, which dots alone cannot do.
@@ -87,6 +98,7 @@ def data_files(path: Path) -> list[Path]:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[FileSystem]:
+    """Open the file system that holds a scan, and turn the system's errors into messages."""
     try:
         if not path.is_dir() and path.stat().st_size == 0:
             raise InputError(f"{path} is empty (0 bytes). Copy or export it again.")
@@ -132,17 +144,22 @@ def _read_file(file: Path, fs: FileSystem) -> RawVolume:
     name = file.name.lower()
     if name.endswith(NIFTI):
         return read_nifti(file, fs)
-    return nrrd.read_nrrd(file, fs) if name.endswith(NRRD) else metaimage.read_metaimage(file, fs)
+    if name.endswith(NRRD):
+        return nrrd.read_nrrd(file, fs)
+    return metaimage.read_metaimage(file, fs)
 
 
-def _find(path: Path, files: list[Path], fs: FileSystem) -> Contents:
-    """Sort the files by their first bytes. pydicom is needed only if some are DICOM."""
+def find_contents(path: Path, files: list[Path], fs: FileSystem) -> Contents:
+    """Find out what each of the `files` under `path` is. pydicom is needed only if some begin like DICOM."""
     dicom: list[Path] = []
     foreign: list[Path] = []
     unreadable = []
     for file in files:
         try:
-            (dicom if _is_dicom(file, fs) else foreign).append(file)
+            if _is_dicom(file, fs):
+                dicom.append(file)
+            else:
+                foreign.append(file)
         except OSError:
             unreadable.append(file)
     found = Contents()
@@ -158,10 +175,11 @@ def _find(path: Path, files: list[Path], fs: FileSystem) -> Contents:
     return found
 
 
-def _read_series(path: Path, fs: FileSystem, series: str | Series | None, modality: str) -> tuple[RawVolume, Source]:
+def _read_series(path: Path, fs: FileSystem, series: str | Series | None, modality: str, air: float) -> tuple[RawVolume, Source]:
+    """Read a DICOM volume. Unless `series` comes from a survey, read all the headers first to find it."""
     if not isinstance(series, Series):
-        whole = make_survey(path, _find(path, fs.files(path), fs), modality, by_folder=False)
+        whole = make_survey(path, find_contents(path, fs.files(path), fs), modality, by_folder=False)
         series = choose_series(path, whole, series, modality)
     from .dicom.volume import read_dicom
 
-    return read_dicom(path, series, fs, modality)
+    return read_dicom(path, series, fs, modality, air)

@@ -14,35 +14,34 @@ from .stacks import Stack, grouped
 _CUT_SHORT = "The scan may be cut short."
 
 
-def make_survey(path: Path, found: Contents, modality: str, *, by_folder: bool) -> Survey:
-    """With `by_folder`, each volume has the folder of its files as its path, and is named within that."""
+def make_survey(path: Path, contents: Contents, modality: str, *, by_folder: bool) -> Survey:
+    """Sort the frames under `path` into named volumes, each with warnings about what was left out of it.
 
-    def home(held: Iterable[Path]) -> Path:
-        return Path(os.path.commonpath({file.parent for file in held})) if by_folder else path
+    With `by_folder`, each volume has the folder of its files as its path, and is named within that folder.
+    """
 
-    stacks, loose = find_stacks(found.frames, folders_apart=by_folder)
-    stacked = {place[0].instance_uid for stack in stacks for place in stack} - {""}
-    lost = [frame for frame in loose if frame.instance_uid not in stacked]
-    marks = {_mark(place[0]): place[0].facts.series_uid for stack in stacks for place in stack}
-    strays = Counter(marks.get(_mark(frame), frame.facts.series_uid) for frame in lost)
-    strays.update(other.series_uid for other in found.others if other.series_uid)
-    others = found.others + [Other(frame.path, "picture{} in no stack", "") for frame in loose]
-    others += [Other(file, "zip{} or scan{} of another format", "") for file in found.nested]
+    def home(files: Iterable[Path]) -> Path:
+        return Path(os.path.commonpath({file.parent for file in files})) if by_folder else path
 
+    stacks, loose = find_stacks(contents.frames, folders_apart=by_folder)
+    left_out = _count_left_out(stacks, loose, contents.others)
     volumes = []
-    for group in grouped(stacks, lambda stack: home(place[0].path for place in stack)):
-        folder = home(place[0].path for place in group[0])
-        damaged = [file for file in found.damaged if file.is_relative_to(folder)]
-        for key, stack in _named(group).items():
-            facts, notes = stack[0][0].facts, _notes(stack, damaged, strays, found.nested)
-            volumes.append(Series(folder, key, facts.modality == modality and not facts.units, stack, notes))
-    by_home = grouped(others, lambda other: home([other.path]))
-    phrases = {home([group[0].path]): _phrases(group) for group in by_home}
-    return Survey(sorted(volumes, key=lambda series: series.path), phrases, found.damaged)
+    for neighbours in grouped(stacks, lambda stack: home(place[0].path for place in stack)):
+        folder = home(place[0].path for place in neighbours[0])
+        damaged = [file for file in contents.damaged if file.is_relative_to(folder)]
+        for key, stack in _named(neighbours).items():
+            facts = stack[0][0].facts
+            usable = facts.modality == modality and not facts.units
+            volumes.append(Series(folder, key, usable, stack, _notes(stack, damaged, left_out, contents.nested)))
+
+    others = contents.others + [Other(frame.path, "picture{} in no stack", "") for frame in loose]
+    others += [Other(file, "zip{} or scan{} of another format", "") for file in contents.nested]
+    phrases = {home([group[0].path]): _phrases(group) for group in grouped(others, lambda other: home([other.path]))}
+    return Survey(sorted(volumes, key=lambda series: series.path), phrases, contents.damaged)
 
 
 def choose_series(path: Path, survey: Survey, wanted: str | None, modality: str) -> Series:
-    """The volume `wanted`, or else the only one of `modality`, with notes on that choice."""
+    """Return the volume `wanted`, or else the only one of `modality`, with notes on that choice."""
     if not survey.volumes:
         if survey.damaged:
             raise InputError(
@@ -53,17 +52,16 @@ def choose_series(path: Path, survey: Survey, wanted: str | None, modality: str)
             f"{path} holds no DICOM volume, only {', '.join(survey.others.get(path, ['other files']))}. "
             "Give a NIfTI, NRRD or MetaImage file, or the folder with all the slices of a series."
         )
-    matches, patients = survey.select(wanted), grouped(survey.volumes, lambda series: series.patient)
+    matches = survey.select(wanted)
+    patients = grouped(survey.volumes, lambda series: series.patient)
     if len(matches) != 1:
-        if wanted in (None, "all"):
-            problem = f"{len(matches) or 'no'} {modality} volumes"
-            problem += " in HU" if not matches and any(series.facts.units for series in survey.volumes) else ""
-        else:
-            problem = f"{'several volumes in' if matches else 'no'} series {wanted!r}"
-        problem = f"{len(patients)} patients, with {problem}" if len(patients) > 1 else problem
+        problem = _describe_matches(survey, matches, wanted, modality)
+        if len(patients) > 1:
+            problem = f"{len(patients)} patients, with {problem}"
         raise InputError(f"{path} holds {problem}. Choose one of these:{_listing(patients)}")
 
-    chosen, notes = matches[0], []
+    chosen = matches[0]
+    notes = []
     if wanted is None and len(survey.volumes) > 1:
         notes.append(
             f"Took series {chosen.key} ({chosen.summary}), the only {modality} volume. "
@@ -74,17 +72,40 @@ def choose_series(path: Path, survey: Survey, wanted: str | None, modality: str)
     return replace(chosen, notes=(*chosen.notes, *notes))
 
 
-def _mark(frame: Frame) -> Hashable:
-    """Shows where a slice belongs even if its series UID is garbled."""
-    return frame.path.parent, frame.facts.number, frame.facts.size
+def _describe_matches(survey: Survey, matches: list[Series], wanted: str | None, modality: str) -> str:
+    """Say that no volume matches, or that several do."""
+    if wanted not in (None, "all"):
+        return f"several volumes in series {wanted!r}" if matches else f"no series {wanted!r}"
+    if matches:
+        return f"{len(matches)} {modality} volumes"
+    has_other_units = any(series.facts.units for series in survey.volumes)
+    return f"no {modality} volumes in HU" if has_other_units else f"no {modality} volumes"
 
 
-def _notes(stack: Stack, damaged: list[Path], strays: Counter[str], nested: list[Path]) -> tuple[str, ...]:
+def _count_left_out(stacks: list[Stack], loose: list[Frame], others: list[Other]) -> Counter[str]:
+    """For each series UID, count its images that are in no stack, and are no copy of one that is."""
+
+    def neighbourhood(frame: Frame) -> Hashable:
+        # This shows where a slice belongs even if its series UID is garbled.
+        return frame.path.parent, frame.facts.number, frame.facts.size
+
+    slices = [place[0] for stack in stacks for place in stack]
+    used = {(frame.instance_uid, frame.index) for frame in slices if frame.instance_uid}
+    series_uids = {neighbourhood(frame): frame.facts.series_uid for frame in slices}
+    lost = [frame for frame in loose if (frame.instance_uid, frame.index) not in used]
+    counts = Counter(series_uids.get(neighbourhood(frame), frame.facts.series_uid) for frame in lost)
+    counts.update(other.series_uid for other in others if other.series_uid)
+    return counts
+
+
+def _notes(stack: Stack, damaged: list[Path], left_out: Counter[str], nested: list[Path]) -> tuple[str, ...]:
+    """The warnings for a stack: which files were left out, and which series were joined."""
     notes = []
     series = {place[0].facts.series_uid: place[0].facts.number for place in stack}
     if damaged:
         notes.append(f"Files left out that may be slices, but cannot be read: {_listed(damaged)}. {_CUT_SHORT}")
-    if count := sum(strays[series_uid] for series_uid in series):
+    count = sum(left_out[series_uid] for series_uid in series)
+    if count:
         notes.append(
             f"Images of this series left out, as they lack a position or do not fit its stack: {count}. {_CUT_SHORT}"
         )
@@ -101,30 +122,36 @@ def _listed(files: list[Path]) -> str:
 
 
 def _phrases(others: list[Other]) -> list[str]:
+    """Count files by their kind, as in `2 scouts`."""
     counts = Counter(other.kind for other in others)
     return [f"{count} {kind.replace('{}', 's' if count > 1 else '')}" for kind, count in counts.items()]
 
 
 def _listing(patients: list[list[Series]]) -> str:
+    """One line for each volume, with the option that chooses it."""
     lines = []
     for number, volumes in enumerate(patients, start=1):
-        lines += [f"Patient {number}:"] if len(patients) > 1 else []
+        if len(patients) > 1:
+            lines.append(f"Patient {number}:")
         lines += [f"  --series {series.key}: {series.summary} {series.description}".rstrip() for series in volumes]
     return "".join(f"\n{line}" for line in lines)
 
 
 def _named(stacks: list[Stack]) -> dict[str, Stack]:
-    """By series number, with a, b, c... added where that is missing or shared."""
-    stacks = sorted(stacks, key=lambda stack: (stack[0][0].facts.number or 0, stack[0][0].facts.series_uid))
-    numbers = ["" if stack[0][0].facts.number is None else str(stack[0][0].facts.number) for stack in stacks]
-    totals = Counter(numbers)
-    seen: Counter[str] = Counter()
+    """Name each stack by its series number, with a, b, c... added where that is missing or shared."""
+    ordered = sorted(stacks, key=lambda stack: (stack[0][0].facts.number or 0, stack[0][0].facts.series_uid))
     named = {}
-    for number, stack in zip(numbers, stacks, strict=True):
-        name = number
-        if not number or totals[number] > 1:
-            laps, letter = divmod(seen[number], 26)
-            name += "z" * laps + chr(ord("a") + letter)
-            seen[number] += 1
-        named[name] = stack
+    for namesakes in grouped(ordered, lambda stack: stack[0][0].facts.number):
+        number = namesakes[0][0][0].facts.number
+        if number is not None and len(namesakes) == 1:
+            named[str(number)] = namesakes[0]
+            continue
+        prefix = "" if number is None else str(number)
+        named |= {prefix + _letters(index): stack for index, stack in enumerate(namesakes)}
     return named
+
+
+def _letters(index: int) -> str:
+    """Count as a spreadsheet's columns do: a to z, then aa, ab and so on."""
+    laps, letter = divmod(index, 26)
+    return (_letters(laps - 1) if laps else "") + chr(ord("a") + letter)

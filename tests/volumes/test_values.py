@@ -68,7 +68,8 @@ def real_scan(path):
 @pytest.mark.parametrize("shift", [1000, 1024, -1000, -1024])
 @pytest.mark.parametrize("padded", [False, True])
 def test_a_shifted_ct_is_refused_and_hu_offset_corrects_it(ct, shift, padded):
-    original = np.pad(ct[::2, ::2], 2 * padded, constant_values=-2048)
+    # Only a real scan has the blurred edges that tell air from shifted padding.
+    original = np.pad(ct[::2, ::2], 2 if padded and ct is not HU else 0, constant_values=-2048)
     with pytest.raises(InputError, match=f"hu_offset to .*usually {-1024 if shift > 0 else 1024}"):
         volume_from(original + shift, AFFINE)
     corrected = volume_from(original + shift, AFFINE, hu_offset=-shift)
@@ -105,7 +106,8 @@ def test_dicom_padding_stays_air_under_an_offset(tmp_path):
 
 def test_the_command_refuses_a_shifted_ct_and_redoes_it_for_another_offset(study):
     save_nifti("ct.nii", HU + 1024)
-    assert study.outcomes("ct.nii", status=1) == {"ct.nii": "failed"}
+    study.run("segment ct.nii", status=1)
+    assert "hu_offset" in study.err
     for offset in (-1024, -1000):
         assert study.outcomes(f"ct.nii --set hu_offset={offset}") == {"ct.nii": "done"}
         assert record("prediction/ct/ct_seg.json")["settings"]["hu_offset"] == offset

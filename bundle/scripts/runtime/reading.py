@@ -78,7 +78,9 @@ def read_scan(source: ScanInput, settings: Settings) -> Reading:
     else:
         volume = source.image
         if not isinstance(volume, Volume):
-            volume = volume_from(source.image, source.affine, scan.expects_hu, hu_offset=scan.hu_offset, check_hu=scan.check_hu)
+            volume = volume_from(
+                source.image, source.affine, scan.expects_hu, hu_offset=scan.hu_offset, check_hu=scan.check_hu
+            )
         identity = identify_voxels(volume)
     volume = replace(volume, name=source.name or volume.name)
     return Reading(volume, Origin(settings, identity), time.perf_counter() - began)

@@ -82,7 +82,9 @@ def find_fault(voxels: NDArray[Any], low: float, high: float, size_mm: NDArray[n
         return Fault("they spread far too widely, so the rescale slope was probably lost")
     clips = _find_clips(histogram)
     if clips:
-        return Fault(f"they pile up at {' and '.join(f'{clip:g}' for clip in clips)}, so the scan was probably windowed")
+        return Fault(
+            f"they pile up at {' and '.join(f'{clip:g}' for clip in clips)}, so the scan was probably windowed"
+        )
     return None
 
 

@@ -49,13 +49,17 @@ def read_volume(
         return to_volume(raw, stem_of(path), source, expect_hu=expect_hu, hu_offset=hu_offset, check_hu=check_hu)
 
 
-def to_volume(raw: RawVolume, name: str, source: Source, *, expect_hu: bool, hu_offset: float, check_hu: bool) -> Volume:
+def to_volume(
+    raw: RawVolume, name: str, source: Source, *, expect_hu: bool, hu_offset: float, check_hu: bool
+) -> Volume:
     """Rescale and check what a reader has returned. The keywords are those of `read_volume`."""
     called = str(source.path or "the image")
     voxels, warnings = to_voxels(raw, called, expect_hu=expect_hu, hu_offset=hu_offset, check_hu=check_hu)
     thinnest_side = float((np.linalg.norm(raw.affine[:3, :3], axis=0) * voxels.shape).min())
     if thinnest_side < _THINNEST_SCAN_MM:
-        warnings.append(f"One side of the scan is only {thinnest_side:.3g} mm. Its spacing or units are probably wrong.")
+        warnings.append(
+            f"One side of the scan is only {thinnest_side:.3g} mm. Its spacing or units are probably wrong."
+        )
     return Volume(voxels, raw.affine, name, source, (*raw.warnings, *warnings))
 
 
@@ -175,7 +179,9 @@ def find_contents(path: Path, files: list[Path], fs: FileSystem) -> Contents:
     return found
 
 
-def _read_series(path: Path, fs: FileSystem, series: str | Series | None, modality: str, air: float) -> tuple[RawVolume, Source]:
+def _read_series(
+    path: Path, fs: FileSystem, series: str | Series | None, modality: str, air: float
+) -> tuple[RawVolume, Source]:
     """Read a DICOM volume. Unless `series` comes from a survey, read all the headers first to find it."""
     if not isinstance(series, Series):
         whole = make_survey(path, find_contents(path, fs.files(path), fs), modality, by_folder=False)

@@ -170,7 +170,7 @@ def test_a_change_of_spacing_keeps_every_slice_at_its_true_height(tmp_path, gaps
     affine[:, 2] = AFFINE[:, 2]
     heights = np.cumsum([0, *gaps])
     ramp = np.broadcast_to(np.rint(heights * 20) - 1000, (*HU.shape[:2], len(heights)))
-    volume = read_volume(save_dicom(tmp_path, slices_at(heights, ramp, affine)))
+    volume = read_volume(save_dicom(tmp_path, slices_at(heights, ramp, affine)), check_hu=False)
     assert "slice spacing changes" in volume.warnings[0]
     step = volume.affine[2, 2]
     assert np.allclose(volume.affine[:, [0, 1, 3]], affine[:, [0, 1, 3]]) and np.allclose(volume.affine[:2, 2], 0)

@@ -52,6 +52,7 @@ def describe_settings(settings: Settings, prompt: Prompt) -> dict[str, Any]:
         **{name: getattr(model, name) for name in _MODEL_SETTINGS},
         "modality": settings.scan.modality,
         "series": settings.scan.series,
+        "hu_offset": settings.scan.hu_offset or None,
         "outputs": per_scan(settings.output.outputs),
         "output_dtype": settings.output.dtype,
         "rewrites": sorted(model.rewrites),

@@ -198,7 +198,9 @@ def test_a_click_goes_ahead_of_waiting_scans_and_cancelled_work_never_runs():
 
 def test_four_threads_on_one_model_each_get_what_they_get_alone(tmp_path):
     scans = [save_scan(tmp_path / f"{seed}.nii", SHAPE, seed=seed) for seed in range(4)]
-    nib.save(nib.Nifti1Image(labels_in(scans[2]) + 1300, nib.load(scans[2]).affine), scans[2])
+    with_a_warning = labels_in(scans[2]).astype(np.float32)
+    with_a_warning[0, 0, 0] = np.nan
+    nib.save(nib.Nifti1Image(with_a_warning, nib.load(scans[2]).affine), scans[2])
 
     def session(model, index):
         scan, points = model.open(scans[index]), [(3 + index, 9, 4), (15, 5 + index, 19)]

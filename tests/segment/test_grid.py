@@ -136,4 +136,4 @@ def test_a_working_grid_past_the_limit_is_refused(tmp_path, pipeline):
 def test_a_scan_of_air_leaves_nothing_to_crop(tmp_path):
     nib.save(nib.Nifti1Image(np.full((8, 8, 8), -1000, np.int16), np.eye(4)), tmp_path / "air.nii")
     with pytest.raises(Vista3dError, match="no voxel above 0"):
-        prepare(read_volume(tmp_path / "air.nii"), ModelSettings(pipeline="zoo"), CPU)
+        prepare(read_volume(tmp_path / "air.nii", check_hu=False), ModelSettings(pipeline="zoo"), CPU)

@@ -214,7 +214,7 @@ def test_four_threads_on_one_model_each_get_what_they_get_alone(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(session, [shared] * 4, range(4))) == alone
     assert len({labels for results in alone for labels, _ in results}) > 12
-    assert ["Hounsfield" in str(results[0][1]) for results in alone] == [False, False, True, False]
+    assert ["NaN" in str(results[0][1]) for results in alone] == [False, False, True, False]
 
 
 def test_a_log_file_hears_only_its_own_calls_and_no_logger_changes(tmp_path, monkeypatch):

@@ -1,0 +1,1 @@
+"""Compare results with a reference: metrics for each structure, a table and a page."""

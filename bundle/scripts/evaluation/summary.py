@@ -1,0 +1,100 @@
+"""What an evaluation has gathered: every structure's metrics, the worst cases, and what could not be paired."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..anatomy.classes import name_key
+from ..outputs.label_files.grid import Grid
+from .compare import Comparison
+from .metrics import Metrics
+from .pictures import Section
+
+WORST_CASES = 12
+
+
+class Row(NamedTuple):
+    """One structure of one scan."""
+
+    scan: str
+    name: str
+    metrics: Metrics
+
+
+class Case(NamedTuple):
+    """A row with what its picture needs."""
+
+    row: Row
+    section: Section
+    grid: Grid
+    result_path: Path
+
+
+@dataclass
+class Evaluation:
+    """It is filled scan by scan."""
+
+    tolerance_mm: float
+    scans: int = 0
+    rows: list[Row] = field(default_factory=list)
+    worst: list[Case] = field(default_factory=list)
+    """The lowest Dice first."""
+    unpaired_files: dict[Path, str] = field(default_factory=dict)
+    failed: dict[Path, str] = field(default_factory=dict)
+    """Each with its reason."""
+    only_in_results: Counter[str] = field(default_factory=Counter)
+    only_in_truth: Counter[str] = field(default_factory=Counter)
+    """By the name of a structure that the other side has no name for, the number of scans that have it."""
+    _spellings: dict[str, str] = field(default_factory=dict)
+
+    def add(self, scan: str, result_path: Path, comparison: Comparison) -> None:
+        """Take in one scan. A structure keeps the spelling that it had in the first."""
+        self.scans += 1
+        self.only_in_results.update(comparison.only_in_result)
+        self.only_in_truth.update(comparison.only_in_truth)
+        for name, metrics, section in comparison.structures:
+            row = Row(scan, self._spellings.setdefault(name_key(name), name), metrics)
+            self.rows.append(row)
+            if section is not None:
+                self.worst.append(Case(row, section, comparison.grid, result_path))
+        self.worst.sort(key=lambda case: _badness(case.row.metrics), reverse=True)
+        del self.worst[WORST_CASES:]
+
+    def by_class(self) -> dict[str, list[Row]]:
+        grouped: dict[str, list[Row]] = {}
+        for row in self.rows:
+            grouped.setdefault(row.name, []).append(row)
+        return grouped
+
+    def describe(self) -> dict[str, Any]:
+        """Everything but the rows, for JSON."""
+        return {
+            "scans": self.scans,
+            "tolerance_mm": self.tolerance_mm,
+            "classes": {name: summarise_class(rows) for name, rows in self.by_class().items()},
+            "unpaired_files": {str(path): reason for path, reason in self.unpaired_files.items()},
+            "only_in_results": dict(self.only_in_results),
+            "only_in_truth": dict(self.only_in_truth),
+            "failed": {str(path): reason for path, reason in self.failed.items()},
+        }
+
+
+def summarise_class(rows: list[Row]) -> dict[str, Any]:
+    """In how many scans a class is on both sides, on one or on neither, and the means of its defined metrics."""
+    sides = Counter((row.metrics.volume_ml > 0, row.metrics.truth_volume_ml > 0) for row in rows)
+    summary: dict[str, Any] = {
+        "in_both": sides[True, True],
+        "missed": sides[False, True],
+        "extra": sides[True, False],
+        "in_neither": sides[False, False],
+    }
+    for metric in ("dice", "surface_dice", "hd95_mm"):
+        defined = [value for row in rows if (value := getattr(row.metrics, metric)) is not None]
+        summary[f"mean_{metric}"] = round(sum(defined) / len(defined), 6) if defined else None
+    return summary
+
+
+def _badness(metrics: Metrics) -> tuple[float, float]:
+    """A lower Dice is worse. At equal Dice, the larger structure is."""
+    return -(metrics.dice or 0), metrics.volume_ml + metrics.truth_volume_ml

@@ -73,7 +73,8 @@ class Vista3d:
         file of names such as a dataset.json, or a dictionary. An array has by default the ids of this model's classes.
         """
         volume, origin, _ = read_scan(ScanInput(image, name, series, affine), self._settings)
-        return given_result(volume, origin, labels, names)
+        result = given_result(volume, origin, labels, names)
+        return result.cleaned() if self._settings.output.clean else result
 
     def classes(self, search: str = "") -> dict[int, str]:
         """The model's classes by id: all of them, or those whose name holds the words of `search`."""

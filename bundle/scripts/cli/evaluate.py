@@ -51,7 +51,9 @@ def evaluate(
     )
     scores = [row.metrics.dice for row in evaluation.rows if row.metrics.dice is not None]
     if scores:
-        log.info("Mean Dice: %.3f. Structures: %d. Scans: %d.", sum(scores) / len(scores), len(scores), evaluation.scans)
+        log.info(
+            "Mean Dice: %.3f. Structures: %d. Scans: %d.", sum(scores) / len(scores), len(scores), evaluation.scans
+        )
     error = None
     if evaluation.failed:
         error = f"{len(evaluation.failed)} of the scans could not be evaluated. {paths[-1]} has the causes."

@@ -66,11 +66,13 @@ class _Structures:
             for class_id, (_, box) in locate_labels(layer).items():
                 self._layers[class_id] = layer
                 self._boxes[class_id] = box
-        # A record lists all that was looked for. Otherwise, whatever the user's names include could have been labelled.
-        known = labels.names if labels.lists_absent else {**(given or {}), **labels.names}
+        # Unless a record lists all that was looked for, whatever the user's names include could have been labelled.
+        known = list(labels.names.items())
+        if not labels.lists_absent:
+            known += [(class_id, name) for class_id, name in (given or {}).items() if class_id not in labels.names]
         self.ids: dict[str, list[int]] = defaultdict(list)
         self.names: dict[str, str] = {}
-        for class_id, name in known.items():
+        for class_id, name in known:
             self.ids[classes.name_key(name)].append(class_id)
             self.names.setdefault(classes.name_key(name), name)
         self.is_whole_table = not labels.lists_absent and given == classes.class_names()

@@ -51,7 +51,9 @@ def worst_section(
     return Section(result[cut].copy(), truth[cut].copy(), tuple(placed), axis)
 
 
-def draw_section(section: Section, shape: tuple[int, ...], affine: NDArray[np.float64], scan: NDArray[Any] | None) -> str:
+def draw_section(
+    section: Section, shape: tuple[int, ...], affine: NDArray[np.float64], scan: NDArray[Any] | None
+) -> str:
     """A PNG as a data URL: both outlines, over the (X, Y, Z) `scan` in HU if there is one. It is seen from the feet."""
     turn = orientations.io_orientation(affine)
     spacing = np.linalg.norm(affine[:3, :3], axis=0)[np.argsort(turn[:, 0])]

@@ -94,7 +94,9 @@ def _log_unpaired(evaluation: Evaluation) -> None:
     for side, names in (("results", evaluation.only_in_results), ("truth", evaluation.only_in_truth)):
         if names:
             more = f", and {len(names) - _MOST_LOGGED} more" if len(names) > _MOST_LOGGED else ""
-            log.warning("Not paired, as only the %s can name them: %s%s.", side, ", ".join([*names][:_MOST_LOGGED]), more)
+            log.warning(
+                "Not paired, as only the %s can name them: %s%s.", side, ", ".join([*names][:_MOST_LOGGED]), more
+            )
 
 
 def _write(evaluation: Evaluation, sources: Mapping[str, str], folder: Path, access: Access) -> list[Path]:
@@ -105,7 +107,9 @@ def _write(evaluation: Evaluation, sources: Mapping[str, str], folder: Path, acc
         grid = next(iter(cases.values())).grid
         voxels, scan_access = _recorded_scan(result_path, grid, folder)
         access &= scan_access
-        pictures |= {index: draw_section(case.section, grid.shape, grid.affine, voxels) for index, case in cases.items()}
+        pictures |= {
+            index: draw_section(case.section, grid.shape, grid.affine, voxels) for index, case in cases.items()
+        }
 
     record: Record = {"format_version": FORMAT_VERSION, "evaluated": dict(sources), **evaluation.describe()}
     place = Place(folder / RECORD, "evaluation", access)
@@ -118,7 +122,7 @@ def _write(evaluation: Evaluation, sources: Mapping[str, str], folder: Path, acc
 
 
 def _recorded_scan(label_map: Path, grid: Grid, folder: Path) -> tuple[NDArray[Any] | None, Access]:
-    """The CT that a result's record names, on the grid, and who may see it in `folder`. None if it is gone or changed."""
+    """The CT that a result's record names, and who may see it in `folder`. None if it is gone or has changed."""
     with suppress(Vista3dError, LookupError, TypeError):
         record = read_record(record_path(label_map)) or {}
         if label_map.name in record["files"] and record["settings"]["modality"] in (None, "CT_BODY"):

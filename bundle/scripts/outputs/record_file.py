@@ -16,6 +16,7 @@ Record = dict[str, Any]
 _REQUIRED_KEYS = {
     "a result's record": {"input", "weights", "settings", "files"},
     "a cohort's summary": {"backends", "scans"},
+    "an evaluation's record": {"evaluated", "files"},
     "the record of one of the demo's files": {"demo", "files"},
 }
 _CHUNK_BYTES = 1 << 22

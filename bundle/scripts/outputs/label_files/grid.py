@@ -1,15 +1,17 @@
 """Put stored labels on a scan's grid, whichever way their axes run."""
 
+import itertools
+import math
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from nibabel import orientations
-from nibabel.affines import from_matvec
+from nibabel.affines import apply_affine, from_matvec
 from numpy.typing import NDArray
 
 from ...common.errors import InputError
-from ...volumes.geometry import size_text
+from ...volumes.geometry import MAX_VOXELS, size_text
 from ...volumes.slabs import Box
 from ...volumes.volume import Volume
 from ..segments import NO_BOX, bounding_box, box_corner
@@ -32,6 +34,16 @@ class Grid(NamedTuple):
     @classmethod
     def of(cls, volume: Volume) -> Self:
         return cls(volume.voxels.shape, volume.affine, str(volume), volume.itk_affine)
+
+    def covering(self, other: "Grid") -> "Grid":
+        """This grid, extended so that it also holds the corners of another."""
+        corners = list(itertools.product(*((0, size - 1) for size in other.shape)))
+        indices = np.rint(apply_affine(np.linalg.solve(self.affine, other.affine), corners)).astype(np.int64)
+        low = np.minimum(indices.min(axis=0), 0)
+        shape = tuple((np.maximum(indices.max(axis=0) + 1, self.shape) - low).tolist())
+        if math.prod(shape) > MAX_VOXELS:
+            raise InputError(f"{other.name} lies far from {self.name}. Give labels of the same scan.")
+        return Grid(shape, self.affine @ from_matvec(np.eye(3), low), self.name)
 
 
 def align(values: NDArray[Any], affine: NDArray[np.float64], grid: Grid, path: Path) -> tuple[NDArray[Any], Box]:

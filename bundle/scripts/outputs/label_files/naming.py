@@ -24,6 +24,8 @@ class OwnNames(NamedTuple):
     levels: dict[int, int]
     overlap: Path | None = None
     """The file with the voxels that the label map hides, if the record lists one."""
+    lists_absent: bool = False
+    """Whether a network made the labels, so that `names` has every class that was looked for."""
 
 
 def own_names(label_map: Path) -> OwnNames:
@@ -33,7 +35,8 @@ def own_names(label_map: Path) -> OwnNames:
         with suppress(LookupError, TypeError, ValueError, AttributeError):
             levels = {int(label): int(level) for level, ids in record.get("layers", {}).items() for label in ids}
             overlaps = (label_map.parent / name for name in record["files"] if is_overlap_file(name))
-            return OwnNames(_recorded_names(record), levels, next(overlaps, None))
+            segmented = record["weights"]["sha256"] is not None
+            return OwnNames(_recorded_names(record), levels, next(overlaps, None), segmented)
     return OwnNames(_header_names(label_map), {})
 
 

@@ -17,7 +17,9 @@ Key = tuple[str, ...]
 T = TypeVar("T")
 
 _SUFFIXES = (*(suffix for suffix in SCAN_SUFFIXES if suffix != ".zip"), ".dcm")
-_ENDINGS = re.compile(r"([._-](0000|seg|segmentation|label|labels|mask|gt|truth|trans|export|click|rtstruct|ct|image))+$")
+_ENDINGS = re.compile(
+    r"([._-](0000|seg|segmentation|label|labels|mask|gt|truth|trans|export|click|rtstruct|ct|image))+$"
+)
 _GENERIC = frozenset({"ct", "image", "imaging", "img", "scan", "seg", "segmentation", "label", "labels", "mask", "gt"})
 _DATA_SET_FOLDER = re.compile(r"(images|labels)(Tr|Ts|Val?)")
 
@@ -38,6 +40,7 @@ def find_label_files(folder: Path, excluded: Collection[Path] = ()) -> dict[Path
     It leaves out the folders `excluded`, a data set's images, and the masks and other outputs of our own results.
     """
     found = {}
+    listed: set[Path] = set()
     others: set[Path] = set()
     visited = {os.path.realpath(path) for path in (folder, *excluded)}
     for parent, folders, files in os.walk(folder, followlinks=True):
@@ -49,10 +52,11 @@ def find_label_files(folder: Path, excluded: Collection[Path] = ()) -> dict[Path
             visited.add(target)
         for record in (read_record(here / name) for name in files if name.endswith(".json")):
             if record and "input" in record:
+                listed |= {here / name for name in record["files"]}
                 others |= {here / name for name in list(record["files"])[1:]}  # The first is the label map.
         for path in (here / name for name in files if name.lower().endswith(_SUFFIXES) and not name.startswith(".")):
             if path not in others and not _is_set_aside(path.name) and not is_overlap_file(path.name):
-                found[path] = key_of(path.relative_to(folder))
+                found[path] = key_of(path.relative_to(folder), is_ours=path in listed)
     return dict(sorted(found.items()))
 
 
@@ -62,13 +66,12 @@ def stem_without_suffix(path: Path) -> str:
     return path.name[: len(path.name) - len(suffix)]
 
 
-def key_of(relative: Path) -> Key:
+def key_of(relative: Path, is_ours: bool = False) -> Key:
     """The key of a scan or a label file. `a/ct_7/ct_7_seg.nii.gz` and `a/ct_7.nrrd` both have ("a", "ct_7")."""
     folders = [name for name in relative.parts[:-1] if not _DATA_SET_FOLDER.fullmatch(name)]
     stem = stem_without_suffix(relative)
-    if folders and stem.startswith(f"{folders[-1]}_") and "_" not in stem[len(folders[-1]) + 1 :]:
-        if not any(map(str.isdigit, stem[len(folders[-1]) :])):  # Our own layout, with any `output_postfix`.
-            stem = folders[-1]
+    if is_ours and folders and stem.startswith(f"{folders[-1]}_"):  # The rest is its `output_postfix`.
+        stem = folders[-1]
     parts = [_ENDINGS.sub("", name) or name for name in (*folders, stem)]
     while len(parts) > 1 and (parts[-1] == parts[-2] or parts[-1].lower() in _GENERIC):
         parts.pop()

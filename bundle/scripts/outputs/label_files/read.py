@@ -25,6 +25,10 @@ from .slicer import is_slicer_file, read_slicer, slicer_grid
 NAMES_HINT = "vista3d, totalsegmentator, a dataset.json, or a file of names and ids"
 
 
+class UnnamedLabelsError(InputError):
+    """Nothing says what the ids of a label map mean."""
+
+
 @dataclass(frozen=True, eq=False)
 class NamedLabels:
     """Layers of labels on a grid, with a name and a level for each id."""
@@ -36,8 +40,8 @@ class NamedLabels:
     levels: Mapping[int, int]
     colours: Mapping[int, Colour] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
-    lists_absent: bool = True
-    """Whether `names` also has the classes that were looked for and not found."""
+    lists_absent: bool = False
+    """Whether `names` is known to have every class that was looked for, found or not."""
 
     @classmethod
     def of_segments(cls, segments: Sequence[Segment], grid: Grid) -> Self:
@@ -89,7 +93,7 @@ def name_array(
         some = ", ".join(map(str, unnamed[:10])) + (" and more" if len(unnamed) > 10 else "")
         warnings.append(f"Some labels have no name, and are called after their id, as 'class {unnamed[0]}': {some}.")
     layers = Layers.of(split_by_level(ids, used_levels))
-    return NamedLabels(grid, layers, used, used_levels, warnings=tuple(warnings), lists_absent=bool(listed))
+    return NamedLabels(grid, layers, used, used_levels, warnings=tuple(warnings))
 
 
 def is_dicom_file(path: Path) -> bool:
@@ -108,7 +112,9 @@ def _read_label_map(path: Path, grid: Grid | None, names: Mapping[int, str] | No
     ids = as_ids(fill_grid(stored.voxels, stored.affine, grid, path), str(path))
     own = own_names(path)
     if not own.names and not names and ids.any():
-        raise InputError(f"{path} has no record and no header that names its labels. Give {option}: {NAMES_HINT}.")
+        raise UnnamedLabelsError(
+            f"{path} has no record and no header that names its labels. Give {option}: {NAMES_HINT}."
+        )
     labels = name_array(ids, grid, {**own.names, **(names or {})}, list(own.names), own.levels)
     warnings = [*labels.warnings, *_disagreements(path, own.names, names or {})]
     if own.overlap is not None:
@@ -118,7 +124,7 @@ def _read_label_map(path: Path, grid: Grid | None, names: Mapping[int, str] | No
                 f"or give a copy of the label map alone, with {option}."
             )
         _restore_hidden(labels, read_slicer(own.overlap, grid))
-    return replace(labels, warnings=tuple(warnings))
+    return replace(labels, warnings=tuple(warnings), lists_absent=own.lists_absent)
 
 
 def _restore_hidden(labels: NamedLabels, overlap: Sequence[Segment]) -> None:

@@ -1,0 +1,140 @@
+"""`vista3d evaluate`, as users run it."""
+
+import base64
+import io
+import json
+import re
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+from PIL import Image
+from vista3d_trt import Vista3d
+from vista3d_trt.scripts.evaluation.pictures import RESULT_COLOUR, TRUTH_COLOUR
+from vista3d_trt.scripts.outputs.label_files.pairing import key_of, pair_by_name
+
+from tests.study import TINY, put, table
+from tests.verbs import labels_in
+
+AFFINE = np.diag([1.5, 1.5, 1.5, 1])
+TABLE = "prediction/evaluation.csv"
+
+
+def boxes(**starts):
+    """Cubes of 4 voxels a side. `_3=5` puts label 3 at x = 5."""
+    labels = np.zeros(TINY, np.uint8)
+    for label, x in starts.items():
+        labels[x : x + 4, 2:6, 2:6] = int(label[1:])
+    return labels
+
+
+def save(name, labels, affine=AFFINE):
+    nib.save(nib.Nifti1Image(labels, affine), put(name))
+
+
+def scores():
+    return {(row["scan"], row["name"]): row["dice"] for row in table(TABLE)}
+
+
+def test_structures_pair_by_name_and_absent_ones_are_counted_plainly(study):
+    save("r.nii.gz", boxes(_1=0, _3=5, _6=10))
+    save("t.nii.gz", boxes(_2=1, _3=5, _5=10))
+    put(
+        "dataset.json",
+        b'{"labels": {"0": "background", "1": "Spleen", "2": "LIVER", "3": "kidney_left", "4": "stomach", "5": "scar"}}',
+    )
+    study.run("evaluate r.nii.gz t.nii.gz --names vista3d --truth-names dataset.json")
+    rows = table(TABLE)
+    assert list(rows[0]) == ["scan", "name", "dice", "surface_dice", "hd95_mm", "volume_ml", "truth_volume_ml"]
+    assert [list(row.values())[1:] for row in rows] == [
+        ["liver", "0.75", "1.0", "1.5", "0.216", "0.216"],
+        ["spleen", "0.0", "0.0", "", "0.216", "0.0"],
+        ["stomach", "", "", "", "0.0", "0.0"],
+        ["left kidney", "0.0", "0.0", "", "0.0", "0.216"],
+    ]
+    assert re.search("only the results .*: aorta", study.err) and re.search("only the truth .*: scar", study.err)
+    classes = json.loads(Path("prediction/evaluation.json").read_text())["classes"]
+    assert [classes["spleen"]["extra"], classes["stomach"]["in_neither"], classes["left kidney"]["missed"]] == [1, 1, 1]
+
+
+def test_a_group_in_the_truth_pairs_with_its_members(study):
+    save("r.nii.gz", boxes(_5=0, _14=8))
+    save("t.nii.gz", np.minimum(boxes(_5=0, _14=8), 1))
+    put("names.json", b'{"kidney": 1}')
+    study.run("evaluate r.nii.gz t.nii.gz --names vista3d --truth-names names.json")
+    assert scores() == {("r", "kidney"): "1.0"} and "Not paired" not in study.err
+
+
+def test_folders_pair_by_name_and_whatever_is_left_out_is_listed(study):
+    for name in ("a", "b", "c", "<b>d"):
+        study.scan(f"data/imagesTr/{name}_0000.nii.gz", seed=len(name))
+    study.run("segment data/imagesTr -o out --classes liver,spleen --outputs masks,slicer")
+    for name in ("a", "<b>d"):
+        labels = labels_in(f"out/{name}_0000/{name}_0000_seg.nii.gz")
+        save(f"data/labelsTr/{name}.nii.gz", labels if name == "a" else np.roll(labels, 2, 0))
+    save("data/labelsTr/b.nii.gz", labels[1:])
+    save("data/labelsTr/z.nii.gz", labels)
+
+    study.run("evaluate out data", status=1)
+    assert "Give --truth-names" in study.err and not Path(TABLE).exists()
+    summary = json.loads(study.run("evaluate out data --truth-names vista3d --json", status=1))
+    assert sorted(Path(path).name for path in summary["unpaired_files"]) == ["c_0000_seg.nii.gz", "z.nii.gz"]
+    assert ["cropped" in cause for cause in summary["failed"].values()] == [True]
+    assert {scan for scan, _ in scores()} == {"a", "'<b>d"} and scores()["a", "liver"] == "1.0"
+
+    page = Path("prediction/evaluation.html").read_text()
+    assert "&lt;b&gt;d" in page and "<b>d" not in page and "z.nii.gz" in page
+    picture = np.array(Image.open(io.BytesIO(base64.b64decode(re.search(r'base64,(.*?)"', page)[1]))))
+    colours = set(map(tuple, picture.reshape(-1, 3).tolist()))
+    assert {RESULT_COLOUR, TRUTH_COLOUR} < colours and len(colours) > 10, "both outlines lie over the scan"
+
+
+def test_a_tumour_and_its_organ_are_each_measured_whole_and_an_edited_table_is_kept(study):
+    model = Vista3d(**study.settings)
+    result = model.segment(study.scan("ct.nii.gz"), ["liver", "hepatic tumor"])
+    assert (result.mask("liver") & result.mask("hepatic tumor")).any()
+    result.save("out", ["slicer"])
+    save("liver.nii.gz", result.mask("liver").astype(np.uint8))
+    study.run("evaluate out/ct/ct_seg.nii.gz liver.nii.gz --truth-names vista3d")
+    assert scores() == {("ct", "liver"): "1.0", ("ct", "hepatic tumor"): "0.0"}
+    put(TABLE, b"my notes")
+    study.run("evaluate out/ct/ct.seg.nrrd out/ct/ct_seg.nii.gz")
+    assert set(scores().values()) == {"1.0"}
+    assert Path("prediction/evaluation.kept-1.csv").read_bytes() == b"my notes"
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("r.nii.gz t.nii.gz", 1, "Give --names"),
+        ("r.nii.gz . --names vista3d", 1, "only one is a folder"),
+        ("r.nii.gz absent.nii.gz", 1, "does not exist"),
+        ("r.nii.gz moved.nii.gz --names vista3d --truth-names vista3d", 1, "another place"),
+        ("r.nii.gz t.nii.gz --names vista4d", 2, "vista3d, totalsegmentator"),
+        ("r.nii.gz t.nii.gz --tolerance nan", 2, "millimetres"),
+    ],
+)
+def test_bad_input_gets_a_message_and_writes_nothing(study, line, status, message):
+    save("r.nii.gz", boxes(_1=0)), save("t.nii.gz", boxes(_1=0))
+    save("moved.nii.gz", boxes(_1=0), AFFINE + np.eye(4, k=3) * 3)
+    study.run(f"evaluate {line}", status=status)
+    assert message in study.err and not Path("prediction").exists()
+
+
+@pytest.mark.parametrize(
+    ("results", "truths", "paired"),
+    [
+        ("s1/ct/ct_seg.nii.gz s2/ct/ct_seg.nii.gz", "s2/ct.nrrd s1/ct.nii", [1, 0]),
+        ("case_1/imaging/imaging_seg.nii.gz", "case_1/segmentation.nii.gz case_2/segmentation.nii.gz", [0]),
+        ("site/p7/p7_seg.nii.gz", "p7.seg.nrrd p70.nii.gz", [0]),
+        ("s1/p7_seg.nii.gz", "s2/p7.nii.gz", [None]),
+        ("s1/p7_seg.nii.gz s2/p7_seg.nii.gz", "p7.nii.gz", [None, None]),
+        ("p7_seg.nii.gz", "p7.nii.gz p7_mask.nii.gz", [None]),
+        ("p/p_a.nii.gz", "p/p_b.nii.gz", [None]),
+    ],
+)
+def test_a_scan_is_never_paired_with_a_guess(results, truths, paired):
+    items, files = ({Path(name): key_of(Path(name)) for name in names.split()} for names in (results, truths))
+    pairs = pair_by_name(items, files, "result", "truth")
+    assert [pairs.paired.get(item) for item in items] == [None if n is None else [*files][n] for n in paired]

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import nibabel as nib
@@ -12,6 +13,7 @@ import pytest
 from PIL import Image
 from vista3d_trt import Vista3d
 from vista3d_trt.scripts.evaluation.pictures import RESULT_COLOUR, TRUTH_COLOUR
+from vista3d_trt.scripts.outputs.given import result_of_segments
 from vista3d_trt.scripts.outputs.label_files.pairing import key_of, pair_by_name
 
 from tests.study import TINY, put, table
@@ -42,7 +44,8 @@ def test_structures_pair_by_name_and_absent_ones_are_counted_plainly(study):
     save("t.nii.gz", boxes(_2=1, _3=5, _5=10))
     put(
         "dataset.json",
-        b'{"labels": {"0": "background", "1": "Spleen", "2": "LIVER", "3": "kidney_left", "4": "stomach", "5": "scar"}}',
+        b'{"labels": {"0": "background", "1": "Spleen", "2": "LIVER", "3": "kidney_left", '
+        b'"4": "stomach", "5": "scar"}}',
     )
     study.run("evaluate r.nii.gz t.nii.gz --names vista3d --truth-names dataset.json")
     rows = table(TABLE)
@@ -91,9 +94,10 @@ def test_folders_pair_by_name_and_whatever_is_left_out_is_listed(study):
 
 
 def test_a_tumour_and_its_organ_are_each_measured_whole_and_an_edited_table_is_kept(study):
-    model = Vista3d(**study.settings)
-    result = model.segment(study.scan("ct.nii.gz"), ["liver", "hepatic tumor"])
-    assert (result.mask("liver") & result.mask("hepatic tumor")).any()
+    flat = Vista3d().load_result(study.scan("ct.nii.gz"), boxes(_1=0))
+    (liver,) = flat.segments()
+    tumour = replace(liver, class_id=26, name="hepatic tumor", level=2, mask=liver.mask & (np.arange(4) < 2))
+    result = result_of_segments(flat.volume, flat.origin, [liver, tumour])
     result.save("out", ["slicer"])
     save("liver.nii.gz", result.mask("liver").astype(np.uint8))
     study.run("evaluate out/ct/ct_seg.nii.gz liver.nii.gz --truth-names vista3d")

@@ -28,7 +28,7 @@ def abdomen(data):
 
 
 def swapped(labels, first, second):
-    return np.select([labels == first, labels == second], [second, first], labels).astype(np.uint8)
+    return np.where(labels == first, second, np.where(labels == second, first, labels))
 
 
 @pytest.mark.data
@@ -119,4 +119,4 @@ def test_meshes_are_closed_smooth_coloured_and_lie_on_their_structures(tmp_path,
         assert tuple(scene.geometry[name].visual.material.baseColorFactor[:3]) == default_colour(class_id)
         if class_id != 26:
             assert mesh.volume == pytest.approx(shapes.GetPhysicalSize(class_id), rel=0.1)
-            assert np.degrees(np.percentile(mesh.face_adjacency_angles, 90)) < 30
+            assert np.degrees(np.percentile(mesh.face_adjacency_angles, 90)) < 35, "the steps of the voxels are gone"

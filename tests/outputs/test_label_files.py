@@ -143,7 +143,7 @@ def test_both_dicom_outputs_come_back_on_any_series(tmp_path, kind):
 
 @pytest.mark.parametrize("kind", ["BINARY", "FRACTIONAL", "LABELMAP"])
 def test_a_segmentation_by_highdicom_is_read(saved, tmp_path, kind):
-    images = sorted(map(dcmread, saved[0].iterdir()), key=lambda image: image.InstanceNumber)
+    images = sorted(map(dcmread, saved[0].iterdir()), key=lambda image: image.ImagePositionPatient[2])
     for image in images:
         image.ReferringPhysicianName = ""
     masks = {"scar": cube(0, 2), "spleen": cube(3, 9)}

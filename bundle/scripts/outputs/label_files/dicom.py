@@ -170,6 +170,8 @@ def _frames(tags: Dataset) -> Iterator[NDArray[Any]]:
 
 def _regions(tags: Dataset, slices: _Slices) -> list[_Stored]:
     """The ROIs of a structure set, without those that are only points or open lines."""
+    if "RTROIObservationsSequence" not in tags:  # It follows the contours, and pydicom accepts a file that ends early.
+        raise ValueError("it is incomplete")
     drawn = {item.ReferencedROINumber: item for item in tags.ROIContourSequence}
     ours = tags.get("Manufacturer") == "vista3d-trt"
     regions = []

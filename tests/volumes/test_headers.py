@@ -131,7 +131,7 @@ def test_a_metaimage_without_its_geometry_gets_a_warning(tmp_path, field, said):
         (("nrrd", {"encoding": "gzip"}), "not gzip"),
         (("nrrd", {"endian": None}), "lacks the field 'endian'"),
         (("nrrd", {"type": "block"}), "block values"),
-        (("nrrd", {"Sizes": "24 28 18"}), "'sizes' twice"),
+        (("nrrd", {"Sizes": "24 28 18"}), "Duplicate header field: sizes"),
         (("nrrd", {"sizes": "28 20 18"}), "cover only 83%"),
         (("nrrd", {}, bytes(352) + RAW), "cover only 98%"),
         (("nrrd", {"type": "uchar"}), "cover only 50%"),

@@ -17,15 +17,18 @@ from .formats import ZIP
 
 MAX_MEMBERS = 100_000
 MAX_UNPACKED_BYTES = 50 * 10**9
-"""A perfusion study of 10,000 slices has a tenth of either."""
+"""The limits for a zip. A perfusion study of 10,000 slices has a tenth of either."""
+_END_RECORD_BYTES = 1 << 17
+"""How far from a zip's end its end record can begin, with a comment of up to 64 KiB after it."""
 
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
 class FileSystem:
-    """The file system."""
+    """The real file system, behind the three calls that the readers need."""
 
     def files(self, path: Path) -> list[Path]:
+        """The file itself, or the files in a folder at any depth."""
         return files_under(path) if path.is_dir() else [path]
 
     def open(self, file: Path) -> io.BufferedIOBase:
@@ -72,14 +75,13 @@ class ZipFileSystem(FileSystem):
 
 @contextmanager
 def open_filesystem(path: Path) -> Iterator[FileSystem]:
+    """Yield the members of a zip, after checking its limits, or the real file system for any other path."""
     if path.is_dir() or not path.name.lower().endswith(ZIP):
         yield FileSystem()
         return
     try:
         with FileSystem().open(path) as file:
-            # Opening a zip parses its whole table of contents, so first ask the record at its end how long that is.
-            end = zipfile._EndRecData(file)  # type: ignore[attr-defined]
-            declared = end[zipfile._ECD_ENTRIES_TOTAL] if end else 0  # type: ignore[attr-defined]
+            declared = _declared_members(file)
             _check_limits(path, declared, 0)
             with _opened(file) as archive:
                 members = archive.infolist()
@@ -89,6 +91,20 @@ def open_filesystem(path: Path) -> Iterator[FileSystem]:
                 yield ZipFileSystem(path, archive)
     except ZIP_ERRORS as error:
         raise InputError(f"{path} is truncated, damaged or not a zip ({error}). Copy or export it again.") from error
+
+
+def _declared_members(file: io.BufferedIOBase) -> int:
+    """The number of members in the record at a zip's end, or 0. zipfile would first parse every member's entry."""
+    file.seek(max(file.seek(0, os.SEEK_END) - _END_RECORD_BYTES, 0))
+    tail = file.read()
+    end = tail.rfind(b"PK\5\6")
+    if end < 0:
+        return 0
+    # A zip64 record of 56 bytes and its locator of 20 come before the classic one, whose count has only 16 bits.
+    end64 = end - 76
+    if end64 >= 0 and tail.startswith(b"PK\6\6", end64):
+        return int.from_bytes(tail[end64 + 32 : end64 + 40], "little")
+    return int.from_bytes(tail[end + 10 : end + 12], "little")
 
 
 def _opened(file: io.BufferedIOBase) -> zipfile.ZipFile:

@@ -1,4 +1,4 @@
-"""Labels on a scan's grid."""
+"""Hold labels on a scan's grid, and check that given labels lie on it."""
 
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -16,17 +16,21 @@ _MAX_OFFSET_VOXELS = 0.25
 
 @dataclass(frozen=True, eq=False)
 class LabelMap:
-    """A box of `values` over other labels, or over zeros. So a click costs its box, and not the whole scan."""
+    """The labels of a scan, held as a `box` of `values` over the array `under`, or over zeros.
+
+    So the result of a click costs only its box, and not a copy of the whole scan.
+    """
 
     shape: tuple[int, ...]
     box: Box
     values: NDArray[Any]
     under: NDArray[Any] | None = None
     key: object = field(default_factory=object)
-    """Stands for these labels in a cache, without keeping them alive."""
+    """A token that stands for these labels in a cache, without keeping them alive."""
 
     @classmethod
     def of(cls, labels: NDArray[Any]) -> Self:
+        """Wrap a whole (X, Y, Z) array, without copying it."""
         return cls(labels.shape, tuple(slice(0, size) for size in labels.shape), labels)
 
     def array(self) -> NDArray[Any]:
@@ -47,8 +51,8 @@ def check_same_grid(shape: tuple[int, ...], affine: NDArray[Any], volume: Volume
     """Refuse labels, called `name` in the message, whose shape or affine is not the scan's."""
     remedy = "Give the labels of this scan, neither cropped nor resampled."
     if shape != volume.voxels.shape:
-        sizes = size_text(shape), size_text(volume.voxels.shape)
-        raise InputError(f"{name} has {sizes[0]} voxels, but {volume} has {sizes[1]}. {remedy}")
+        expected = size_text(volume.voxels.shape)
+        raise InputError(f"{name} has {size_text(shape)} voxels, but {volume} has {expected}. {remedy}")
     # An editor built on ITK saves the labels of a tilted scan without its shear.
     accepted = (volume.affine, volume.itk_affine)
     offsets = [np.abs(np.linalg.solve(own, affine) - np.eye(4)) @ [*shape, 1] for own in accepted]

@@ -21,6 +21,7 @@ _TYPES = {f"MET_{name}": code for code, name in _TYPE_NAMES.items()} | {"MET_LON
 
 
 def read_metaimage(path: Path, fs: FileSystem) -> RawVolume:
+    """Read a MetaImage file of one 3D scan."""
     with fs.open(path) as stream, explained(path, "MetaImage"):
         fields, files = read_header(path, stream)
         sizes = [int(size) for size in fields["DimSize"].split()]
@@ -34,14 +35,15 @@ def read_metaimage(path: Path, fs: FileSystem) -> RawVolume:
 
 
 def read_header(path: Path, stream: io.BufferedIOBase) -> tuple[dict[str, str], list[Path]]:
-    """The fields and the data files."""
+    """Return the header's fields and its data files. `stream` is left just after the header."""
     fields = {}
     lines = header_lines(stream)
     for line in lines:
         name, _, value = map(str.strip, line.partition("="))
         fields[name] = value
         if name == "ElementDataFile":  # always the last
-            return fields, [] if value.upper() == "LOCAL" else named_files(path, value, lines)
+            files = [] if value.upper() == "LOCAL" else named_files(path, value, lines)
+            return fields, files
     raise InputError(
         f"{path} is truncated or not a MetaImage file: it has no ElementDataFile line. "
         "Copy it again, or give it the suffix of its format, such as .nii or .nrrd."
@@ -49,7 +51,7 @@ def read_header(path: Path, stream: io.BufferedIOBase) -> tuple[dict[str, str], 
 
 
 def header_text(shape: Sequence[int], dtype: np.dtype[Any], affine: NDArray[np.float64], packed_bytes: int) -> str:
-    """For little-endian zlib data."""
+    """The header for `packed_bytes` of little-endian zlib data."""
     lps = LPS_TO_RAS @ affine
     spacing = np.linalg.norm(lps[:3, :3], axis=0)
     fields: dict[str, Iterable[object]] = {
@@ -70,26 +72,33 @@ def header_text(shape: Sequence[int], dtype: np.dtype[Any], affine: NDArray[np.f
 
 
 def _first(fields: dict[str, str], *names: str) -> str:
-    """Many fields have several names."""
+    """The value of a field that has several names, or an empty string if the header has none of them."""
     return next((fields[name] for name in names if name in fields), "")
 
 
 def _layout(path: Path, fields: dict[str, str], shape: Sequence[int], files: list[Path]) -> Layout:
-    def holds(*names: str) -> bool:
+    """How the voxels are stored."""
+
+    def is_true(*names: str) -> bool:
         return _first(fields, *names).startswith(("T", "t", "1"))
 
-    if not (code := _TYPES.get(fields["ElementType"])):
+    code = _TYPES.get(fields["ElementType"])
+    if code is None:
         raise InputError(f"{path} holds {fields['ElementType']}, not one number per voxel. Export the scan itself.")
-    dtype = np.dtype(code).newbyteorder(">" if holds("BinaryDataByteOrderMSB", "ElementByteOrderMSB") else "<")
-    encoding: Encoding = "zlib" if holds("CompressedData") else "raw"
-    if "BinaryData" in fields and not holds("BinaryData"):
+    dtype = np.dtype(code).newbyteorder(">" if is_true("BinaryDataByteOrderMSB", "ElementByteOrderMSB") else "<")
+    encoding: Encoding = "zlib" if is_true("CompressedData") else "raw"
+    if "BinaryData" in fields and not is_true("BinaryData"):
         encoding = "text"
     return Layout(shape, dtype, encoding, files, skip_bytes=int(fields.get("HeaderSize", 0)))
 
 
 def _affine(fields: dict[str, str], count: int) -> tuple[NDArray[np.float64], tuple[str, ...]]:
-    """As in ITK, AnatomicalOrientation does not count: the coordinates are LPS."""
-    lps, warnings = np.eye(4), []
+    """Return the affine to RAS millimetres for an image of `count` axes, and warnings about what it assumes.
+
+    As in ITK, the coordinates are LPS whatever AnatomicalOrientation says.
+    """
+    lps = np.eye(4)
+    warnings = []
     if directions := _first(fields, "TransformMatrix", "Rotation", "Orientation"):
         lps[:3, :3] = np.array(directions.split(), np.float64).reshape(count, count)[:3, :3].T
     else:

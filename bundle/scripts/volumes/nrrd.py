@@ -1,4 +1,4 @@
-"""NRRD, with its header attached (.nrrd) or beside the data (.nhdr)."""
+"""NRRD, with its header attached (.nrrd) or beside the data (.nhdr). pynrrd parses the header's values."""
 
 import io
 import re
@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import nrrd as pynrrd
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,6 +15,16 @@ from .filesystem import FileSystem
 from .geometry import LPS_TO_RAS, MILLIMETRES, NO_DIRECTIONS, NO_SPACING, RawVolume, check_affine, checked_shape
 from .raw import Encoding, Layout, explained, header_lines, named_files, read_values
 
+_Fields = dict[str, Any]
+
+# The fields that are used, by their names without spaces, each with the spelling that pynrrd knows.
+_FIELDS = {
+    name.replace(" ", ""): name
+    for name in (
+        *("dimension", "sizes", "kinds", "type", "endian", "encoding", "line skip", "byte skip"),
+        *("space", "space directions", "space origin", "space units", "spacings", "units", "axis mins", "centerings"),
+    )
+} | {"centers": "centerings"}
 _SIGNS_TO_RAS = {
     **dict.fromkeys(("rightanteriorsuperior", "ras", "rast"), (1, 1, 1)),
     **dict.fromkeys(("leftanteriorsuperior", "las", "last"), (-1, 1, 1)),
@@ -40,14 +51,15 @@ _ENCODINGS: Mapping[str, Encoding] = {
 
 
 def read_nrrd(path: Path, fs: FileSystem) -> RawVolume:
+    """Read a NRRD file of one 3D scan."""
     with fs.open(path) as stream, explained(path, "NRRD"):
         fields, files = read_header(path, stream)
         layout = _layout(path, fields, files)
-        # Colours or time points may lie on any axis.
-        spatial = _spatial(fields, len(layout.sizes))
-        axes = sorted(range(len(spatial)), key=lambda axis: not spatial[axis])
+        # Colours or time points may lie on any axis, so the spatial axes are moved to the front.
+        is_spatial = _spatial_axes(fields, len(layout.sizes))
+        axes = sorted(range(len(is_spatial)), key=lambda axis: not is_spatial[axis])
         shape = checked_shape(path, [layout.sizes[axis] for axis in axes])
-        if sum(spatial) < 3:
+        if sum(is_spatial) < 3:
             raise InputError(f"{path} is a 2D image with colours or time points. Give the whole 3D scan.")
         affine, warnings = _affine(fields, axes[:3])
         check_affine(path, affine)
@@ -55,110 +67,121 @@ def read_nrrd(path: Path, fs: FileSystem) -> RawVolume:
     return RawVolume(values.transpose(axes).reshape(shape, order="F"), affine, warnings)
 
 
-def read_header(path: Path, stream: io.BufferedIOBase) -> tuple[dict[str, str], list[Path]]:
-    """The fields, by their names in lower case without spaces, and the data files."""
+def read_header(path: Path, stream: io.BufferedIOBase) -> tuple[_Fields, list[Path]]:
+    """Return the header's fields as pynrrd parses them, and its data files. `stream` is left just after the header."""
     if stream.read(4) != b"NRRD":
         raise InputError(f"{path} is truncated or not a NRRD file: it does not begin with NRRD. Export it again.")
     lines = header_lines(stream)
-    next(lines, None)
-    fields: dict[str, str] = {}
+    next(lines, None)  # the version
+    tidied = ["NRRD0005"]
     files: list[Path] = []
     for line in lines:
-        name, colon, value = line.partition(":")
-        name = name.lower().replace(" ", "")
         if not line:
             break
-        if line.startswith("#") or not colon or ":=" in line.partition(": ")[0]:  # `key:=value` is free text
+        name, _, value = line.partition(":")
+        name = name.lower().replace(" ", "")
+        if value.startswith("="):  # `key:=value` is free text.
             continue
-        if name in fields:
-            raise ValueError(f"it has the field {name!r} twice")
-        fields[name] = value.strip()
         if name == "datafile":
-            files = named_files(path, fields[name], lines)
+            files = named_files(path, value.strip(), lines)
+        elif name in _FIELDS:
+            tidied.append(f"{_FIELDS[name]}: {_tidy(value)}")
     else:
-        if not files:
+        if not files:  # Only a detached header may end without a blank line.
             raise EOFError
-    return fields, files
+    try:
+        with np.errstate(invalid="ignore"):
+            return pynrrd.read_header(tidied), files
+    except pynrrd.NRRDError as error:
+        raise ValueError(error) from error
 
 
 def header_text(
     shape: Sequence[int], dtype: np.dtype[Any], affine: NDArray[np.float64], pairs: Mapping[str, object]
 ) -> str:
-    """For little-endian gzip data. `pairs` are free keys and values, each on one line."""
-    *directions, origin = ("({!r},{!r},{!r})".format(*column) for column in (LPS_TO_RAS @ affine)[:3].T.tolist())
+    """The header for little-endian gzip data. `pairs` are free keys and values, each of one line."""
+    lps = LPS_TO_RAS @ affine
     fields = {
         "type": _TYPE_NAMES[dtype.str[1:]][0],
         "dimension": 3,
         "space": "left-posterior-superior",
-        "sizes": " ".join(map(str, shape)),
-        "space directions": " ".join(directions),
+        "sizes": pynrrd.format_number_list(shape),
+        "space directions": pynrrd.format_matrix(lps[:3, :3].T),
         "kinds": "domain domain domain",
         "endian": "little",
         "encoding": "gzip",
-        "space origin": origin,
+        "space origin": pynrrd.format_vector(lps[:3, 3]),
     }
-    lines = [f"{name}: {value}" for name, value in fields.items()] + [f"{key}:={value}" for key, value in pairs.items()]
+    lines = [f"{name}: {value}" for name, value in fields.items()]
+    lines += [f"{key}:={value}" for key, value in pairs.items()]
     return "\n".join(["NRRD0004", *lines, "", ""])
 
 
-def _layout(path: Path, fields: dict[str, str], files: list[Path]) -> Layout:
-    sizes = [int(size) for size in _words(fields["sizes"])]
-    if len(sizes) != int(fields["dimension"]):
+def _tidy(value: str) -> str:
+    """A value as pynrrd needs it, from the looser spellings that ITK reads: capitals, and extra spaces or commas."""
+    if "(" not in value:
+        return value.lower().replace(",", " ")
+    return " ".join(re.findall(r"\([^()]*\)|none", "".join(value.lower().split())))
+
+
+def _layout(path: Path, fields: _Fields, files: list[Path]) -> Layout:
+    """How the voxels are stored."""
+    sizes = fields["sizes"].tolist()
+    if len(sizes) != fields["dimension"]:
         raise ValueError(f"it has {len(sizes)} sizes for {fields['dimension']} dimensions")
-    if not (code := _TYPES.get(fields["type"].lower())):
+    code = _TYPES.get(fields["type"])
+    if code is None:
         raise InputError(f"{path} holds {fields['type']} values, not one number per voxel. Export the scan itself.")
-    if not (encoding := _ENCODINGS.get(fields["encoding"].lower())):
+    encoding = _ENCODINGS.get(fields["encoding"])
+    if encoding is None:
         raise InputError(f"{path} has the encoding {fields['encoding']!r}, which is not read. Save it as raw or gzip.")
-    endian = "little" if encoding == "text" or code.endswith("1") else fields["endian"].lower()
+    dtype = np.dtype(code)
+    endian = fields["endian"] if encoding != "text" and dtype.itemsize > 1 else "little"
     if endian not in ("little", "big"):
         raise ValueError(f"its endian is {endian!r}")
-    dtype = np.dtype(code).newbyteorder(">" if endian == "big" else "<")
-    return Layout(sizes, dtype, encoding, files, int(fields.get("lineskip", 0)), int(fields.get("byteskip", 0)))
+    dtype = dtype.newbyteorder(">" if endian == "big" else "<")
+    return Layout(sizes, dtype, encoding, files, fields.get("line skip", 0), fields.get("byte skip", 0))
 
 
-def _words(text: str) -> list[str]:
-    return text.replace(",", " ").split()
-
-
-def _vectors(text: str) -> NDArray[np.float64]:
-    """(N, 3) from `(1, 0, 0) none (0,1,0)`. A fourth coordinate is time."""
-    vectors = [inside.split(",")[:3] if inside else ["nan"] * 3 for inside in re.findall(r"\((.+?)\)|none", text)]
-    if any(len(vector) < 3 for vector in vectors):
-        raise ValueError(f"{text} does not lie in a space of three dimensions")
-    return np.array([[float(number) for number in vector] for vector in vectors])
-
-
-def _spatial(fields: dict[str, str], count: int) -> list[bool]:
-    kinds = fields["kinds"].lower().split() if "kinds" in fields else ["domain"] * count
-    directions = re.findall(r"\(.+?\)|none", fields["spacedirections"]) if "spacedirections" in fields else kinds
+def _spatial_axes(fields: _Fields, count: int) -> list[bool]:
+    """For each axis, whether it runs through space, and not through colours or time."""
+    kinds = fields.get("kinds", ["domain"] * count)
+    directions = fields.get("space directions", np.ones((count, 3)))  # pynrrd gives NaN for `none`.
     if not len(kinds) == len(directions) == count:
         raise ValueError(f"its kinds or space directions are not one for each of {count} axes")
-    unplaced = [direction == "none" and "spacedirections" in fields for direction in directions]
-    return [kind in _SPATIAL_KINDS and not none for kind, none in zip(kinds, unplaced, strict=True)]
+    return [kind in _SPATIAL_KINDS and not np.isnan(step).all() for kind, step in zip(kinds, directions, strict=True)]
 
 
-def _affine(fields: dict[str, str], axes: list[int]) -> tuple[NDArray[np.float64], tuple[str, ...]]:
+def _affine(fields: _Fields, axes: list[int]) -> tuple[NDArray[np.float64], tuple[str, ...]]:
+    """Return the affine from the three spatial `axes` to RAS millimetres, and warnings about what it assumes."""
+
     def per_axis(name: str) -> NDArray[np.float64]:
-        return np.array(_words(fields[name]), np.float64)[axes] if name in fields else np.full(3, np.nan)
+        return np.asarray(fields[name][axes], np.float64) if name in fields else np.full(3, np.nan)
 
-    affine, warnings = np.eye(4), []
-    units = re.findall(r'"(.*?)"', fields.get("spaceunits", ""))[:3]
-    if "spacedirections" in fields:
-        affine[:3, :3] = _vectors(fields["spacedirections"])[axes].T
+    affine = np.eye(4)
+    warnings = []
+    units = fields.get("space units", [])[:3]
+    if "space directions" in fields:
+        affine[:3, :3] = per_axis("space directions")[:, :3].T  # A fourth coordinate is time.
     else:
         spacings = per_axis("spacings")
         affine[:3, :3] = np.diag(np.where(np.isnan(spacings), 1, spacings))
-        warnings += [NO_SPACING] if np.isnan(spacings).any() else []
-        if named := re.findall(r'"(.*?)"', fields.get("units", "")):
-            units = [named[axis] for axis in axes]
-    # An axis's minimum is the edge of its first voxel, unless the samples are nodes.
-    edges = 0 if "node" in fields.get("centers", fields.get("centerings", "")) else np.diag(affine)[:3] / 2
-    origin = _vectors(fields["spaceorigin"])[0] if "spaceorigin" in fields else per_axis("axismins") + edges
+        if np.isnan(spacings).any():
+            warnings.append(NO_SPACING)
+        if fields.get("units"):
+            units = [fields["units"][axis] for axis in axes]
+
+    if "space origin" in fields:
+        origin = fields["space origin"][:3].reshape(3)
+    elif "node" in fields.get("centerings", ()):
+        origin = per_axis("axis mins")
+    else:  # The minimum is the edge of the first voxel.
+        origin = per_axis("axis mins") + np.diag(affine)[:3] / 2
     affine[:3, 3] = np.where(np.isnan(origin), 0, origin)
 
-    signs = _SIGNS_TO_RAS.get(re.sub(r"[- ]|time$", "", fields.get("space", "").lower()))
-    if signs is None or "spacedirections" not in fields:
+    signs = _SIGNS_TO_RAS.get(re.sub(r"[- ]|time$", "", fields.get("space", "")))
+    if signs is None or "space directions" not in fields:
         warnings.append(NO_DIRECTIONS)
-    scales = [MILLIMETRES.get(unit.lower(), 1.0) for unit in units or ["mm"]]
+    scales = [MILLIMETRES.get(unit, 1.0) for unit in units or ["mm"]]
     affine[:3] *= np.multiply(signs or _SIGNS_TO_RAS["lps"], scales)[:, None]
     return affine, tuple(warnings)

@@ -1,20 +1,22 @@
-"""The voxels that follow a header or lie beside it, read into their final array and never far past its size."""
+"""Read the voxels that follow a header or lie beside it into their final array, and never inflate much more."""
 
 import binascii
 import bz2
+import codecs
 import gzip
 import io
 import itertools
 import math
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, cast
+from typing import Any, Literal, cast
 
 import numpy as np
-from isal import isal_zlib
+from isal import igzip, isal_zlib
 from numpy.typing import NDArray
 
 from ..common.errors import InputError
@@ -24,6 +26,7 @@ from .geometry import size_text
 Encoding = Literal["raw", "gzip", "zlib", "bzip2", "hex", "text"]
 
 MAX_DEFLATE_RATIO = 1032
+"""The most that gzip or zlib data can grow when it is inflated."""
 _STEP_BYTES = 4 << 20  # few steps, because each one waits for the GIL while another thread imports torch
 _MAX_HEADER_BYTES = 16 << 20
 _MAX_DATA_FILES = 100_000
@@ -35,19 +38,19 @@ class Layout:
     """How a NRRD or MetaImage header says that its voxels are stored."""
 
     sizes: Sequence[int]
-    """The fastest axis first."""
+    """The length of each axis, the fastest first."""
     dtype: np.dtype[Any]
     encoding: Encoding
     files: Sequence[Path]
-    """Each holds an equal share. With none, the voxels follow the header."""
+    """The data files, each with an equal share of the voxels. With none, the voxels follow the header."""
     skip_lines: int = 0
     skip_bytes: int = 0
-    """-1 means that the voxels end the file."""
+    """How many bytes come before the voxels. -1 means that the voxels end the file."""
 
 
 @contextmanager
 def explained(path: Path, kind: str) -> Iterator[None]:
-    """Turn what parsing and inflating raise into messages."""
+    """Turn the errors of parsing and inflating a file in the format `kind` into messages."""
     try:
         yield
     except EOFError as error:
@@ -64,12 +67,13 @@ def explained(path: Path, kind: str) -> Iterator[None]:
 
 
 def header_lines(stream: io.BufferedIOBase) -> Iterator[str]:
-    """Decoded as file names are, since a header may hold one."""
+    """Yield the lines of a text header, stripped, up to the limit on its size."""
     left = _MAX_HEADER_BYTES
     while line := stream.readline(left):
-        if not (left := left - len(line)):
+        left -= len(line)
+        if not left:
             raise ValueError(f"it is longer than the limit of {_MAX_HEADER_BYTES >> 20} MiB")
-        yield line.decode("utf-8-sig", "surrogateescape").strip()
+        yield os.fsdecode(line.removeprefix(codecs.BOM_UTF8)).strip()  # A header may hold a file's name.
 
 
 def named_files(header: Path, value: str, lines: Iterator[str]) -> list[Path]:
@@ -88,22 +92,27 @@ def named_files(header: Path, value: str, lines: Iterator[str]) -> list[Path]:
 
 
 def inflating(file: io.BufferedIOBase) -> io.BufferedIOBase:
-    """IGzipFile's own `readinto` makes a second copy of the scan; the reader inside it does not."""
-    raw: Any = isal_zlib._GzipReader(cast(BinaryIO, file), _STEP_BYTES)
-    return io.BufferedReader(raw)
+    """The content of a gzip file, as a stream."""
+    return cast(io.BufferedIOBase, igzip.IGzipFile(fileobj=file, mode="rb"))
 
 
 def fill(stream: io.BufferedIOBase, buffer: NDArray[np.uint8]) -> None:
-    # A file and the gzip reader write in place. Other streams would make a copy of all that they are asked for.
+    """Fill the whole buffer from a stream, or raise EOFError."""
+    # A file writes in place. Other streams first make a copy of all that they are asked for.
     step = buffer.size if isinstance(stream, io.BufferedReader) else _STEP_BYTES
     for start in range(0, buffer.size, step):
-        if stream.readinto(buffer[start : start + step].data) < min(step, buffer.size - start):
+        part = buffer[start : start + step]
+        if stream.readinto(part.data) < part.size:
             raise EOFError
 
 
 def check_end(path: Path, stream: io.BufferedIOBase, sizes: Sequence[int], size: int, padding: int = 2) -> None:
-    """After `size` bytes of voxels, only `padding` may follow, such as a line's end. This also reaches any checksum."""
-    surplus, most = 0, max(size, 1 << 20)
+    """Refuse a stream in which more than `padding` bytes, such as a line's end, follow the `size` bytes of voxels.
+
+    Reading to the end also makes a compressed stream verify its checksum.
+    """
+    surplus = 0
+    most = max(size, 1 << 20)
     while surplus <= most and (chunk := stream.read(1 << 20)):
         surplus += len(chunk)
     if surplus > padding:
@@ -115,8 +124,9 @@ def check_end(path: Path, stream: io.BufferedIOBase, sizes: Sequence[int], size:
 
 
 def read_values(path: Path, stream: io.BufferedIOBase, fs: FileSystem, layout: Layout) -> NDArray[Any]:
-    """An array of `layout.sizes`, in Fortran order. `stream` is that of the header, and stands just after it."""
-    count, files = math.prod(layout.sizes), layout.files or [path]
+    """Read an array of `layout.sizes`, in Fortran order. `stream` is that of the header, and stands just after it."""
+    count = math.prod(layout.sizes)
+    files = layout.files or [path]
     if count % len(files):
         raise ValueError(f"{size_text(layout.sizes)} voxels cannot be shared among {len(files)} data files")
     most = math.inf if layout.encoding == "raw" else _MAX_SKIP_BYTES
@@ -135,9 +145,11 @@ def read_values(path: Path, stream: io.BufferedIOBase, fs: FileSystem, layout: L
 
 
 def _read_share(file: Path, stream: io.BufferedIOBase, length: int, layout: Layout, share: NDArray[Any]) -> None:
+    """Fill `share` with the voxels of one file, which is `length` bytes long."""
     if not all(stream.readline() for _ in range(layout.skip_lines)):
         raise InputError(f"{file} ends within the {layout.skip_lines:,} lines to skip. Correct the header.")
-    skip, voxels = layout.skip_bytes, share.view(np.uint8)
+    skip = layout.skip_bytes
+    voxels = share.view(np.uint8)
     if layout.encoding in ("hex", "text"):  # Bytes are skipped before these are decoded, but after inflating.
         stream.read(max(skip, 0))
         stream = _parsed(file, stream.read(4096 + 64 * share.size), layout)
@@ -156,6 +168,7 @@ def _read_share(file: Path, stream: io.BufferedIOBase, length: int, layout: Layo
 
 
 def _parsed(file: Path, text: bytes, layout: Layout) -> io.BytesIO:
+    """Decode voxels that are stored as hex digits or decimal numbers."""
     try:
         if layout.encoding == "hex":
             return io.BytesIO(binascii.unhexlify(b"".join(text.split())))

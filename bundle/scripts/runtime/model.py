@@ -33,6 +33,8 @@ class Model:
         self._checkpoint: Checkpoint | None = None
         self._segmenter: Segmenter | None = None
         self._rank: int | None = None
+        self._loaded_for = ""
+        """The device that the segmenter was asked to use. Under `auto`, it may have taken the CPU."""
 
     @property
     def backend(self) -> str:
@@ -71,7 +73,7 @@ class Model:
         """Run on this GPU from now on. A model that lies on another device loads again."""
         with self._lock:
             device = device_for_rank(self.settings.model.device, rank)
-            if self._segmenter is None or str(self._segmenter.device) != device:
+            if self._segmenter is None or self._loaded_for != device:
                 self._segmenter = None
                 self._rank = rank
 
@@ -145,6 +147,7 @@ class Model:
         if settings.transforms is not None:
             log.info("transforms_infer is edited, so it runs through MONAI, on the volume that our reader gives.")
         self._checkpoint = None  # If it cannot be loaded, the next call reads the file again.
-        segmenter = Segmenter(settings, load_network(settings.architecture, checkpoint))
+        segmenter = Segmenter(settings, load_network(settings.architecture, checkpoint), device == "auto")
         self._checkpoint = checkpoint
+        self._loaded_for = settings.device
         return segmenter

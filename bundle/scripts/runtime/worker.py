@@ -27,6 +27,12 @@ class Worker:
         self._waiting: queue.PriorityQueue[tuple[bool, int, Callable[[], None]]] = queue.PriorityQueue()
         """Sorted by urgency, and then by arrival."""
         self._tickets = itertools.count()
+        self._busy = False
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing runs or waits at this moment."""
+        return not self._busy and self._waiting.empty()
 
     def run(
         self,
@@ -80,4 +86,6 @@ class Worker:
 
     def _run_next(self) -> None:
         _, _, task = self._waiting.get()
+        self._busy = True
         task()
+        self._busy = False

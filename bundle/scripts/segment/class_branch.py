@@ -20,6 +20,8 @@ class ClassBranch:
 
     def __init__(self, network: Network, settings: ModelSettings, backend: Backend) -> None:
         self.runner = FeatureRunner(network, "classes", settings, backend)
+        self.has_run = False
+        """Whether it has labelled a scan, so that nothing is left to set up."""
         self._network = network
         self._settings = settings
         self._backend = backend
@@ -50,11 +52,13 @@ class ClassBranch:
     def drop_early_start(self) -> None:
         self._started = None
 
-    def labels(self, image: Tensor, layers: Sequence[Tensor], progress: Progress | None) -> tuple[list[Tensor], int]:
-        """A label map for each tensor of class ids, from one sweep, and how many windows ran again in FP32."""
+    def labels(self, image: Tensor, layers: Sequence[Tensor], progress: Progress | None) -> tuple[list[Tensor], Sweep]:
+        """A label map for each tensor of class ids, and the one sweep that made them all."""
         classes = [(class_vectors(self._network, ids.tolist()), ids) for ids in layers]
         sweep = self._sweep(image, progress)
-        return sweep.labels(classes), sweep.overflowed
+        labels = sweep.labels(classes)
+        self.has_run = True
+        return labels, sweep
 
     def logits(self, scan_key: Hashable, image: Tensor, class_id: int, progress: Progress | None) -> tuple[Tensor, int]:
         """One class's logits, cached for further clicks, and how many windows ran again in FP32."""

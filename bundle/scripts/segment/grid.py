@@ -18,6 +18,7 @@ from ..config.settings import ModelSettings
 from ..volumes.geometry import size_text
 from ..volumes.slabs import Box
 from ..volumes.volume import Volume
+from .device import upload
 from .geometry import Crop, Reorient, Respace, Step
 from .resample import Matrix, Patch, Shape, footprint, nearest, trilinear
 
@@ -113,19 +114,28 @@ def prepare(volume: Volume, settings: ModelSettings, device: torch.device) -> Wo
 
 def _research(volume: Volume, settings: ModelSettings, device: torch.device) -> WorkingGrid:
     """Scale intensities, reorient, and resample."""
-    voxels = torch.from_numpy(volume.voxels)
+    reorient, respace = research_steps(volume, settings)
+    source = reorient.apply(upload(torch.from_numpy(volume.voxels), device))
+    return WorkingGrid(trilinear(source, respace.backward, respace.shape, scale_hu), (reorient, respace))
+
+
+def research_steps(volume: Volume, settings: ModelSettings) -> tuple[Reorient, Respace]:
+    """The geometry of the research pipeline, which needs none of the volume's values."""
     reorient = Reorient.to_ras(volume.affine, volume.voxels.shape)
-    shape = tuple(voxels.shape[axis] for axis in reorient.order)
-    respace = _respace(volume, settings, volume.affine @ reorient.backward, shape)
-    source = reorient.apply(voxels.to(device))
-    image = trilinear(source, respace.backward, respace.shape, lambda hu: _to_unit(hu, *HU_RANGE))
-    return WorkingGrid(image, (reorient, respace))
+    shape = tuple(volume.voxels.shape[axis] for axis in reorient.order)
+    return reorient, _respace(volume, settings, volume.affine @ reorient.backward, shape)
+
+
+def scale_hu(hu: Tensor) -> Tensor:
+    """Hounsfield units as the CT model takes them, from 0 to 1."""
+    return _to_unit(hu, *HU_RANGE)
 
 
 def _zoo(volume: Volume, settings: ModelSettings, device: torch.device) -> WorkingGrid:
     """Resample, crop to the body, scale intensities, and reorient."""
     respace = _respace(volume, settings, volume.affine, volume.voxels.shape)
-    image = trilinear(torch.from_numpy(volume.voxels).to(device), respace.backward, respace.shape, lambda raw: raw)
+    source = upload(torch.from_numpy(volume.voxels), device)
+    image = trilinear(source, respace.backward, respace.shape, lambda raw: raw)
     body = image > 0
     if not body.any():
         raise InputError(f"{volume} has no voxel above 0, so cropping leaves nothing. Check its intensities.")

@@ -26,18 +26,21 @@ class Patch:
 
     values: Tensor
     start: Shape
+    """The box's first voxel."""
     shape: Shape
-    """Of the whole grid."""
+    """The shape of the whole grid."""
 
     @classmethod
     def of(cls, whole: Tensor) -> Self:
+        """A patch that fills its grid."""
         return cls(whole, (0, 0, 0), tuple(whole.shape))
 
     @classmethod
     def around(cls, whole: Tensor, margin: int = 0) -> Self:
         """The box of all that is not zero, with as much of `margin` as fits. If all is zero, one voxel."""
-        lines, planes = whole.any(dim=2), whole.any(dim=0).any(dim=0)
-        filled = torch.cat([lines.any(dim=1), lines.any(dim=0), planes]).cpu().numpy()  # One wait for the device.
+        along_z = whole.any(dim=2)
+        projections = [along_z.any(dim=1), along_z.any(dim=0), whole.any(dim=0).any(dim=0)]
+        filled = torch.cat(projections).cpu().numpy()  # Joined, so that the device is waited for once.
         spans = [np.flatnonzero(axis).tolist() or [0] for axis in np.split(filled, np.cumsum(whole.shape[:2]))]
         box = tuple(slice(max(span[0] - margin, 0), span[-1] + 1 + margin) for span in spans)
         return cls(whole[box], tuple(span.start for span in box), tuple(whole.shape))
@@ -47,6 +50,7 @@ class Patch:
         return tuple(slice(start, start + size) for start, size in zip(self.start, self.values.shape, strict=True))
 
     def whole(self) -> Tensor:
+        """The whole grid: `values` itself if they fill it, and else a new tensor in Fortran order."""
         if self.values.shape == self.shape:
             return self.values
         whole = self.values.new_zeros(self.shape[::-1]).permute(2, 1, 0)
@@ -55,7 +59,7 @@ class Patch:
 
 
 def footprint(box: Box, matrix: Matrix, shape: Shape) -> Box:
-    """A box of a grid of `shape` that holds all that `matrix` makes of `box`, with room for rounding on both grids."""
+    """The box, in a grid of `shape`, onto which `matrix` maps `box`. It has room for rounding on both grids."""
     corners = itertools.product(*((span.start - 1.5, span.stop + 0.5) for span in box), [1])
     reached = np.array(list(corners)) @ matrix[:3].T
     low = np.clip(np.floor(reached.min(0)) - 1, 0, np.subtract(shape, 1)).astype(int)
@@ -63,26 +67,48 @@ def footprint(box: Box, matrix: Matrix, shape: Shape) -> Box:
     return tuple(map(slice, low.tolist(), high.tolist()))
 
 
-def trilinear(source: Tensor, matrix: Matrix, shape: Shape, intensity: Callable[[Tensor], Tensor]) -> Tensor:
-    """Sample `intensity(source)` at `matrix @ index` for each index of `shape`, repeating the border. Float32."""
-    result = torch.empty(shape, device=source.device)
-    last = np.array(source.shape) - 1
-    for planes in _slabs(shape, max(math.prod(shape), source.numel())):
-        spans = [(0, shape[0] - 1), (0, shape[1] - 1), (planes.start, planes.stop - 1)]
-        corners = np.array([(*corner, 1) for corner in itertools.product(*spans)]) @ matrix[:3].T
-        low = np.clip(np.floor(corners.min(0)), 0, last).astype(int)
-        high = np.clip(np.ceil(corners.max(0)), 0, last).astype(int) + 1
-        box = intensity(source[tuple(map(slice, low, high))].float())
+def trilinear(
+    source: Tensor, matrix: Matrix, shape: Shape, intensity: Callable[[Tensor], Tensor], planes: int | None = None
+) -> Tensor:
+    """Sample `intensity(source)` at `matrix @ index` for each index of `shape`, repeating the border. Float32.
 
-        # grid_sample wants -1..1 across the box, last axis first.
+    With `planes`, only that many planes of the last axis are sure to be set, to the very same values.
+    """
+    result = torch.empty(shape, device=source.device)
+    for box in _target_slabs(source.shape, shape, planes):
+        low, high = _source_bounds(box, matrix, source.shape)
+        values = intensity(source[tuple(map(slice, low, high))].float())
+
+        # grid_sample wants -1..1 across the values, last axis first.
         rows = 2 * matrix[:3] / (high - low)[:, None]
         rows[:, 3] += (1 - 2 * low) / (high - low) - 1
-        axes = [torch.arange(a, b + 1, dtype=torch.float64, device=source.device) for a, b in spans]
-        x, y, z = axes[0][:, None, None], axes[1][:, None], axes[2]
-        grid = torch.stack([_dot(row, [x, y, z]).float().expand(len(x), len(y), len(z)) for row in rows[::-1]], dim=-1)
-        sampled = functional.grid_sample(box[None, None], grid[None], padding_mode="border", align_corners=False)
-        result[:, :, planes] = sampled[0, 0]
+        x, y, z = (torch.arange(span.start, span.stop, dtype=torch.float64, device=source.device) for span in box)
+        axes = [x[:, None, None], y[:, None], z]
+        grid = torch.stack([_dot(row, axes).float().expand(len(x), len(y), len(z)) for row in rows[::-1]], dim=-1)
+        sampled = functional.grid_sample(values[None, None], grid[None], padding_mode="border", align_corners=False)
+        result[box] = sampled[0, 0]
     return result
+
+
+def source_planes(source_shape: Shape, matrix: Matrix, shape: Shape, planes: int) -> int:
+    """How many of the source's first planes `trilinear` reads to make its own first `planes`."""
+    slabs = _target_slabs(source_shape, shape, planes)
+    return max(int(_source_bounds(box, matrix, source_shape)[1][2]) for box in slabs)
+
+
+def _target_slabs(source_shape: Shape, shape: Shape, planes: int | None) -> list[Box]:
+    """The boxes in which `trilinear` fills its result, as far as they reach into the first `planes`."""
+    slabs = _slabs(shape, max(math.prod(shape), math.prod(source_shape)))
+    return [(slice(0, shape[0]), slice(0, shape[1]), slab) for slab in slabs if planes is None or slab.start < planes]
+
+
+def _source_bounds(box: Box, matrix: Matrix, source_shape: Shape) -> tuple[NDArray[np.int_], NDArray[np.int_]]:
+    """The start and the stop, on each axis, of the source voxels that the samples in `box` lie between."""
+    corners = np.array(list(itertools.product(*((span.start, span.stop - 1) for span in box), [1]))) @ matrix[:3].T
+    last = np.array(source_shape) - 1
+    low = np.clip(np.floor(corners.min(0)), 0, last).astype(int)
+    high = np.clip(np.ceil(corners.max(0)), 0, last).astype(int) + 1
+    return low, high
 
 
 def nearest(source: Patch, matrix: Matrix, shape: Shape, box: Box) -> Patch:
@@ -124,6 +150,7 @@ def _normalising(shape: Shape) -> Tensor:
 
 
 def _slabs(shape: Shape, voxels: int) -> Iterator[slice]:
+    """Cut the last axis into slabs, so that each takes about `SLAB_VOXELS` of a job that touches `voxels` in all."""
     planes = max(1, shape[2] * SLAB_VOXELS // voxels)
     for start in range(0, shape[2], planes):
         yield slice(start, min(start + planes, shape[2]))

@@ -21,6 +21,7 @@ from .click_branch import ClickBranch
 from .clicks import Prior, combined_logits, keep_clicked_pieces
 from .corrections import Corrector
 from .device import attempt, choose_device
+from .first_planes import FirstPlanes
 from .grid import WorkingGrid, inner_box, pad_to_window, prepare
 from .points import locate, place_windows, points_in
 from .resample import Patch
@@ -46,9 +47,9 @@ class Scan:
 class Segmenter:
     """Runs one network on one device. It serves one call at a time, but `prepare` may run beside another."""
 
-    def __init__(self, settings: ModelSettings, network: Network) -> None:
-        """`network` is on the CPU, where it stays."""
-        self.device = choose_device(settings.device)
+    def __init__(self, settings: ModelSettings, network: Network, automatic_device: bool = False) -> None:
+        """`network` is on the CPU, where it stays. With `automatic_device`, an unusable GPU gives way to the CPU."""
+        self.device = choose_device(settings.device, automatic_device)
         self._settings = settings
         self._backend = Backend.available(settings, self.device, network)
         self._classes = ClassBranch(network, settings, self._backend)
@@ -66,19 +67,33 @@ class Segmenter:
         """Resample a volume to the working grid."""
         return Scan(volume, attempt(lambda device: prepare(volume, self._settings, device), self.device))
 
+    @property
+    def can_start_early(self) -> bool:
+        """Whether `start_early` would be quick: on a GPU that is set up, it only queues work."""
+        return self.device.type == "cuda" and self._classes.has_run
+
+    def start_early(self, planes: FirstPlanes) -> None:
+        """Start the windows of a scan that is still being read. The next `label` goes on from there if it can."""
+
+        def work(device: torch.device) -> None:
+            if device == self.device:
+                self._classes.start_early(planes.prepare(device))
+
+        attempt(work, self.device, self.forget)
+
     def label(self, scan: Scan, *layers: Sequence[int], progress: Progress | None = None) -> Segmentation:
         """A label map for each list of class ids, from one pass. Classes compete only within their own list."""
         if callable(layers[-1]):  # TRANSITION
             layers, progress = layers[:-1], layers[-1]
 
         def work() -> Segmentation:
-            began = time.perf_counter()
             dtype = self._label_dtype(max(map(max, layers)))
             ids = [torch.tensor(layer, dtype=dtype) for layer in layers]
-            padded_labels, overflowed = self._classes.labels(scan.grid.image, ids, progress)
+            padded_labels, sweep = self._classes.labels(scan.grid.image, ids, progress)
             inner = inner_box(scan.grid.image.shape, self._settings.patch_size)
             patches = (scan.grid.undo(Patch.of(labels[inner])) for labels in padded_labels)
-            return bring_to_host(patches, began, self._warnings(scan, overflowed), self.device, whole=True)
+            warnings = self._warnings(scan, sweep.overflowed)
+            return bring_to_host(patches, sweep.began, warnings, self.device, whole=True)
 
         return self._attempt(scan, work)
 
@@ -117,6 +132,7 @@ class Segmenter:
         return self.click(scan, clicks, replace(LabelMap.of(base), key=key), progress)
 
     def correct_on_device(self, scan, clicks, base):  # TRANSITION
+
         from .grid import unsigned
 
         made = self.correct(scan, clicks, unsigned(base.labels.cpu()), base.key)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -64,6 +65,7 @@ class Sweep:
     ) -> None:
         self.image = image
         self.progress = progress
+        self.began = time.perf_counter()
         self.overflowed = 0
         """How many windows overflowed and ran again in FP32."""
         self._runner = runner

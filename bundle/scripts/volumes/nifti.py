@@ -4,6 +4,7 @@ import io
 import itertools
 import logging
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from .parallel_gzip import fill_in_parallel
 from .raw import MAX_DEFLATE_RATIO, check_end, explained, fill, inflating
 
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by NIfTI unit code: metres, microns
+_REPORT_BYTES = 4 << 20
 _SPACE_UNIT_BITS = 0b111
 _SHEAR_THAT_ITK_REFUSES = 2e-5
 _GEOMETRY_FIELDS = (
@@ -29,8 +31,11 @@ _GEOMETRY_FIELDS = (
 # nibabel reports each header field that it repairs. Those that matter become our own warnings and errors.
 _UNHEARD = logging.Logger(__name__, level=logging.CRITICAL + 1)
 
+OnPlanes = Callable[[RawVolume, int], None]
+"""Hears how many planes of the last axis have been read so far. Their values are unchecked, and the rest unset."""
 
-def read_nifti(path: Path, fs: FileSystem) -> RawVolume:
+
+def read_nifti(path: Path, fs: FileSystem, on_planes: OnPlanes | None = None) -> RawVolume:
     """Read a `.nii` or `.nii.gz` file."""
     with fs.open(path) as file, explained(path, "NIfTI"):
         stream = inflating(file) if _is_gzip(path) else file
@@ -41,8 +46,10 @@ def read_nifti(path: Path, fs: FileSystem) -> RawVolume:
             slope, intercept = header.get_slope_inter()
         except HeaderDataError as error:
             raise ValueError(error) from error
-        values = _read_values(path, stream, header, shape, fs)
-    return RawVolume(values, affine, warnings, slope or 1.0, intercept or 0.0, geometry_only(header, shape))
+        values = _allocate_values(path, header, shape, fs)
+        raw = RawVolume(values, affine, warnings, slope or 1.0, intercept or 0.0, geometry_only(header, shape))
+        _read_values(path, stream, _data_offset(header), raw, fs, on_planes)
+    return raw
 
 
 def _is_gzip(path: Path) -> bool:
@@ -75,23 +82,41 @@ def _read_header(path: Path, stream: io.BufferedIOBase) -> Nifti1Header:
     return header
 
 
-def _read_values(
-    path: Path, stream: io.BufferedIOBase, header: Nifti1Header, shape: tuple[int, int, int], fs: FileSystem
-) -> NDArray[Any]:
-    """Read the stored values into an array in Fortran order."""
+def _data_offset(header: Nifti1Header) -> int:
+    return int(max(header.get_data_offset(), header.single_vox_offset))
+
+
+def _allocate_values(path: Path, header: Nifti1Header, shape: tuple[int, int, int], fs: FileSystem) -> NDArray[Any]:
+    """An unset array in Fortran order for the stored values, unless the file is too short to hold them."""
     dtype = header.get_data_dtype()
-    offset = max(header.get_data_offset(), header.single_vox_offset)
-    size = math.prod(shape) * dtype.itemsize
-    if offset + size > fs.size(path) * (MAX_DEFLATE_RATIO if _is_gzip(path) else 1):
+    end = _data_offset(header) + math.prod(shape) * dtype.itemsize
+    if end > fs.size(path) * (MAX_DEFLATE_RATIO if _is_gzip(path) else 1):
         raise EOFError
-    buffer = np.empty(size, np.uint8)
-    is_filled = _is_gzip(path) and not isinstance(fs, ZipFileSystem) and fill_in_parallel(path, offset, buffer)
-    if not is_filled:
-        stream.seek(offset)
-        fill(stream, buffer)
-        # Some programs pad the file. An axis that is declared too short leaves a plane over at least.
-        check_end(path, stream, shape, size, padding=size // max(shape) - 1)
-    return np.ndarray(shape, dtype, buffer, order="F")
+    return np.empty(shape, dtype, order="F")
+
+
+def _read_values(
+    path: Path, stream: io.BufferedIOBase, offset: int, raw: RawVolume, fs: FileSystem, on_planes: OnPlanes | None
+) -> None:
+    """Fill `raw.values` with what follows `offset` in the file."""
+    shape = raw.values.shape
+    buffer = raw.values.reshape(-1, order="F").view(np.uint8)
+    plane_bytes = buffer.size // shape[2]
+    # Each step waits for the GIL while another thread imports torch, so there are steps only for a listener.
+    step = buffer.size if on_planes is None else plane_bytes * max(_REPORT_BYTES // plane_bytes, 1)
+
+    def fill_from(source: io.BufferedIOBase) -> None:
+        for start in range(0, buffer.size, step):
+            if on_planes is not None:
+                on_planes(raw, start // plane_bytes)
+            fill(source, buffer[start : start + step])
+
+    if _is_gzip(path) and not isinstance(fs, ZipFileSystem) and fill_in_parallel(path, offset, buffer.size, fill_from):
+        return
+    stream.seek(offset)
+    fill_from(stream)
+    # Some programs pad the file. An axis that is declared too short leaves a plane over at least.
+    check_end(path, stream, shape, buffer.size, padding=buffer.size // max(shape) - 1)
 
 
 def choose_affine(

@@ -1,36 +1,42 @@
 """Inflate one large gzip stream on many cores. It takes more CPU time than isal does, so it pays only with enough."""
 
+import io
 import os
+from collections.abc import Callable
 from pathlib import Path
-
-import numpy as np
-from numpy.typing import NDArray
 
 MIN_FILE_BYTES = 16 * 10**6
 MIN_CORES = 8
 MAX_THREADS = 16
+CHUNK_BYTES = 2 << 20
+"""Compressed bytes for each thread at a time. Smaller chunks bring the first planes sooner, and cost more in all."""
 
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def fill_in_parallel(path: Path, offset: int, buffer: NDArray[np.uint8]) -> bool:
-    """Fill `buffer` with all that follows `offset`. If not, the plain reader must, and will name any fault."""
+def fill_in_parallel(path: Path, offset: int, size: int, fill: Callable[[io.BufferedIOBase], None]) -> bool:
+    """Let `fill` read the `size` bytes that follow `offset` and end the stream. Returns whether that worked.
+
+    If not, the plain reader must do it, and will name any fault.
+    """
     if path.stat().st_size <= MIN_FILE_BYTES or usable_cores() < MIN_CORES:
         return False
     with path.open("rb", buffering=0) as file:
         # A whole stream ends in its length. On a truncated one, rapidgzip would write to the terminal.
         file.seek(-4, os.SEEK_END)
-        if int.from_bytes(file.read(4), "little") != (offset + buffer.size) % 2**32:
+        if int.from_bytes(file.read(4), "little") != (offset + size) % 2**32:
             return False
         file.seek(0)
         try:
             import rapidgzip  # type: ignore[import-not-found]
 
-            with rapidgzip.RapidgzipFile(file.fileno(), parallelization=min(usable_cores(), MAX_THREADS)) as stream:
+            threads = min(usable_cores(), MAX_THREADS)
+            with rapidgzip.RapidgzipFile(file.fileno(), parallelization=threads, chunk_size=CHUNK_BYTES) as stream:
                 stream.read(offset)
+                fill(stream)
                 # Reading past the end makes it check the CRC.
-                return bool(stream.readinto(buffer.data) == buffer.size and not stream.read(1))
-        except (ImportError, ValueError, RuntimeError, OSError):
+                return not stream.read(1)
+        except (ImportError, EOFError, ValueError, RuntimeError, OSError):
             return False

@@ -18,12 +18,17 @@ SLAB_VOXELS = 1 << 20
 def copy_into(target: NDArray[Any], source: NDArray[Any]) -> NDArray[Any]:
     step = max(SLAB_VOXELS * source.shape[2] // max(source.size, 1), 1)
     slabs = [np.s_[:, :, start : start + step] for start in range(0, source.shape[2], step)]
-    list(_threads(os.getpid()).map(lambda slab: np.copyto(target[slab], source[slab]), slabs))
+    list(thread_pool().map(lambda slab: np.copyto(target[slab], source[slab]), slabs))
     return target
 
 
 def copied(source: NDArray[Any]) -> NDArray[Any]:
     return copy_into(np.empty(source.shape, source.dtype, order="F"), source)
+
+
+def thread_pool() -> ThreadPoolExecutor:
+    """Threads for short jobs on the slabs of an array. A job must not wait for another one."""
+    return _threads(os.getpid())
 
 
 @cache

@@ -1,6 +1,7 @@
 """Write a label map on the grid of its scan, as NIfTI, NRRD or MetaImage."""
 
 import io
+import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,12 @@ from ..common.atomic import replacing
 from ..common.errors import InputError
 from . import metaimage, nrrd
 from .formats import LABEL_SUFFIXES, NIFTI
+from .slabs import thread_pool
 from .volume import Volume
 
 _CHUNK_VOXELS = 1 << 20
-_ZLIB, _GZIP = 15, 31  # as zlib's wbits
+_GZIP_HEADER = bytes.fromhex("1f8b 08 00 00000000 04 ff")  # deflate, no flags, no time, fastest level, unknown system
+_LAST_DEFLATE_BLOCK = bytes.fromhex("0300")  # empty
 
 
 def write_labels(
@@ -41,15 +44,15 @@ def write_labels(
 
     with replacing(path) as temporary, temporary.open("wb") as file:
         if name.endswith(NIFTI):
-            chunks = _chunks(labels, stored, _nifti_header(volume, stored))
-            file.writelines(_deflated(chunks, _GZIP) if name.endswith(".gz") else chunks)
+            header = _nifti_header(volume, stored)
+            file.writelines((_gzipped if name.endswith(".gz") else _uncompressed)(labels, stored, header))
         elif name.endswith(".nrrd"):
             # The pairs are for 3D Slicer, which shows a scan with its shear.
             affine = volume.affine if nrrd_pairs else volume.itk_affine
             file.write(nrrd.header_text(labels.shape, stored, affine, nrrd_pairs or {}).encode())
-            file.writelines(_deflated(_chunks(labels, stored), _GZIP))
+            file.writelines(_gzipped(labels, stored))
         else:
-            packed = b"".join(_deflated(_chunks(labels, stored), _ZLIB))
+            packed = b"".join(_zlib_stream(labels, stored))
             file.write(metaimage.header_text(labels.shape, stored, volume.itk_affine, len(packed)).encode())
             file.write(packed)
 
@@ -64,14 +67,40 @@ def _nifti_header(volume: Volume, stored: np.dtype[Any]) -> bytes:
     return stream.getvalue()
 
 
-def _chunks(labels: NDArray[Any], stored: np.dtype[Any], header: bytes = b"") -> Iterator[memoryview]:
-    yield memoryview(header)
+def _chunks(labels: NDArray[Any]) -> list[NDArray[Any]]:
+    """The labels in Fortran order, as flat pieces."""
     flat = labels.ravel(order="F")
-    for start in range(0, flat.size, _CHUNK_VOXELS):
-        yield flat[start : start + _CHUNK_VOXELS].astype(stored, copy=False).data
+    return [flat[start : start + _CHUNK_VOXELS] for start in range(0, flat.size, _CHUNK_VOXELS)]
 
 
-def _deflated(chunks: Iterator[memoryview], container: int) -> Iterator[bytes]:
-    deflater = isal_zlib.compressobj(1, wbits=container)
-    yield from map(deflater.compress, chunks)
+def _uncompressed(labels: NDArray[Any], stored: np.dtype[Any], header: bytes = b"") -> Iterator[bytes | memoryview]:
+    yield header
+    for chunk in _chunks(labels):
+        yield chunk.astype(stored, copy=False).data
+
+
+def _zlib_stream(labels: NDArray[Any], stored: np.dtype[Any]) -> Iterator[bytes]:
+    deflater = isal_zlib.compressobj(1)
+    yield from map(deflater.compress, _uncompressed(labels, stored))
     yield deflater.flush()
+
+
+def _gzipped(labels: NDArray[Any], stored: np.dtype[Any], header: bytes = b"") -> Iterator[bytes | memoryview]:
+    """One gzip member, whose chunks are deflated on several threads, as pigz does.
+
+    isal's own threaded writer polls its queues, and so can take longer to close than this takes in all.
+    """
+
+    def deflate(data: bytes | memoryview) -> tuple[bytes, int, int]:
+        deflater = isal_zlib.compressobj(1, wbits=-isal_zlib.MAX_WBITS)
+        blocks = deflater.compress(data) + deflater.flush(isal_zlib.Z_FULL_FLUSH)
+        return blocks, isal_zlib.crc32(data), memoryview(data).nbytes
+
+    pieces = thread_pool().map(lambda chunk: deflate(chunk.astype(stored, copy=False).data), _chunks(labels))
+    blocks, checksum, size = deflate(header)
+    yield _GZIP_HEADER + blocks
+    for blocks, piece_checksum, piece_size in pieces:
+        yield blocks
+        checksum = isal_zlib.crc32_combine(checksum, piece_checksum, piece_size)
+        size += piece_size
+    yield _LAST_DEFLATE_BLOCK + struct.pack("<II", checksum, size % 2**32)

@@ -72,6 +72,22 @@ def test_a_scan_with_a_warning_is_among_those_to_check_first(page, tmp_path):
     ]
 
 
+def test_odd_anatomy_comes_first_series_filter_and_absent_classes_are_folded(page, tmp_path):
+    rows = [row(name, [1.0, 0.0]) for name in "abc"]
+    for each, description in zip(rows, ["venous", "<b>arterial", "venous"], strict=True):
+        each.statistics["series_description"] = description
+    rows[0] = replace(rows[0], notes=["A warning."])
+    rows[2] = replace(rows[2], findings=["The scan may be mirrored."])
+    write_page(rows, tmp_path / "report.html")
+    page.goto((tmp_path / "report.html").as_uri())
+    assert page.locator("#suspects li").first.text_content() == "c anatomy The scan may be mirrored."
+    assert page.locator("tbody td:nth-child(2)").all_inner_texts() == ["venous", "<b>arterial", "venous"]
+    page.select_option("#series", "venous")
+    assert page.locator("tbody td:first-child").all_text_contents() == ["a", "c"]
+    assert page.locator(".plot, #structure option").all_text_contents() == ["organ 1", "organ 1"]
+    assert page.get_by_text("1 class that no scan has").is_visible() and page.get_by_text("organ 2").is_hidden()
+
+
 def test_the_report_of_1000_scans_opens_sorts_filters_and_plots(page, thousand, tmp_path):
     write_page(thousand, tmp_path / "report.html")
     page.goto((tmp_path / "report.html").as_uri())
@@ -98,7 +114,7 @@ def test_a_real_cohort_gets_previews_and_a_wide_table_and_names_stay_text(page, 
     study.run("segment in --classes liver,left_kidney --outputs report", status=1)
     shutil.move("prediction", "moved")
     page.goto(Path("moved/report.html").absolute().as_uri())
-    cells = page.locator("tbody td:nth-child(-n+2)").all_text_contents()
+    cells = page.locator("tbody td:is(:nth-child(1), :nth-child(3))").all_text_contents()
     assert cells == [f"{AWKWARD}.nii.gz", "done", "bad.nii.gz", "failed", "P3.rar", "passed over"]
     page.wait_for_function("document.images.length === 1 && document.images[0].naturalWidth > 300")
 

@@ -21,6 +21,7 @@ GROUPS: Mapping[int, tuple[int, ...]] = {
     20: LUNG_LOBES,
     21: (*range(33, 57), *range(63, 98), 114, 120, 122, 127),
 }
+"""The ids that stand for several classes: kidney, lung and bone."""
 NAMED_GROUPS: Mapping[str, tuple[int, ...]] = {
     "kidneys": GROUPS[2],
     "adrenal glands": (8, 9),
@@ -56,6 +57,7 @@ EVERYTHING: Mapping[str, tuple[int, ...]] = {
     "MRI_BODY": (1, *range(3, 16), 17, 19, 22, *range(58, 63), *range(87, 108), 115, 118, 121, 134, 135, 136, 146),
     "MRI_BRAIN": (*range(214, 346),),
 }
+"""The classes of an empty prompt, by modality."""
 SPECIAL_CLICKS = frozenset({23, 24, 25, 26, 27, 57, 128})
 """Classes whose clicks the network wants labelled 3 and 2, in place of 1 and 0."""
 LIES_INSIDE: Mapping[int, tuple[int, ...]] = {
@@ -78,22 +80,14 @@ LIES_INSIDE: Mapping[int, tuple[int, ...]] = {
 
 @cache
 def class_names() -> Mapping[int, str]:
+    """The names of all 345 classes, by id."""
     with (CONFIGS / "classes.tsv").open(encoding="utf-8", newline="") as table:
         return {int(row["id"]): row["name"] for row in csv.DictReader(table, delimiter="\t")}
 
 
 def class_name(class_id: int) -> str:
+    """The name of one of VISTA3D's classes, or "class N" for any other id."""
     return class_names().get(class_id, f"class {class_id}")
-
-
-def model_classes(ctmr: bool) -> dict[int, str]:
-    """The part of the table that the CT+MR model, or else the CT model, has."""
-    return {class_id: name for class_id, name in class_names().items() if ctmr or class_id <= LAST_CT_CLASS}
-
-
-def is_trained(class_id: int, ctmr: bool) -> bool:
-    name = class_names().get(class_id)
-    return name is not None and "deprecated" not in name and (ctmr or RECTUM != class_id <= LAST_CT_CLASS)
 
 
 def find_class(name: str) -> int | None:
@@ -121,15 +115,9 @@ def is_deprecated(name: str) -> bool:
     return "deprecated" in name
 
 
-def find_group(name: str, ctmr: bool) -> tuple[int, ...]:
-    """The members of the group without an id that this name stands for, if any."""
-    if is_trained(find_class(name) or 0, ctmr):
-        return ()
-    return next((ids for group, ids in NAMED_GROUPS.items() if sorted_words(group) == sorted_words(name)), ())
-
-
 @cache
 def _ids_by_spelling() -> dict[str, int]:
+    """The id of each name and synonym, under both of its normal forms."""
     ids = SYNONYMS | {name: class_id for class_id, name in class_names().items()}
     return {spell(name): class_id for spell in (sorted_words, squeezed) for name, class_id in ids.items()}
 

@@ -46,7 +46,7 @@ class Prompt:
     """The values that the label map may hold, beside 0."""
     clicks: Clicks | None = None
     names: tuple[str, ...] = ()
-    """One per id."""
+    """The name of each id, in the same order."""
     warnings: tuple[str, ...] = ()
     levels: Mapping[int, int] = field(default_factory=dict, hash=False)
     """The level of each id's layer. An id that is left out lies with the organs."""
@@ -61,12 +61,12 @@ class Prompt:
         return {level: tuple(i for i in self.class_ids if self.level(i) == level) for level in used}
 
 
-def class_prompt(label_prompt: object, table: Any = None, modality: str | None = None) -> Prompt:
+def class_prompt(label_prompt: object, table: ClassTable | None = None) -> Prompt:
     """Ids, names and groups, as the ids of trained classes in the order given. None means everything.
 
     `table` is by default the CT model's.
     """
-    table = table if isinstance(table, ClassTable) else standard_table(bool(table), modality)  # TEMPORARY
+    table = table or standard_table()
     if table.everything is None:
         raise InputError(f"The CT+MR model needs the setting modality: one of {', '.join(classes.EVERYTHING)}.")
     ids = table.everything if values.is_unset(label_prompt) else _class_ids("A class", label_prompt, table)
@@ -83,11 +83,10 @@ def click_prompt(
     label_prompt: object,
     prompt_class: object,
     point_start: object,
-    table: Any = None,
-    modality: str | None = None,
+    table: ClassTable | None = None,
 ) -> Prompt:
     """The arguments of `infer`, checked. Without points, that is a class prompt."""
-    table = table if isinstance(table, ClassTable) else standard_table(bool(table), modality)  # TEMPORARY
+    table = table or standard_table()
     if values.is_unset(point):
         for name, value in (("point_label", point_label), ("prompt_class", prompt_class)):
             if not values.is_unset(value):

@@ -1,6 +1,6 @@
 """The DICOM outputs on a large series, and the reading of a real one.
 
-python -m benchmarks.dicom [--series FOLDER --baseline OTHER_CHECKOUT]
+python -m benchmarks.dicom [--series FOLDER]
 """
 
 import argparse
@@ -20,18 +20,6 @@ from numpy.typing import NDArray
 
 SHAPE, SPACING, STRUCTURES = (512, 512, 300), (0.8, 0.8, 1.5), 100
 READS = 7
-
-# Run by any version of the product, whose first read also pays for the imports.
-_READ = """
-import hashlib, json, pathlib, sys, time
-from scripts.volumes.read import read_volume
-times = []
-for _ in range(2):
-    wall, cpu = time.perf_counter(), time.process_time()
-    volume = read_volume(pathlib.Path(sys.argv[1]))
-    times += [time.perf_counter() - wall, time.process_time() - cpu]
-print(json.dumps([times, hashlib.sha256(volume.voxels.tobytes() + volume.affine.round(6).tobytes()).hexdigest()]))
-"""
 
 
 def make_labels() -> NDArray[np.uint8]:
@@ -149,32 +137,43 @@ def report_writers(repeats: int) -> None:
             print(f"| {kind} | {wall:.1f} | {cpu:.1f} | {peak:.2f} | {size:.0f} MB, {count} | {wrong} voxels differ |")
 
 
-def report_reading(series: Path, baseline: Path) -> None:
-    bundles = {"baseline": baseline / "bundle", "this": Path(__file__).parents[1] / "bundle"}
-    runs: dict[str, list[Any]] = {name: [] for name in bundles}
+def report_reading(series: Path) -> None:
+    """Print how long SimpleITK and our reader take for a series, and whether their voxels agree."""
+    import SimpleITK
+    from vista3d_trt.scripts.volumes.read import read_volume
+
+    itk: Any = SimpleITK
+
+    def read_with_itk() -> Any:
+        return itk.GetArrayFromImage(itk.ReadImage(itk.ImageSeriesReader.GetGDCMSeriesFileNames(str(series)))).T
+
+    readers: dict[str, Callable[[], Any]] = {"SimpleITK": read_with_itk, "ours": lambda: read_volume(series).voxels}
+    voxels = {name: read() for name, read in readers.items()}  # The first read also pays for imports.
+    seconds: dict[str, list[tuple[float, float]]] = {name: [] for name in readers}
     for _ in range(READS):
-        for name, bundle in bundles.items():
-            runs[name].append(_child("-B", "-c", _READ, series.resolve(), folder=bundle))
-    print("| Reader | First read, wall s | CPU s | Second read, wall s | CPU s |\n|---|---|---|---|---|")
-    for name, results in runs.items():
-        columns = zip(*(times for times, _ in results), strict=True)
-        print(f"| {name} | " + " | ".join(f"{median(column):.2f}" for column in columns) + " |")
-    print("Same voxels and affine:", len({digest for results in runs.values() for _, digest in results}) == 1)
+        for name, read in readers.items():
+            wall_start = time.perf_counter()
+            cpu_start = time.process_time()
+            read()
+            seconds[name].append((time.perf_counter() - wall_start, time.process_time() - cpu_start))
+    print("| Reader | Wall s | CPU s | Speed against SimpleITK |\n|---|---|---|---|")
+    baseline = median(wall for wall, _ in seconds["SimpleITK"])
+    for name, runs in seconds.items():
+        wall, cpu = map(median, zip(*runs, strict=True))
+        print(f"| {name} | {wall:.2f} | {cpu:.2f} | {baseline / wall:.2f}x |")
+    print("Voxels that differ:", np.count_nonzero(voxels["ours"] != voxels["SimpleITK"]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--series", type=Path, help="time the reading of this folder, in place of the writers")
-    parser.add_argument("--baseline", type=Path, help="a checkout to compare the reading with")
     parser.add_argument("--repeats", type=int, default=3, help="of each writer")
     parser.add_argument("--time", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if bool(options.series) != bool(options.baseline):
-        parser.error("--series and --baseline go together")
     if options.time:
         time_writer(options.time[0], Path(options.time[1]))
     elif options.series:
-        report_reading(options.series, options.baseline)
+        report_reading(options.series)
     else:
         report_writers(options.repeats)
 

@@ -1,6 +1,6 @@
 """An open scan whose network runs in this process."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from threading import Event
 from typing import TYPE_CHECKING
@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from ..anatomy.prompts import Clicks, Prompt
+from ..anatomy.prompts import Clicks
 from ..outputs.record import Origin
-from ..outputs.result import Result
+from ..volumes.label_map import LabelMap
 from ..volumes.slabs import copied
-from .scan import OpenScan
+from .scan import Labelling, OpenScan
 from .worker import Progress, Worker
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from ..segment.corrections import Base
-    from ..segment.segmenter import Scan, Segmentation, Segmenter
+    from ..segment.segmenter import Prior, Scan, Segmentation, Segmenter
 
 
 class LocalScan(OpenScan):
@@ -38,59 +38,55 @@ class LocalScan(OpenScan):
         """The memory that it holds, on the host and on the GPU together."""
         return super().nbytes + self._prepared.grid.image.nbytes
 
-    def answer(
+    def run_classes(
         self,
-        prompt: Prompt,
+        layers: Sequence[Sequence[int]],
         progress: Progress | None = None,
         cancel: Event | None = None,
-        *,
-        base: Result | None = None,
         transient: bool = False,
-    ) -> Result:
-        clicks = prompt.clicks
-        under = None if base is None else (base.labels, base.label_map.key)  # Here, to spare the model's thread.
-
-        def work(segmenter: "Segmenter", scan: "Scan", step: Progress) -> "Segmentation":
-            if clicks is None:
-                return segmenter.label(scan, prompt.class_ids, step)
-            if under is not None:
-                return segmenter.correct(scan, clicks, *under, step)
-            return segmenter.click(scan, clicks, step)
-
-        return self.run(work, prompt, progress, cancel, transient)
-
-    def run(
-        self,
-        work: Callable[["Segmenter", "Scan", Progress], "Segmentation"],
-        prompt: Prompt,
-        progress: Progress | None,
-        cancel: Event | None,
-        transient: bool,
-    ) -> Result:
-        """Run `work` on the model's thread, and return its labels as the result of `prompt`. Clicks jump the queue."""
-        clicks = prompt.clicks
-        if clicks is not None:
-            clicks.check_inside(self.shape)
+    ) -> Labelling:
         made = self._worker.run(
-            lambda step: work(self._segmenter, self._prepared, step), progress, cancel, urgent=clicks is not None
+            lambda step: self._segmenter.label(self._prepared, *layers, progress=step), progress, cancel
         )
-        labels = made.label_map
-        if made.pinned and not transient:
-            labels = replace(labels, values=copied(labels.values))
+        return self._labelling(made, transient)
 
-        warnings = (*prompt.warnings, *self.volume.warnings, *made.warnings)
-        if labels.is_empty():
-            cause = "the clicks lie on the object" if clicks else "the scan shows the classes that were asked for"
-            warnings += (f"The result is empty: no voxel got a label. Check that {cause}.",)
-        return Result(self.volume, labels, prompt, self.origin, self._segmenter.backend, warnings, made.seconds)
+    def run_clicks(
+        self,
+        clicks: Clicks,
+        start: LabelMap | None = None,
+        progress: Progress | None = None,
+        cancel: Event | None = None,
+        transient: bool = False,
+    ) -> Labelling:
+        return self._labelling(self._click(clicks, start, progress, cancel), transient)
+
+    def refine_logits(
+        self, clicks: Clicks, prior: "Prior | None", progress: Progress | None, cancel: Event | None
+    ) -> tuple[Labelling, "Tensor | None"]:
+        """Apply clicks to an earlier call's logits. Returns the transient labels, and the logits to go on from."""
+        made = self._click(clicks, prior, progress, cancel)
+        return self._labelling(made, transient=True), made.logits
 
     def correct_on_device(self, clicks: Clicks, base: "Base") -> tuple["Tensor", tuple[str, ...]]:
         """For the server, whose labels stay on the device: what `click` makes of `base`, and the run's warnings."""
-        self._check_takes_clicks()
-        clicks.check_inside(self.shape)
+        self._check_clicks(clicks)
         return self._worker.run(lambda _: self._segmenter.correct_on_device(self._prepared, clicks, base), urgent=True)
 
-    def _probability(self, class_id: int, progress: Progress | None, cancel: Event | None) -> NDArray[np.float32]:
+    def run_probability(self, class_id: int, progress: Progress | None, cancel: Event | None) -> NDArray[np.float32]:
         return self._worker.run(
             lambda step: self._segmenter.probability(self._prepared, class_id, step), progress, cancel
         )
+
+    def _click(
+        self, clicks: Clicks, start: "LabelMap | Prior | None", progress: Progress | None, cancel: Event | None
+    ) -> "Segmentation":
+        self._check_clicks(clicks)
+        return self._worker.run(
+            lambda step: self._segmenter.click(self._prepared, clicks, start, step), progress, cancel, urgent=True
+        )
+
+    def _labelling(self, made: "Segmentation", transient: bool) -> Labelling:
+        label_maps = made.label_maps
+        if made.pinned and not transient:
+            label_maps = tuple(replace(label_map, values=copied(label_map.values)) for label_map in label_maps)
+        return Labelling(label_maps, self._segmenter.backend, made.warnings, made.seconds)

@@ -1,6 +1,9 @@
 """A scan that has been read once, and answers any number of prompts, wherever the network runs."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from threading import Event
 from typing import Any
 
@@ -8,14 +11,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..anatomy.clicking import structure_prompt
-from ..anatomy.prompts import Prompt, class_prompt
+from ..anatomy.prompts import Clicks, Prompt, class_prompt
 from ..common.errors import InputError
 from ..outputs.given import given_result
 from ..outputs.record import Origin
 from ..outputs.result import Result
-from ..volumes.label_map import check_same_grid
+from ..volumes.label_map import LabelMap, check_same_grid
+from ..volumes.layers import Layers
 from ..volumes.volume import Volume
 from .worker import Progress
+
+
+@dataclass(frozen=True, eq=False)
+class Labelling:
+    """What one run of the network gives, before it is named and combined into a `Result`."""
+
+    label_maps: tuple[LabelMap, ...]
+    backend: str
+    warnings: tuple[str, ...]
+    seconds: Mapping[str, float]
 
 
 class OpenScan(ABC):
@@ -23,6 +37,8 @@ class OpenScan(ABC):
 
     No call changes what a later one gives, so threads may share it. `progress(done, total)` is called after each
     window, and must not call the model. Setting `cancel`, a `threading.Event`, ends the call with `Cancelled`.
+
+    Users call `segment`, `probability` and `click`. Only the three `run_` methods depend on where the network is.
     """
 
     def __init__(self, volume: Volume, origin: Origin, seconds: dict[str, float]) -> None:
@@ -58,7 +74,7 @@ class OpenScan(ABC):
         class_id, *others = self._class_prompt([name]).class_ids
         if others:
             raise InputError(f"A probability is of one class, but {name!r} is a group. Name one of its members.")
-        return self._probability(class_id, progress, cancel)
+        return self.run_probability(class_id, progress, cancel)
 
     def click(
         self,
@@ -84,7 +100,6 @@ class OpenScan(ABC):
         prompt = structure_prompt(inside, outside, structure, names, levels, self.origin.settings.classes)
         return self.answer(prompt, progress, cancel, base=base)
 
-    @abstractmethod
     def answer(
         self,
         prompt: Prompt,
@@ -94,14 +109,71 @@ class OpenScan(ABC):
         base: Result | None = None,
         transient: bool = False,
     ) -> Result:
-        """Run a checked prompt, for the package's own use. Clicks correct `base`, if there is one.
+        """Run a checked prompt. Clicks correct `base`, if there is one, and only in their structure's own layer.
 
         A `transient` result is soon dropped, so its labels may stay in pinned memory, which spares a copy.
         """
+        if prompt.clicks is None:
+            return self.result_of(prompt, self.run_classes(list(prompt.layers.values()), progress, cancel, transient))
+        start = None
+        if base is not None:
+            start = base.layers.maps.get(_clicked_level(prompt, prompt.clicks), self._no_labels)
+        return self.result_of(prompt, self.run_clicks(prompt.clicks, start, progress, cancel, transient), base)
+
+    def result_of(self, prompt: Prompt, labelling: Labelling, base: Result | None = None) -> Result:
+        """The result of a prompt, from what the network made of it."""
+        if prompt.clicks is None:
+            layers = Layers(dict(zip(prompt.layers, labelling.label_maps, strict=True)))
+        else:
+            others = {} if base is None else base.layers.maps
+            layers = Layers({**others, _clicked_level(prompt, prompt.clicks): labelling.label_maps[0]})
+        warnings = (*prompt.warnings, *self.volume.warnings, *labelling.warnings)
+        if base is None and layers.is_empty():
+            cause = (
+                "the clicks lie on the object" if prompt.clicks else "the scan shows the classes that were asked for"
+            )
+            warnings += (f"The result is empty: no voxel got a label. Check that {cause}.",)
+        return Result(self.volume, layers, prompt, self.origin, labelling.backend, warnings, labelling.seconds)
+
+    def keep_ready(self) -> None:  # noqa: B027 - only a scan on a server has anything to do
+        """Say that several prompts will follow."""
 
     @abstractmethod
-    def _probability(self, class_id: int, progress: Progress | None, cancel: Event | None) -> NDArray[np.float32]:
-        """Run the network for one class's probability."""
+    def run_classes(
+        self,
+        layers: Sequence[Sequence[int]],
+        progress: Progress | None = None,
+        cancel: Event | None = None,
+        transient: bool = False,
+    ) -> Labelling:
+        """Run the network once over the scan, for a label map of each list of class ids."""
+
+    @abstractmethod
+    def run_clicks(
+        self,
+        clicks: Clicks,
+        start: LabelMap | None = None,
+        progress: Progress | None = None,
+        cancel: Event | None = None,
+        transient: bool = False,
+    ) -> Labelling:
+        """Run the network around some clicks, for one label map: a box over `start`, or else the structure alone.
+
+        Pass the same `start` object for all of a structure's points, so that it goes to the GPU only once.
+        """
+
+    @abstractmethod
+    def run_probability(self, class_id: int, progress: Progress | None, cancel: Event | None) -> NDArray[np.float32]:
+        """Run the network once over the scan, for one class's probability."""
+
+    @cached_property
+    def _no_labels(self) -> LabelMap:
+        """What clicks start from in a layer that their base does not have yet."""
+        return LabelMap.of(np.zeros(self.shape, np.uint8, order="F"))
+
+    def _check_clicks(self, clicks: Clicks) -> None:
+        self._check_takes_clicks()
+        clicks.check_inside(self.shape)
 
     def _check_takes_clicks(self) -> None:
         if self.origin.settings.model.ctmr:
@@ -109,3 +181,8 @@ class OpenScan(ABC):
 
     def _class_prompt(self, classes: Any) -> Prompt:
         return class_prompt(classes, self.origin.settings.classes)
+
+
+def _clicked_level(prompt: Prompt, clicks: Clicks) -> int:
+    """The level of the layer that holds the clicked structure."""
+    return prompt.level(clicks.class_id or clicks.foreground)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from threading import Event
 from typing import TYPE_CHECKING
 
-from ..anatomy.prompts import Prompt
+from ..anatomy.prompts import Clicks, Prompt
 from ..outputs.result import Result
 from ..runtime.job import Job, run_reported
 from ..runtime.local_scan import LocalScan
@@ -13,7 +13,7 @@ from ..runtime.scan import OpenScan
 from ..runtime.worker import Progress
 
 if TYPE_CHECKING:
-    from ..segment.segmenter import Clicked, Scan, Segmentation, Segmenter
+    from torch import Tensor
 
 
 class Session:
@@ -23,7 +23,8 @@ class Session:
         self._model = model
         self._stamp: str | None = None
         self._scan: LocalScan | None = None
-        self._clicked: Clicked | None = None
+        self._clicked: tuple[Clicks, Tensor] | None = None
+        """The last clicks on that scan, and the logits that they gave."""
 
     def run(self, job: Job, prompt: Prompt) -> Result:
         """Run a checked job. Clicks that extend the previous call's refine its mask."""
@@ -45,9 +46,18 @@ class Session:
         if clicks is None:
             return scan.answer(prompt, progress, cancel)
 
-        def refine(segmenter: "Segmenter", prepared: "Scan", step: Progress) -> "Segmentation":
-            made = segmenter.click(prepared, clicks, step, self._clicked)
-            self._clicked = made.clicked
-            return made
+        from ..segment.segmenter import Prior
 
-        return scan.run(refine, prompt, progress, cancel, transient=True)  # The caller gets a copy of the click's box.
+        prior = None
+        if self._clicked is not None and refines(clicks, self._clicked[0]):
+            prior = Prior(self._clicked[1], clicks.start)
+        labelling, logits = scan.refine_logits(clicks, prior, progress, cancel)
+        self._clicked = None if logits is None else (clicks, logits)
+        return scan.result_of(prompt, labelling)
+
+
+def refines(clicks: Clicks, previous: Clicks) -> bool:
+    """Whether `clicks` are the previous ones and more, for the same object."""
+    count = len(previous.points)
+    first = replace(clicks, points=clicks.points[:count], labels=clicks.labels[:count], start=previous.start)
+    return first == previous and len(clicks.points) > count

@@ -130,7 +130,7 @@ class OpenScan(ABC):
         warnings = (*prompt.warnings, *self.volume.warnings, *labelling.warnings)
         if base is None and layers.is_empty():
             cause = (
-                "the clicks lie on the object" if prompt.clicks else "the scan shows the classes that were asked for"
+                "the clicks lie on the object" if prompt.clicks else "the scan shows the classes asked for"
             )
             warnings += (f"The result is empty: no voxel got a label. Check that {cause}.",)
         return Result(self.volume, layers, prompt, self.origin, labelling.backend, warnings, labelling.seconds)

@@ -107,8 +107,8 @@ def test_an_edited_list_changes_the_result_and_the_log_says_so(tmp_path, scan, c
 def test_an_empty_result_says_so(tmp_path, scan, monkeypatch, caplog):
     label = Segmenter.label
 
-    def nothing(*arguments):
-        segmentation = label(*arguments)
+    def nothing(*arguments, **options):
+        segmentation = label(*arguments, **options)
         segmentation.labels.zero_()
         return segmentation
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
@@ -68,3 +70,14 @@ def test_an_empty_result_says_so(tmp_path, texts):
 def test_the_scans_name_is_shown(tmp_path, texts):
     preview(tmp_path, cube_labels())
     assert texts[0][0] == "scan"
+
+
+@pytest.mark.parametrize(
+    ("name", "drawn"),
+    [("Läsion", "Läsion"), ("La\u0308sion 2", "Läsion 2"), ("Печень Łódź", "Печень Łódź"), ("肝", r"\u809d")],
+)
+def test_names_keep_their_letters_or_else_show_their_codes(tmp_path, texts, name, drawn):
+    labels = cube_labels()
+    volume = replace(volume_of(None, labels * np.int16(0) + 400, SPACING), name=name)
+    write_outputs(["preview"], Labelled.of(volume, labels, {1: name}), tmp_path)
+    assert [text for text, _ in texts].count(drawn) == 2

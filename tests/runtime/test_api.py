@@ -227,10 +227,10 @@ def test_a_log_file_hears_only_its_own_calls_and_no_logger_changes(tmp_path, mon
             **DEMO, **{"infer#output_path": tmp_path, "infer#log_output_file": tmp_path / f"{name}.log"}
         ).infer_everything(scan)
 
-    def meet(*arguments):
+    def meet(*arguments, **options):
         both.wait(30)
         assert state() == before
-        return label(*arguments)
+        return label(*arguments, **options)
 
     before, both, label = state(), threading.Barrier(2), Segmenter.label
     monkeypatch.setattr(Segmenter, "label", meet)

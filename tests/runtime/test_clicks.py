@@ -82,7 +82,7 @@ def test_clicks_add_and_remove_pieces_of_one_structure_and_keep_the_others(scan)
     grown = scan.click([OTHER], structure="liver", base=base)
     assert near(grown, painted(organ=1, spot=6, other=1))
     assert np.array_equal(grown.labels[:90], base[:90]) and grown.names == {1: "liver", 6: "aorta"}
-    assert grown.label_map.values.size < base.size / 10
+    assert grown.layers.maps[0].values.size < base.size / 10
     assert np.array_equal(scan.click([], [OTHER], 1, grown).labels, base)
     assert np.array_equal(scan.click([], [ORGAN], "liver", base).labels, painted(spot=6))
     assert np.array_equal(scan.click([], [], "liver", base).labels, base)

@@ -25,13 +25,13 @@ def held(monkeypatch):
     label, release = Segmenter.label, threading.Event()
     release.entered, release.left = threading.Event(), threading.Event()
 
-    def wait(self, scan, class_ids, progress):
+    def wait(self, scan, *layers, progress):
         release.entered.set()
         try:
             until(lambda: progress(1, 8) or release.is_set())
         finally:
             release.left.set()
-        return label(self, scan, class_ids, progress)
+        return label(self, scan, *layers, progress=progress)
 
     monkeypatch.setattr(Segmenter, "label", wait)
     yield release

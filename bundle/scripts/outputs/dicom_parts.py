@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
+import xxhash
 from highdicom.sr.coding import CodedConcept
 from pydicom import Dataset, uid
 from pydicom.datadict import dictionary_VR
@@ -56,6 +57,28 @@ def identity(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
     found.StudyInstanceUID = facts.study_uid or uid.generate_uid(entropy_srcs=[facts.series_uid, "study"])
     found.FrameOfReferenceUID = facts.frame_of_reference or uid.generate_uid(entropy_srcs=[facts.series_uid, "frame"])
     return found
+
+
+def content_digest(source: DicomSource, structures: Sequence[Structure]) -> str:
+    """A hash of all that a file of these structures says, but for the time at which it is written."""
+    slices = [(frame.instance_uid, frame.index, frame.position.tolist()) for frame, *_ in source.series.places]
+    digest = xxhash.xxh128(ascii((__version__, slices)).encode())
+    digest.update(ascii([(element.tag, element.value) for element in identity(source, structures).iterall()]).encode())
+    for structure in structures:
+        box = [(int(span.start), int(span.stop)) for span in structure.box]
+        digest.update(ascii((structure.class_id, structure.name, structure.colour, structure.edited, box)).encode())
+        digest.update(structure.mask.ravel("F").data)
+    return digest.hexdigest()
+
+
+def repeatable_uid(digest: str, role: str) -> uid.UID:
+    """A UID that depends only on the content and on what it names, so that a PACS takes a retry for the same file."""
+    return uid.generate_uid(entropy_srcs=[PRODUCT, digest, role])
+
+
+def algorithm_type(structure: Structure) -> str:
+    """DICOM's term for how a structure was made."""
+    return "SEMIAUTOMATIC" if structure.edited else "AUTOMATIC"
 
 
 def series_number(source: DicomSource, offset: int) -> int:

@@ -77,14 +77,15 @@ def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
         SliceThickness=_decimals(np.median(gaps, keepdims=True))[0],
         Modality=first.facts.modality,
     )
+    digest = parts.content_digest(source, structures)
     header = hd.seg.Segmentation(
         [stand_in],
         np.arange(1, len(structures) + 1, dtype=np.uint16).reshape(1, 1, -1),
         hd.seg.SegmentationTypeValues.BINARY,
         [_segment(number, structure) for number, structure in enumerate(structures, start=1)],
-        series_instance_uid=uid.generate_uid(),
+        series_instance_uid=parts.repeatable_uid(digest, "SEG series"),
         series_number=parts.series_number(source, 9000),
-        sop_instance_uid=uid.generate_uid(),
+        sop_instance_uid=parts.repeatable_uid(digest, "SEG instance"),
         instance_number=1,
         content_label="VISTA3D",
         content_description=parts.DESCRIPTION,
@@ -93,6 +94,8 @@ def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
     )
     del header.PerFrameFunctionalGroupsSequence, header.PixelData
     header.update(identity)
+    for item in (*header.DimensionOrganizationSequence, *header.DimensionIndexSequence):
+        item.DimensionOrganizationUID = parts.repeatable_uid(digest, "SEG dimensions")
     header.Columns, header.Rows = first.facts.size
     if source.tags.get("LossyImageCompression") == "01":
         header.update(source.tags.group_dataset(0x28)[0x00282110:0x00282115])
@@ -121,7 +124,7 @@ def _segment(number: int, structure: Structure) -> hd.seg.SegmentDescription:
         segment_label=parts.label(structure),
         segmented_property_category=parts.concept(found.category),
         segmented_property_type=parts.concept(found.type),
-        algorithm_type=hd.seg.SegmentAlgorithmTypeValues.AUTOMATIC,
+        algorithm_type=parts.algorithm_type(structure),
         algorithm_identification=hd.AlgorithmIdentificationSequence(
             parts.PRODUCT, codes.DCM.ArtificialIntelligence, __version__
         ),

@@ -1,7 +1,7 @@
 """Labels that somebody has made or edited, as a result. Needs no network."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,11 @@ from ..common import values
 from ..common.errors import InputError
 from ..volumes.label_map import check_same_grid
 from ..volumes.volume import DicomSource, Volume
+from .edited import edited_in_file
 from .label_files.grid import Grid, as_ids
 from .label_files.read import NamedLabels, name_array, read_label_file
-from .result import Origin, Result
+from .record import Origin
+from .result import Result
 from .segments import Segment
 
 
@@ -26,23 +28,35 @@ def given_result(volume: Volume, origin: Origin, labels: Any, names: Any = None)
     """
     grid = Grid.of(volume)
     given_names = None if names is None else names_from(names)
+    edited: set[int] = set()
     if isinstance(labels, str | os.PathLike):
         source = volume.source if isinstance(volume.source, DicomSource) else None
-        named = read_label_file(values.path("labels", labels), grid, given_names, source)
+        path = values.path("labels", labels)
+        named = read_label_file(path, grid, given_names, source)
+        edited = edited_in_file(path, named.names)
     elif isinstance(labels, np.ndarray) and labels.dtype.kind in "buif":
         check_same_grid(labels.shape, volume.affine, volume, "The array of labels")
         named = name_array(as_ids(labels, "The array of labels"), grid, given_names or origin.settings.classes.names)
     else:
         raise InputError(f"Labels must be a result, a label map file or a NumPy array of ids, not {type(labels)}.")
-    return _result(volume, origin, named)
+    return _result(volume, origin, named, edited)
 
 
 def result_of_segments(volume: Volume, origin: Origin, segments: Sequence[Segment]) -> Result:
     """A result that holds each of these segments whole, with its name and colour."""
-    return _result(volume, origin, NamedLabels.of_segments(segments, Grid.of(volume)))
+    edited = (segment.class_id for segment in segments if segment.edited)
+    return _result(volume, origin, NamedLabels.of_segments(segments, Grid.of(volume)), edited)
 
 
-def _result(volume: Volume, origin: Origin, labels: NamedLabels) -> Result:
+def _result(volume: Volume, origin: Origin, labels: NamedLabels, edited: Iterable[int]) -> Result:
     prompt = Prompt(tuple(labels.names), names=tuple(labels.names.values()), levels=labels.levels)
     warnings = (*volume.warnings, *labels.warnings)
-    return Result(volume, labels.layers, prompt, origin, warnings=warnings, colours=labels.colours)
+    return Result(
+        volume,
+        labels.layers,
+        prompt,
+        origin,
+        warnings=warnings,
+        colours=labels.colours,
+        edited_before=frozenset(edited),
+    )

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from nibabel.affines import apply_affine
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from ..common.atomic import replacing
 from ..volumes.volume import Volume
+from .lettering import drawable, load_font
 from .structures import Labelled, Structure
 
 _LONGEST_SIDE, _MARGIN, _LINE, _FONT_SIZE = 360, 24, 20, 14  # pixels
@@ -97,8 +98,9 @@ def _overlay(grey: NDArray[Any], ids: NDArray[Any], palette: NDArray[Any]) -> Im
 
 
 def _compose(panels: Sequence[Image.Image], legend: Sequence[Structure], title: str, caption: str) -> Image.Image:
-    font = ImageFont.load_default(_FONT_SIZE)
-    column = math.ceil(max((font.getlength(structure.name) for structure in legend), default=0)) + 2 * _LINE
+    font = load_font(_FONT_SIZE)
+    names = [drawable(structure.name, font) for structure in legend]
+    column = math.ceil(max(map(font.getlength, names), default=0)) + 2 * _LINE
     width = max(sum(panel.width + 2 * _MARGIN for panel in panels), _LONGEST_SIDE + _MARGIN, column + _MARGIN)
     columns = (width - _MARGIN) // column
     rows = math.ceil(len(legend) / columns)
@@ -108,8 +110,7 @@ def _compose(panels: Sequence[Image.Image], legend: Sequence[Structure], title: 
     draw = ImageDraw.Draw(picture)
 
     left, gap = _MARGIN, _MARGIN / 2
-    # The built-in font has few letters beyond ASCII, and two names must not look alike.
-    draw.text((left, gap), title.encode("unicode_escape").decode(), "white", font, anchor="lm")
+    draw.text((left, gap), drawable(title, font), "white", font, anchor="lm")
     for plane, panel in zip(_PLANES, panels, strict=True):
         top = 3 * _MARGIN + (tallest - panel.height) // 2
         picture.paste(panel, (left, top))
@@ -124,5 +125,5 @@ def _compose(panels: Sequence[Image.Image], legend: Sequence[Structure], title: 
     for index, structure in enumerate(legend):
         x, y = _MARGIN + index // rows * column, legend_top + (index % rows + 1.5) * _LINE
         draw.rectangle((x, y - 6, x + 12, y + 6), structure.colour)
-        draw.text((x + _LINE, y), structure.name, "white", font, anchor="lm")
+        draw.text((x + _LINE, y), names[index], "white", font, anchor="lm")
     return picture

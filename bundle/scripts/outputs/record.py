@@ -30,8 +30,8 @@ class Origin:
     scan: ScanIdentity
     weights_sha256: Callable[[], str] | None = None
     """None where no network made the labels."""
-    server_versions: Mapping[str, str] | None = None
-    """The versions of the software on the server, if one ran the network."""
+    server: Mapping[str, Any] | None = None
+    """The `url` and the software's `versions` of the server, if one ran the network."""
 
     def describe(self) -> Record:
         """The sections of a record that tell of the scan, the weights and the software."""
@@ -39,8 +39,8 @@ class Origin:
         if self.weights_sha256 is not None:
             weights = {"path": str(self.settings.model.checkpoint), "sha256": self.weights_sha256()}
         described = {"input": self.scan.describe(), "weights": weights, "versions": describe_versions()}
-        if self.server_versions is not None:
-            described["server_versions"] = dict(self.server_versions)
+        if self.server is not None:
+            described["server"] = dict(self.server)
         return described
 
 

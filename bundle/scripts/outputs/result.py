@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
@@ -21,12 +21,12 @@ from ..common import values
 from ..common.errors import InputError, ResourceError
 from ..config.settings import OutputSettings
 from ..volumes.geometry import LPS_TO_RAS
-from ..volumes.label_map import LabelMap
 from ..volumes.layers import Layers
 from ..volumes.volume import Volume
 from .checks import check_anatomy
 from .clean import remove_islands
 from .destination import label_map_path
+from .edited import changed_ids
 from .record import Origin, describe_settings
 from .record_file import Record
 from .save import save_labels
@@ -55,15 +55,10 @@ class Result:
     """By id, those that differ from the default."""
     removed_voxels: Mapping[int, int] | None = None
     """By id, how many voxels `cleaned` removed. None if the result was not cleaned."""
-
-    def __post_init__(self) -> None:  # TEMPORARY, with `label_map`
-        if isinstance(given := cast(Any, self.layers), LabelMap):
-            object.__setattr__(self, "layers", Layers({min(self.prompt.layers, default=0): given}))
-
-    @cached_property
-    def label_map(self) -> LabelMap:
-        first, *others = self.layers.maps.values()
-        return LabelMap.of(self.layers.flat) if others else first
+    base: Layers | None = None
+    """The labels that its clicks corrected."""
+    edited_before: frozenset[int] = frozenset()
+    """The ids that were edited already, in its base or in the labels that were given."""
 
     def __repr__(self) -> str:
         return f"<Result of {self.volume}: {len(self.names)} classes, {len(self.warnings)} warnings>"
@@ -90,7 +85,18 @@ class Result:
 
     @cached_property
     def labelled(self) -> Labelled:
-        return Labelled(self.volume, self.layers, self.names, self.origin.settings.scan.expects_hu, self.colours)
+        """The scan with its labels, as the writers take it."""
+        hu = self.origin.settings.scan.expects_hu
+        return Labelled(self.volume, self.layers, self.names, hu, self.colours, self.edited)
+
+    @cached_property
+    def edited(self) -> frozenset[int]:
+        """The ids of the structures that clicks or a person have changed."""
+        clicks = self.prompt.clicks
+        if clicks is None:
+            return self.edited_before
+        clicked = clicks.class_id or clicks.foreground
+        return self.edited_before | {clicked} | changed_ids(self.layers.maps[self.prompt.level(clicked)])
 
     @cached_property
     def findings(self) -> tuple[str, ...]:
@@ -137,7 +143,7 @@ class Result:
             segment = Segment.absent(class_id, name, self.prompt.level(class_id))
             if class_id in found:
                 segment = replace(segment, box=found[class_id].box, mask=found[class_id].mask)
-            segments.append(replace(segment, colour=self.colours.get(class_id)))
+            segments.append(replace(segment, colour=self.colours.get(class_id), edited=class_id in self.edited))
         return segments
 
     def statistics(self) -> list[dict[str, Any]]:
@@ -190,13 +196,17 @@ class Result:
     def _facts(self, origin: Origin) -> Record:
         """The part of the record that tells of the prompt and of the run."""
         settings = describe_settings(origin.settings, self.prompt)
-        given = self.labels if origin.weights_sha256 is None else self.label_map.under
+        given = self.layers if origin.weights_sha256 is None else self.base
         if given is not None:  # The settings alone would not make these labels again.
-            settings["base"] = xxhash.xxh128_hexdigest(given.ravel("F").data)
+            digest = xxhash.xxh128()
+            for layer in given.arrays.values():
+                digest.update(layer.ravel("F").data)
+            settings["base"] = digest.hexdigest()
         facts: Record = {
             "settings": settings,
             "names": {str(class_id): name for class_id, name in self.names.items()},
             "layers": {str(level): list(ids) for level, ids in self.prompt.layers.items()},
+            "edited": sorted(self.edited),
             "backend": self.backend,
             "seconds": {stage: round(value, 3) for stage, value in self.seconds.items() if stage != "load"},
             "warnings": list(self.warnings),

@@ -49,11 +49,12 @@ def write_rtstruct(volume: Volume, structures: Sequence[Structure], path: Path) 
 def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
     """Every tag before the contours."""
     identity = parts.identity(source, structures)
+    digest = parts.content_digest(source, structures)
     header = hd.SOPClass(
         study_instance_uid=uid.generate_uid(),
-        series_instance_uid=uid.generate_uid(),
+        series_instance_uid=parts.repeatable_uid(digest, "RTSTRUCT series"),
         series_number=parts.series_number(source, 8000),
-        sop_instance_uid=uid.generate_uid(),
+        sop_instance_uid=parts.repeatable_uid(digest, "RTSTRUCT instance"),
         sop_class_uid=uid.RTStructureSetStorage,
         instance_number=1,
         modality="RTSTRUCT",
@@ -82,7 +83,7 @@ def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
             ROINumber=structure.class_id,
             ReferencedFrameOfReferenceUID=header.FrameOfReferenceUID,
             ROIName=parts.label(structure),
-            ROIGenerationAlgorithm="AUTOMATIC",
+            ROIGenerationAlgorithm=parts.algorithm_type(structure),
         )
         for structure in structures
     ]

@@ -52,6 +52,8 @@ class Segment:
     """Of the box's shape."""
     colour: Colour | None = None
     """None is the id's default."""
+    edited: bool = False
+    """Whether clicks or a person changed it."""
 
     @classmethod
     def absent(cls, class_id: int, name: str, level: int = ORGANS) -> Self:

@@ -1,6 +1,6 @@
 """A scan with its layers of labels, and the structures that are found in them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
@@ -29,6 +29,8 @@ class Structure:
     level: int
     layer: NDArray[Any] = field(repr=False)
     """The (X, Y, Z) labels of its level."""
+    edited: bool = False
+    """Whether clicks or a person changed it."""
 
     @property
     def mask(self) -> NDArray[np.bool_]:
@@ -52,6 +54,8 @@ class Labelled:
     """Whether the scan's values are Hounsfield units. False for MR."""
     colours: Mapping[int, Colour] = field(default_factory=dict)
     """By id, those that differ from the default."""
+    edited: Collection[int] = ()
+    """The ids of the structures that clicks or a person changed."""
 
     @classmethod
     def of(cls, volume: Volume, labels: NDArray[Any], names: Mapping[int, str], hu: bool = True) -> Self:
@@ -71,7 +75,7 @@ class Labelled:
             for class_id, (voxels, box) in locate_labels(layer).items():
                 name = self.names.get(class_id, f"class {class_id}")
                 colour = self.colours.get(class_id) or default_colour(class_id)
-                found.append(Structure(class_id, name, colour, voxels, box, level, layer))
+                found.append(Structure(class_id, name, colour, voxels, box, level, layer, class_id in self.edited))
         return sorted(found, key=lambda structure: structure.class_id)
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from threading import Event
 from typing import Any
@@ -129,11 +129,12 @@ class OpenScan(ABC):
             layers = Layers({**others, _clicked_level(prompt, prompt.clicks): labelling.label_maps[0]})
         warnings = (*prompt.warnings, *self.volume.warnings, *labelling.warnings)
         if base is None and layers.is_empty():
-            cause = (
-                "the clicks lie on the object" if prompt.clicks else "the scan shows the classes asked for"
-            )
+            cause = "the clicks lie on the object" if prompt.clicks else "the scan shows the classes asked for"
             warnings += (f"The result is empty: no voxel got a label. Check that {cause}.",)
-        return Result(self.volume, layers, prompt, self.origin, labelling.backend, warnings, labelling.seconds)
+        result = Result(self.volume, layers, prompt, self.origin, labelling.backend, warnings, labelling.seconds)
+        if base is None:
+            return result
+        return replace(result, colours=base.colours, base=base.layers, edited_before=base.edited)
 
     def keep_ready(self) -> None:  # noqa: B027 - only a scan on a server has anything to do
         """Say that several prompts will follow."""

@@ -1,0 +1,49 @@
+"""Which structures clicks or a person have changed. The DICOM outputs call those semi-automatic."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from ..volumes.label_map import LabelMap
+from .record_file import Record, is_listed, read_record
+
+
+def changed_ids(label_map: LabelMap) -> set[int]:
+    """The ids that gained or lost a voxel in a click's box, against the labels under it."""
+    if label_map.under is None:
+        return set()
+    before = label_map.under[label_map.box]
+    differs = before != label_map.values
+    return {*np.unique(before[differs]).tolist(), *np.unique(label_map.values[differs]).tolist()} - {0}
+
+
+def edited_in_file(path: Path, names: Mapping[int, str]) -> set[int]:
+    """Those of a file's structures that its record knows to be edited; all of them if the file has changed since.
+
+    `names` are the structures as they were read, since some formats number them afresh.
+    """
+    record = _record_that_lists(path)
+    if record is None:
+        return set()
+    if not is_listed(record, path.parent, path.name):
+        return set(names)
+    with suppress(LookupError, TypeError, AttributeError):
+        edited = record.get("edited")
+        if edited is None:  # An older record tells only of its own clicks.
+            clicks = record["settings"]["clicks"]
+            return {clicks["class_id"] or clicks["foreground"]} & names.keys()
+        edited_names = {record["names"][str(class_id)] for class_id in edited}
+        return {class_id for class_id, name in names.items() if name in edited_names}
+    return set()
+
+
+def _record_that_lists(path: Path) -> Record | None:
+    """The record beside a file that lists it. Its name is the scan's, with the label map's postfix."""
+    for candidate in path.parent.glob("*.json"):
+        if path.name.startswith(candidate.stem.rpartition("_")[0] or candidate.stem):
+            record = read_record(candidate)
+            if record is not None and path.name in record.get("files", ()):
+                return record
+    return None

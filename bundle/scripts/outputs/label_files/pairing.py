@@ -21,6 +21,7 @@ _ENDINGS = re.compile(
     r"([._-](0000|seg|segmentation|label|labels|mask|gt|truth|trans|export|click|rtstruct|ct|image))+$"
 )
 _GENERIC = frozenset({"ct", "image", "imaging", "img", "scan", "seg", "segmentation", "label", "labels", "mask", "gt"})
+_IMAGE_FOLDER = re.compile(r"images(Tr|Ts|Val?)")
 _DATA_SET_FOLDER = re.compile(r"(images|labels)(Tr|Ts|Val?)")
 
 
@@ -47,14 +48,17 @@ def find_label_files(folder: Path, excluded: Collection[Path] = ()) -> dict[Path
         here = Path(parent)
         for name in sorted(folders):
             target = os.path.realpath(here / name)
-            if target in visited or name.startswith((".", "__MACOSX", "imagesT", "imagesV")) or _is_set_aside(name):
+            if target in visited or name.startswith((".", "__MACOSX")) or _is_set_aside(name):
                 folders.remove(name)
             visited.add(target)
         for record in (read_record(here / name) for name in files if name.endswith(".json")):
             if record and "input" in record:
                 listed |= {here / name for name in record["files"]}
                 others |= {here / name for name in list(record["files"])[1:]}  # The first is the label map.
+        among_images = any(_IMAGE_FOLDER.fullmatch(name) for name in here.relative_to(folder).parts)
         for path in (here / name for name in files if name.lower().endswith(_SUFFIXES) and not name.startswith(".")):
+            if among_images and path not in listed:
+                continue
             if path not in others and not _is_set_aside(path.name) and not is_overlap_file(path.name):
                 found[path] = key_of(path.relative_to(folder), is_ours=path in listed)
     return dict(sorted(found.items()))

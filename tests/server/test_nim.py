@@ -10,8 +10,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
 import pytest
+from vista3d_trt import Vista3d
+from vista3d_trt.scripts.server import limits
 
 from tests.server.running import nifti_in, serving
+from tests.verbs import small_settings
+from tests.volumes.scans import HU, dicom_slices, save_dicom
 
 INFERENCE = "/v1/vista3d/inference"
 
@@ -22,10 +26,12 @@ def file_server(content):
         def do_GET(self):
             server.asked.append(self.path)
             path, _, target = self.path.partition("?to=")
-            self.send_response(302 if target else 200 if path.endswith(".nii.gz") else 404)
+            self.send_response(302 if target else 200 if path.endswith("ct") or ".nii" in path else 404)
             self.send_header("Location", target)
             self.end_headers()
             self.wfile.write(content * (9 if "large" in path else 1))
+            if "stalls" in path:
+                self.rfile.read(1)
 
         def log_message(self, *_):
             pass
@@ -75,6 +81,45 @@ def test_classes_and_points_give_the_apis_labels(nim, model, scan):
     assert np.array_equal(labels_for(nim, path, points={"Spleen": point}), opened.click(point, [], 3).labels)
     both = opened.click(point, [], 3, opened.segment([1, 3]))
     assert np.array_equal(labels_for(nim, path, classes=[1], points={"3": point}), both.labels)
+
+
+def test_a_dicom_folder_and_a_url_without_a_suffix_are_read(nim, model, scan):
+    folder = save_dicom(nim.folder / "ct", dicom_slices(HU[::2, ::2, ::2]))
+    assert np.array_equal(labels_for(nim, folder, classes=[1]), model.segment(folder, [1]).labels)
+    assert np.array_equal(
+        labels_for(nim, f"http://{nim.allowed.host}/ct", classes=[1]), model.segment(scan, [1]).labels
+    )
+    (folder / "link").symlink_to(scan)
+    assert nim.post(INFERENCE, json={"image": str(folder)}).status_code == 403
+
+
+def test_every_class_that_info_lists_is_taken_by_id_and_by_name(nim, scan):
+    listed = nim.get("/v1/vista3d/info").json()["labels"]
+    by_id = labels_for(nim, nim.folder / scan.name, classes=[*map(int, listed)])
+    assert np.array_equal(labels_for(nim, nim.folder / scan.name, classes=[*listed.values()]), by_id)
+
+
+def test_the_ct_and_mr_model_lists_and_takes_the_rectum(nim, scan, tmp_path):
+    model = Vista3d(**small_settings(tmp_path), pipeline="ctmr", modality="CT_BODY")
+    with serving(model, tmp_path / "data", allowed_folders=(nim.folder,)) as http:
+        listed = http.get("/v1/vista3d/info").json()["labels"]
+        assert listed["18"] == "rectum"
+        assert np.array_equal(
+            labels_for(http, nim.folder / scan.name, classes=["rectum"]), model.segment(scan, 18).labels
+        )
+        assert labels_for(http, nim.folder / scan.name, classes=[*map(int, listed)]).any()
+
+
+@pytest.mark.parametrize("field", ["local_working_dir", "prompt"])
+def test_no_field_is_ignored(nim, scan, tmp_path, field):
+    reply = nim.post(INFERENCE, json={"image": str(nim.folder / scan.name), field: str(tmp_path)})
+    assert reply.is_client_error and field in reply.json()["detail"]
+
+
+def test_a_download_that_stalls_is_given_up(nim, monkeypatch):
+    monkeypatch.setattr(limits, "SLACK_SECONDS", 0.2)
+    reply = nim.post(INFERENCE, json={"image": f"http://{nim.allowed.host}/stalls.nii.gz"})
+    assert reply.status_code == 400 and "kB a second" in reply.json()["detail"]
 
 
 def test_urls_and_paths_are_off_until_they_are_allowed(http, nim, scan):

@@ -28,7 +28,7 @@ def listed(datalist=None, basedir=None, input_dir=None, glob=None, output="out")
     """Each scan and its label map, relative to the current folder."""
     listing = list_cohort(datalist, basedir, input_dir, glob, Settings(output=OutputSettings(Path(output).absolute())))
     here = Path.cwd()
-    return {str(one.found.path.relative_to(here)): str(one.label_map.relative_to(here)) for one in listing.entries}
+    return {str(one.scan.path.relative_to(here)): str(one.label_map.relative_to(here)) for one in listing.entries}
 
 
 def datalist(content, encoding="utf-8"):

@@ -41,7 +41,7 @@ def test_weights_that_are_replaced_after_a_call_that_skipped_everything_get_thei
 
 
 def test_a_cohort_with_other_classes_is_refused_while_one_runs_and_the_same_job_is_not(study, monkeypatch):
-    started, proceed, segment = threading.Event(), threading.Event(), cohort._segment
+    started, proceed, segment = threading.Event(), threading.Event(), cohort._segment_here
 
     def held(*arguments):
         if not started.is_set():
@@ -52,7 +52,7 @@ def test_a_cohort_with_other_classes_is_refused_while_one_runs_and_the_same_job_
     def batch(classes):
         return InferClass(**study.settings).batch_infer_everything(input_dir="in", label_prompt=classes)
 
-    monkeypatch.setattr(cohort, "_segment", held)
+    monkeypatch.setattr(cohort, "_segment_here", held)
     (first := threading.Thread(target=batch, args=["liver"])).start()
     try:
         assert started.wait(60)

@@ -78,8 +78,14 @@ def test_a_dry_run_shows_the_same_and_writes_nothing(study):
 
 def test_a_dry_run_finds_the_listed_scans_that_are_absent_or_empty(study):
     study.scan("a.nii.gz"), put("empty.nii", b""), put("list.txt", b"a.nii.gz\ntypo.nii.gz\nempty.nii\n")
-    assert study.outcomes("list.txt --dry-run") == {"a.nii.gz": "to do", "typo.nii.gz": "failed", "empty.nii": "failed"}
-    assert "typo.nii.gz does not exist" in study.run("segment list.txt --dry-run")
+    assert study.outcomes("list.txt --dry-run", status=1) == {
+        "a.nii.gz": "to do",
+        "typo.nii.gz": "failed",
+        "empty.nii": "failed",
+    }
+    assert "2 of 3 scans would fail" in study.err
+    assert "typo.nii.gz does not exist" in study.run("segment list.txt --dry-run", status=1)
+    assert "is not DICOM" in study.run("segment a.nii.gz --dry-run --outputs rtstruct", status=1)
 
 
 @pytest.mark.parametrize("sidecar", [b'{"format_version": 1}', b'{"Modality": "CT",}'])
@@ -182,4 +188,4 @@ def test_listing_reads_each_sidecar_and_each_folder_once(study, monkeypatch):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda path, real=real: seen.append(path) or real(path))
     assert len(list_paths([Path("in").absolute()], Settings()).entries) == 60
-    assert len(seen) == len(set(seen)) == 61
+    assert len(seen) == len(set(seen)) == 30 + 31 + 31  # Sidecars, folders, and the folders that would mirror those.

@@ -1,1 +1,1 @@
-"""Many scans: listing them, sharing them among ranks, and their summary."""
+"""Many scans: list them, skip what is complete, share out the rest, and account for everything in a summary."""

@@ -1,27 +1,33 @@
-"""Lists of scans: a JSON datalist, a CSV table, or text with a path on each line."""
+"""Read a list of scans: a JSON datalist, a CSV table, or text with a path on each line."""
 
 import csv
 import io
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..common.errors import InputError
+from ..common.urls import Url, is_url, parse_url
 from ..config.files import parse_json
 from ..volumes.formats import SCAN_SUFFIXES
 
-LIST_SUFFIXES = (".json", ".csv", ".tsv", ".txt")
+_TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
+LIST_SUFFIXES = (".json", *_TEXT_SUFFIXES)
 _SECTIONS = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE)
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\{|\[\s*["{])')
-_COLUMNS = ("image", "scan", "path", "file", "filename", "folder")
+_PATH_COLUMNS = ("image", "scan", "path", "file", "filename", "folder")
+_DELIMITERS = "\t;,"
+"""The likeliest first, where a header holds several: a comma may be part of a heading such as `dose, mGy`."""
 
 
 @dataclass(frozen=True)
 class Listed:
+    """One entry of a list."""
+
     scan: Path
     series: str | None = None
     left_out: str | None = None
@@ -30,15 +36,9 @@ class Listed:
 
 def read_list(source: Path, root: Path, image_key: str) -> list[Listed]:
     """The entries of a list whose relative paths start from `root`. Any suffix but those of tables and text is JSON."""
-    suffix = source.suffix.lower()
     try:
-        content = source.read_bytes()
-        if suffix not in LIST_SUFFIXES[1:] or _JSON_START.match(content):
-            entries = _from_json(parse_json(content), root, image_key)
-        else:
-            text = content.decode("utf-8-sig")
-            entries = _from_lines(text, root) if suffix == ".txt" else _from_table(text, root, image_key)
-        if any(b"\0" in os.fsencode(entry.scan) for entry in entries):
+        entries = _parse(source.read_bytes(), source.suffix.lower(), root, image_key)
+        if any(b"\0" in os.fsencode(str(entry.scan)) for entry in entries):
             raise InputError("a path holds a NUL character. Save it as UTF-8.")
     except OSError as error:
         raise InputError(f"Cannot read the datalist {source}: {error.strerror}. Check the path.") from error
@@ -51,88 +51,112 @@ def read_list(source: Path, root: Path, image_key: str) -> list[Listed]:
             f"The datalist {source} names {error.object!a}, which is no path in this system's encoding, "
             f"{error.encoding}. Correct it, or set PYTHONUTF8=1."
         ) from error
-    except (ValueError, csv.Error) as error:
-        raise InputError(
-            f"The datalist {source} is not valid {'CSV' if isinstance(error, csv.Error) else 'JSON'}: {error}."
-        ) from error
+    except csv.Error as error:
+        raise InputError(f"The datalist {source} is not valid CSV: {error}.") from error
+    except ValueError as error:
+        raise InputError(f"The datalist {source} is not valid JSON: {error}.") from error
     if not entries:
         raise InputError(f"{source} lists no scan. Put the path of one on each line.")
     return entries
 
 
+def _parse(content: bytes, suffix: str, root: Path, image_key: str) -> list[Listed]:
+    if suffix not in _TEXT_SUFFIXES or _JSON_START.match(content):
+        return _from_json(parse_json(content), root, image_key)
+    text = content.decode("utf-8-sig")
+    if suffix == ".txt":
+        return _from_lines(text, root)
+    return _from_table(text, root, image_key)
+
+
 def _from_json(content: Any, root: Path, image_key: str) -> list[Listed]:
+    has_sections = isinstance(content, dict)
+    sections = content if has_sections else {"the list": content}
     entries = []
-    for section, items in (content if isinstance(content, dict) else {"the list": content}).items():
-        if items is None or (isinstance(content, dict) and not _SECTIONS.fullmatch(section.strip())):
+    for section, items in sections.items():
+        if items is None or (has_sections and not _SECTIONS.fullmatch(section.strip())):
             reason = f"it is listed under {section!r}, and only training, validation and testing count"
-            entries += [Listed(scan, left_out=reason) for scan in _mentioned(items, root, image_key)]
+            entries += [Listed(scan, left_out=reason) for scan in _mentioned_scans(items, root, image_key)]
             continue
         for number, item in enumerate(items if isinstance(items, list) else [items], start=1):
-            image, series = (_image(item, image_key), item.get("series")) if isinstance(item, dict) else (item, None)
-            image = image[0] if isinstance(image, list) and len(image) == 1 else image
-            if not isinstance(image, str) or not image.strip() or not isinstance(series, str | int | float | None):
-                raise InputError(
-                    f'entry {number} of {section} must be like {{"image": "scan.nii.gz"}} or '
-                    f'{{"image": "dicom", "series": "venous"}}, not {json.dumps(item)[:80]}.'
-                )
-            entries.append(Listed(_locate(image, root), _series(series)))
+            entries.append(_from_item(item, f"entry {number} of {section}", root, image_key))
     if all(entry.left_out for entry in entries):
         raise InputError('it lists no scan. Write it as {"testing": [{"image": "scan.nii.gz"}]}.')
     return entries
+
+
+def _from_item(item: Any, position: str, root: Path, image_key: str) -> Listed:
+    """Read one item of a JSON list: a path, or an object that has one. `position` names it in a message."""
+    image = item
+    series = None
+    if isinstance(item, dict):
+        image = _image(item, image_key)
+        series = item.get("series")
+    if isinstance(image, list) and len(image) == 1:
+        image = image[0]
+    if not isinstance(image, str) or not image.strip() or not isinstance(series, str | int | float | None):
+        raise InputError(
+            f'{position} must be like {{"image": "scan.nii.gz"}} or '
+            f'{{"image": "dicom", "series": "venous"}}, not {json.dumps(item)[:80]}.'
+        )
+    return Listed(_locate(image, root), _series(series))
 
 
 def _image(item: dict[str, Any], image_key: str) -> Any:
     return item.get(image_key, item.get("image"))
 
 
-def _mentioned(node: Any, root: Path, image_key: str) -> Iterator[Path]:
-    """What looks like a scan in a section that does not count, at any depth."""
-    if isinstance(node, dict) and isinstance(image := _image(node, image_key), str):
-        yield _locate(image, root)
+def _mentioned_scans(node: Any, root: Path, image_key: str) -> Iterator[Path]:
+    """Yield what looks like the path of a scan, at any depth of a JSON value."""
+    if isinstance(node, dict) and isinstance(_image(node, image_key), str):
+        yield _locate(_image(node, image_key), root)
     elif isinstance(node, dict | list):
         for item in node.values() if isinstance(node, dict) else node:
-            yield from _mentioned(item, root, image_key)
+            yield from _mentioned_scans(item, root, image_key)
     elif isinstance(node, str) and node.strip():
-        scan = _locate(node, root)
-        if (scan.name.lower().endswith(SCAN_SUFFIXES) and scan.name[0] != ".") or os.path.isdir(scan):  # noqa: PTH112
-            yield scan
+        has_suffix = node.strip().lower().endswith(SCAN_SUFFIXES) and not Path(node.strip()).name.startswith(".")
+        is_local = not is_url(node) and not isinstance(root, Url)
+        if has_suffix or (is_local and os.path.isdir(_locate(node, root))):  # noqa: PTH112 - Path's raises
+            yield _locate(node, root)
 
 
 def _from_lines(text: str, root: Path) -> list[Listed]:
     lines = [line.strip().strip('"') for line in text.splitlines()]
-    scans = [(line, _locate(line, root)) for line in lines if line]
-    return [Listed(scan) for line, scan in scans if not line.startswith("#") or os.path.lexists(scan)]
+    return [Listed(_locate(line, root)) for line in lines if line and not _is_comment(line, root)]
+
+
+def _is_comment(line: str, root: Path) -> bool:
+    """A line that starts with `#` is a comment, unless a file has that name."""
+    if not line.startswith("#"):
+        return False
+    path = _locate(line, root)
+    return not (path.exists() if isinstance(path, Url) else os.path.lexists(path))
 
 
 def _from_table(text: str, root: Path, image_key: str) -> list[Listed]:
-    """The header is the first row that names a column of paths. It also shows which sign parts the cells."""
-    tables = [
-        [
-            [cell.strip() for cell in row]
-            for row in csv.reader(io.StringIO(text, None), delimiter=sign, skipinitialspace=True)
-        ]
-        for sign in ",;\t"
-    ]
-    headers = (
-        (rows, start, header, column)
-        for column in (image_key.lower(), *_COLUMNS)
-        for rows in sorted(tables, key=lambda rows: -sum(map(len, rows)))
-        for start, header in enumerate([cell.lower() for cell in row] for row in rows)
-        if column in header
-    )
-    if (found := next(headers, None)) is None:
-        if any(any(row[1:]) for rows in tables for row in rows):
+    """Read a table, whose header is the first row that names a column of paths."""
+    lines = io.StringIO(text, newline=None).readlines()
+    heading = _find_heading(lines, [image_key.lower(), *_PATH_COLUMNS])
+    if heading is None:
+        if any(any(row[1:]) for delimiter in _DELIMITERS for row in _rows(lines, delimiter)):
             raise InputError("it has several columns. Head the one that holds the scans' paths with `image`.")
         return _from_lines(text, root)
 
-    rows, start, header, column = found
+    column, start = heading
+    delimiter = _delimiter(lines[start])
+    header, *rows = _rows(lines[start:], delimiter)
+    header = [cell.lower() for cell in header]
+    if column not in header:
+        raise InputError(f"its header, in row {start + 1}, mixes commas, semicolons or tabs. Use only one of them.")
     for name in (column, "series"):
         if header.count(name) > 1:
             raise InputError(f"it has two columns called {name}. Rename one.")
-    if above := next(_mentioned([row[header.index(column) :][:1] for row in rows[:start]], root, image_key), None):
-        raise InputError(f"{above} stands above the header, in row {start + 1}. Put the header first.")
+    above = [dict(zip(header, row, strict=False)).get(column) for row in _rows(lines[:start], delimiter)]
+    for scan in _mentioned_scans(above, root, image_key):
+        raise InputError(f"{scan} stands above the header, in row {start + 1}. Put the header first.")
+
     entries = []
-    for number, row in enumerate(rows[start + 1 :], start=start + 2):
+    for number, row in enumerate(rows, start=start + 2):
         cells = dict(zip(header, row, strict=False))
         if cells.get(column):
             entries.append(Listed(_locate(cells[column], root), _series(cells.get("series"))))
@@ -141,14 +165,45 @@ def _from_table(text: str, root: Path, image_key: str) -> list[Listed]:
     return entries
 
 
+def _find_heading(lines: Sequence[str], columns: Sequence[str]) -> tuple[str, int] | None:
+    """The first of `columns` that fills a cell, and the index of the first line on which it does."""
+    for column in columns:
+        cell = re.compile(rf'(^|[{_DELIMITERS}])[^\S\t]*"?\s*{re.escape(column)}\s*"?\s*($|[{_DELIMITERS}])', re.I)
+        for index, line in enumerate(lines):
+            if cell.search(line):
+                return column, index
+    return None
+
+
+def _delimiter(header: str) -> str:
+    """What parts the cells. Only the header is asked, since titles, ragged rows and decimal commas mislead."""
+    if not set(header) & set(_DELIMITERS):
+        return ","
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    # Without quoted cells, the sniffer goes by the signs that lie between them.
+    return sniffer.sniff(re.sub(r'"[^"]*"', "cell", header), _DELIMITERS).delimiter
+
+
+def _rows(lines: Sequence[str], delimiter: str) -> list[list[str]]:
+    return [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
+
+
 def _series(value: object) -> str | None:
-    """pandas writes a column of numbers that has gaps as 3.0 and NaN."""
+    """The text of a `series` cell. pandas writes a column of numbers that has gaps as 3.0 and NaN."""
     text = "" if value is None else str(value).strip()
-    return None if text.lower() in ("", "nan") else re.sub(r"^(\d+)\.0$", r"\1", text)
+    if text.lower() in ("", "nan"):
+        return None
+    return re.sub(r"^(\d+)\.0$", r"\1", text)
 
 
 def _locate(image: str, root: Path) -> Path:
-    """A listed path, which may come from Windows or have stray spaces."""
-    spellings = [root / os.path.expanduser(text) for text in (image, image.strip().replace("\\", "/"))]  # noqa: PTH111
+    """The path or URL of a listed scan. The text may come from Windows, or have stray spaces."""
+    cleaned = image.strip().replace("\\", "/")
+    if is_url(cleaned):
+        return parse_url(cleaned)
+    if isinstance(root, Url):
+        return Path(cleaned) if cleaned.startswith("/") else parse_url(f"{root}/{cleaned}")
+    spellings = [root / os.path.expanduser(text) for text in (image, cleaned)]  # noqa: PTH111
     path = next(filter(os.path.exists, spellings), spellings[0])
     return path.resolve() if ".." in path.parts else path

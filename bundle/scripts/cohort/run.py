@@ -1,184 +1,219 @@
-"""A cohort: what is complete is skipped, the rest is shared among the ranks, and a summary accounts for everything."""
+"""Run a cohort: skip what is complete, share out the rest, and write a summary that accounts for everything."""
 
 import itertools
-import logging
+import json
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from threading import Event
+
+import xxhash
 
 from ..anatomy.prompts import Prompt
-from ..common.errors import Vista3dError
-from ..config.settings import Settings
-from ..outputs import record
+from ..common import logs
+from ..common.errors import DeviceError, InputError, Vista3dError
+from ..common.logs import log
+from ..common.urls import Url
 from ..outputs.cohort_tables import summary_place
 from ..outputs.destination import check_destination
-from ..outputs.result import Result
+from ..outputs.record import describe_settings
 from ..outputs.save import set_aside_stale
-from ..runtime.job import Job, run_jobs
-from ..runtime.model import Model
+from ..runtime.job import ModelLike, check_job, run_pipelined, run_reported
 from ..volumes.identity import identify_scan
-from ..volumes.read import check_present
 from .claim import claiming
-from .listing import Entry, Listing
-from .ranks import joined_ranks
-from .summary import Outcome, Summary, summarise, write_summary
+from .jobs import local_destination, segment_entry, staged_job
+from .listing import Listing
+from .ranks import Ranks, joined_ranks
+from .resume import Wanted, decide
+from .scans import Entry, Outcome
+from .slurm import SlurmTask, slurm_task
+from .summary import Summary, summarise_one
+from .tables import Tables
 
-log = logging.getLogger("vista3d")
 
-_MOST_ANNOUNCED = 20
-
-
-def run_cohort(listing: Listing, prompt: Prompt, model: Model) -> Path:
-    """Returns the summary's path, or raises if a scan failed."""
-    if error := segment_cohort(listing, prompt, model).error:
-        raise Vista3dError(error)
+def run_cohort(listing: Listing, prompt: Prompt, model: ModelLike) -> Path:
+    """Segment a cohort, and return its summary's path. If a scan failed, raise after all the others have run."""
+    summary = segment_cohort(listing, prompt, model)
+    if summary.error:
+        raise Vista3dError(summary.error)
     return summary_place(model.settings.output).record
 
 
-def segment_cohort(listing: Listing, prompt: Prompt, model: Model) -> Summary:
-    """Segment this rank's share of what is not complete. Only the first rank's summary has paths."""
-    start, settings, output = time.perf_counter(), model.settings, model.settings.output
-    described, path = record.describe_settings(settings, prompt), summary_place(output).record
-    check_destination(path, None)
+def segment_cohort(listing: Listing, prompt: Prompt, model: ModelLike, ray_address: str | None = None) -> Summary:
+    """Segment what is not complete: here, or on the Ray cluster at an address, or this rank's or task's share of it.
+
+    Under torchrun, only the first rank's summary has a document and paths.
+    """
+    run = _Run(listing, prompt, model, ray_address)
+    if not isinstance(run.summary_path, Url):
+        check_destination(run.summary_path, None)
     for warning in prompt.warnings:
         log.warning("%s", warning)
 
     with joined_ranks() as ranks, ExitStack() as stack:
         # One rank decides, before any rank writes, so that they all share out the same list.
-        decided = {}
         if ranks.rank == 0:
-            announce(listing)
-            weights = model.sha256()
-            stack.enter_context(
-                claiming(output.path, [described, output.postfix, output.ext, str(settings.model.checkpoint)])
-            )
-            decided = _decide(listing.entries, prompt, settings, weights.result)
-            _report_refused(decided, settings)
-        outcomes = ranks.gather(decided)[0]
-        share = [entry for entry, outcome in outcomes.items() if outcome.outcome == "to do"][ranks.rank :: ranks.count]
-        finished: dict[Entry, Outcome] = {}
-
-        def conclude(backends: Sequence[str], *shares: dict[Entry, Outcome]) -> Summary:
-            final = {
-                entry: Outcome("not run", "the run was interrupted") if planned.outcome == "to do" else planned
-                for entry, planned in outcomes.items()
-            }
-            for theirs in shares:
-                final |= {
-                    entry: replace(outcome, reason=outcome.reason or outcomes[entry].reason)
-                    for entry, outcome in theirs.items()
-                }
-            summary = write_summary(listing, final, backends, time.perf_counter() - start, output, described)
-            _log_end(summary, path)
-            return summary
-
+            run.prepare(stack)
+        run.outcomes = ranks.gather(run.outcomes)[0]
         try:
-            if share:
-                _segment(share, prompt, model, finished)
+            task = slurm_task() if ranks.count == 1 and ray_address is None else None
+            if task:
+                run.segment_as_task(task)
+            else:
+                run.segment(run.unfinished(list(run.outcomes))[ranks.rank :: ranks.count])
         except KeyboardInterrupt:
             if ranks.count == 1:
-                conclude([], finished)
+                run.conclude()
             raise
-        backends, shares = zip(*ranks.gather((model.backend if share else None, finished)), strict=True)
-        summary = conclude([name for name in backends if name], *shares) if ranks.rank == 0 else Summary({})
-        # torchrun stops every rank as soon as one fails, so none leaves before the summary is out.
-        scans = ranks.gather(summary.document.get("scans", []))[0]
-
-    if failed := sum(row["outcome"] == "failed" for row in scans):
-        return replace(
-            summary, error=f"{failed} of {len(scans)} scans failed. {path} has the causes; a rerun retries them."
-        )
-    return summary
-
-
-def rehearse(listing: Listing, prompt: Prompt, model: Model, *, resume: bool) -> Summary:
-    """What a run would do. Nothing is written or downloaded, and no voxel is read."""
-    settings = model.settings
-
-    def weights() -> str | None:
-        return model.sha256().result() if settings.model.checkpoint.is_file() else None
-
-    outcomes = _decide(listing.entries, prompt, settings, cache(weights))
-    if not resume:
-        outcomes = {
-            entry: Outcome("to do", "a scan on its own always runs") if outcome.has_result else outcome
-            for entry, outcome in outcomes.items()
-        }
-    for entry in [entry for entry, outcome in outcomes.items() if outcome.outcome == "to do"]:
-        try:
-            check_present(entry.found.path)
-        except Vista3dError as error:
-            outcomes[entry] = Outcome("failed", str(error))
-    summary = Summary(summarise(outcomes, listing.passed_over))
-    log.info("Scans: %s. Nothing was written.", summary.counts)
-    return summary
-
-
-def job_for(entry: Entry, prompt: Prompt) -> Job:
-    return Job(entry.found.path, prompt, entry.label_map, entry.stem, entry.found.series or entry.found.wanted)
-
-
-def announce(listing: Listing, *, everything: bool = False) -> None:
-    """Warn of what is passed over and may be a scan. With `everything`, which has no summary, name the rest too."""
-    shown = sorted(
-        (other for other in listing.passed_over if other.notable or everything), key=lambda other: not other.notable
-    )
-    for other in shown[:_MOST_ANNOUNCED]:
-        log.log(logging.WARNING if other.notable else logging.INFO, "Passed over %s: %s.", other.path, other.reason)
-    if len(shown) > _MOST_ANNOUNCED:
-        log.warning("Passed over %d more. --dry-run lists them all.", len(shown) - _MOST_ANNOUNCED)
-
-
-def _decide(
-    entries: Sequence[Entry], prompt: Prompt, settings: Settings, weights_sha256: Callable[[], str | None]
-) -> dict[Entry, Outcome]:
-    described = record.describe_settings(settings, prompt)
-
-    def decide(entry: Entry) -> Outcome:
-        found = entry.found
-        if found.error:
-            return Outcome("failed", found.error)
-        wanted = described | {"series": found.wanted}
-        try:
-            scan = identify_scan(found.path, found.series)
         except Vista3dError:
-            return Outcome("to do", "the scan cannot be read")
-        checked = record.check_result(entry.label_map, scan, wanted, weights_sha256)
-        if isinstance(checked, str):
-            return Outcome("to do", checked)
-        return Outcome("skipped", "its result is complete", warnings=checked.get("warnings", ()))
-
-    return {entry: decide(entry) for entry in entries}
+            if ranks.count == 1 and run.finished:
+                run.conclude()
+            raise
+        return run.conclude_among(ranks)
 
 
-def _report_refused(outcomes: dict[Entry, Outcome], settings: Settings) -> None:
-    for entry, outcome in outcomes.items():
-        if outcome.outcome == "failed":
-            log.error("%s", outcome.reason)
-            with suppress(Vista3dError):
-                set_aside_stale(entry.label_map, identify_scan(entry.found.path), settings.output)
+def segment_alone(listing: Listing, prompt: Prompt, model: ModelLike) -> Summary:
+    """Segment the only scan of a listing, even if it has a result. No summary is written."""
+    (entry,) = listing.entries
+    if entry.scan.error:
+        raise InputError(entry.scan.error)
+    output = model.settings.output
+    with staged_job(entry, prompt, output) as job:
+        check_job(job)
+        model.check()
+        with logs.to_file(output.log_file):
+            listing.announce(everything=True)
+            result = run_reported(model, job)
+    return summarise_one(result, entry.label_map, listing.passed_over)
 
 
-def _segment(entries: Sequence[Entry], prompt: Prompt, model: Model, outcomes: dict[Entry, Outcome]) -> None:
-    jobs = {job_for(entry, prompt): entry for entry in entries}
-    counter = itertools.count(1)
+class _Run:
+    """The state of one run of a cohort."""
 
-    def finished(job: Job, result: Result | Exception) -> None:
-        place = f"[{next(counter)}/{len(jobs)}]"
-        if isinstance(result, Result):
-            seconds = {stage: value for stage, value in result.seconds.items() if stage != "total"}
-            seconds["total"] = sum(seconds.values())  # Without the wait for other scans.
-            outcomes[jobs[job]] = Outcome("done", "", seconds, result.warnings)
-            log.info("%s %s, %.2f s", place, job.label_map, seconds["total"])
+    def __init__(self, listing: Listing, prompt: Prompt, model: ModelLike, ray_address: str | None) -> None:
+        self._began = time.perf_counter()
+        self._listing = listing
+        self._prompt = prompt
+        self._model = model
+        self._ray_address = ray_address
+        settings = model.settings
+        described = describe_settings(settings, prompt)
+        job = [described, settings.output.postfix, settings.output.ext, str(settings.model.checkpoint)]
+        self._wanted = Wanted(described, cache(lambda: model.sha256().result()))
+        self._tables = Tables(listing, settings, self._wanted, xxhash.xxh64_hexdigest(json.dumps(job).encode()))
+        self.summary_path = summary_place(settings.output).record
+        self.outcomes: dict[Entry, Outcome] = {}
+        """Every entry's outcome as it stood before this process ran anything."""
+        self.finished: dict[Entry, Outcome] = {}
+        self._backends: list[str] = []
+
+    def prepare(self, stack: ExitStack) -> None:
+        """Claim the output folder until `stack` closes, and decide what is to do."""
+        self._listing.announce()
+        self._model.sha256()  # Downloads the weights if need be, and hashes them meanwhile.
+        output = self._model.settings.output
+        stack.enter_context(claiming(output.path, self._tables.job_digest, self._tables.access))
+        self._listing.index.save()
+        self.outcomes = decide(self._listing.entries, self._wanted)
+        for entry, outcome in self.outcomes.items():
+            if outcome.status == "failed":
+                log.error("%s", outcome.reason)
+            if entry.scan.is_damaged:
+                self._set_aside_stale(entry)
+
+    def unfinished(self, entries: Sequence[Entry]) -> list[Entry]:
+        return [entry for entry in entries if self.outcomes[entry].status == "to do"]
+
+    def segment(self, entries: Sequence[Entry]) -> None:
+        """Segment these entries, and note the outcome of each in `finished`."""
+        if not entries:
+            return
+        counter = itertools.count(1)
+
+        def finish(entry: Entry, outcome: Outcome) -> None:
+            self.finished[entry] = outcome
+            _log_outcome(f"[{next(counter)}/{len(entries)}]", entry, outcome)
+
+        if self._ray_address is None:
+            _segment_here(entries, self._prompt, self._model, finish)
+            self._backends = [self._model.backend]
         else:
-            cause = str(result) if isinstance(result, Vista3dError) else f"{type(result).__name__}: {result}"
-            outcomes[jobs[job]] = Outcome("failed", cause)
-            log.error("%s %s", place, cause if str(job.image) in cause else f"{job.image}: {cause}")
+            from .cluster import segment_on_ray
 
-    run_jobs(model, jobs, finished)
+            self._backends = segment_on_ray(self._ray_address, entries, self._prompt, self._model.settings, finish)
+
+    def segment_as_task(self, task: SlurmTask) -> None:
+        """Segment an `srun` task's share, and then what is left of the shares that no task is at work on."""
+        entries = self._listing.entries
+        folder = self._model.settings.output.path
+        with task.announced(entries, folder):
+            self.segment(self.unfinished(task.share(entries)))
+            for share in task.unattended(entries, folder):
+                now = decide(self.unfinished(share), self._wanted)
+                self.segment([entry for entry, outcome in now.items() if outcome.status == "to do"])
+        for entry in self.unfinished(entries):
+            self.finished.setdefault(entry, Outcome("left"))
+
+    def conclude(self) -> Summary:
+        """Write the summary and the tables, and log where they are."""
+        final = {}
+        for entry, planned in self.outcomes.items():
+            outcome = self.finished.get(entry, planned)
+            if outcome.status == "to do":
+                outcome = Outcome("not run", "the run was interrupted")
+            final[entry] = replace(outcome, reason=outcome.reason or planned.reason)
+        summary = self._tables.write(final, self._backends, time.perf_counter() - self._began)
+        _log_end(summary, self.summary_path)
+        return summary
+
+    def conclude_among(self, ranks: Ranks) -> Summary:
+        """Gather what all ranks did, and have the first one conclude. Every rank's summary has the same error."""
+        shares = ranks.gather((self._backends, self.finished))
+        summary = Summary({})
+        if ranks.rank == 0:
+            self._backends = [backend for backends, _ in shares for backend in backends]
+            self.finished = {entry: outcome for _, finished in shares for entry, outcome in finished.items()}
+            summary = self.conclude()
+        # torchrun stops every rank as soon as one fails, so none may leave before the summary is out.
+        failed = ranks.gather(summary.failed if ranks.rank == 0 else 0)[0]
+        if not failed:
+            return summary
+        error = (
+            f"{failed} of {len(self.outcomes)} scans failed. {self.summary_path} has the causes; a rerun retries them."
+        )
+        return replace(summary, error=error)
+
+    def _set_aside_stale(self, entry: Entry) -> None:
+        """Set aside the old result of a scan that is now damaged, so that it cannot pass for current."""
+        output = self._model.settings.output
+        with suppress(Vista3dError), local_destination(entry, output) as (label_map, local_output):
+            set_aside_stale(label_map, identify_scan(entry.scan.path), local_output)
+
+
+def _segment_here(
+    entries: Sequence[Entry], prompt: Prompt, model: ModelLike, finish: Callable[[Entry, Outcome], None]
+) -> None:
+    def run(entry: Entry, cancel: Event) -> None:
+        try:
+            outcome = segment_entry(model, entry, prompt, cancel)
+        except DeviceError as error:
+            outcome = Outcome("failed", str(error))
+        finish(entry, outcome)
+
+    model.load()
+    run_pipelined(run, entries)
+
+
+def _log_outcome(position: str, entry: Entry, outcome: Outcome) -> None:
+    if outcome.has_result:
+        log.info("%s %s, %.2f s", position, entry.label_map, outcome.seconds["total"])
+    elif str(entry.scan.path) in outcome.reason:
+        log.error("%s %s", position, outcome.reason)
+    else:
+        log.error("%s %s: %s", position, entry.scan.path, outcome.reason)
 
 
 def _log_end(summary: Summary, path: Path) -> None:
@@ -188,3 +223,22 @@ def _log_end(summary: Summary, path: Path) -> None:
     for name, title in (("statistics.csv", "Statistics"), ("report.html", "Report")):
         if path.with_name(name) in summary.paths:
             log.info("%s: %s", title, path.with_name(name))
+
+
+# TRANSITION: until cli/scans.py calls the functions above.
+def rehearse(listing, prompt, model, resume):
+    from .dry_run import foresee_cohort
+
+    return foresee_cohort(listing, prompt, model, resume=resume)
+
+
+def announce(listing, everything):
+    listing.announce(everything=everything)
+
+
+def job_for(entry, prompt):
+    from ..runtime.job import Job
+
+    scan = entry.scan
+    series = scan.dicom.read_series(scan.dicom.path, scan.dicom.stamp) if scan.dicom else scan.series_setting
+    return Job(scan.path, prompt, entry.label_map, entry.stem, series)

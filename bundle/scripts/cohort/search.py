@@ -1,216 +1,257 @@
-"""Looking through folders, so that everything in them is either a scan or passed over for a reason."""
+"""Look through folders, so that everything in them is either a scan or passed over for a reason."""
 
-import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..common import values
 from ..common.errors import InputError, Vista3dError
+from ..common.identity import files_under
+from ..common.urls import Url
 from ..config.settings import Settings
 from ..outputs.record_file import read_record
-from ..volumes.dicom.series import Series, Survey
+from ..volumes.dicom.series import select
+from ..volumes.dicom.stacks import grouped
 from ..volumes.formats import SCAN_SUFFIXES, ZIP, is_dicom
-from ..volumes.read import data_files, survey
+from ..volumes.read import data_files
+from .dicom_index import DicomIndex
+from .dicom_survey import Findings, Surveyor
+from .dicom_volume import DicomVolume
+from .folders import list_folder, map_at
+from .scans import PassedOver, Scan
 
-_SURELY_NO_SCAN = (
-    *(
-        ".json",
-        ".yaml",
-        ".yml",
-        ".xml",
-        ".txt",
-        ".md",
-        ".log",
-        ".csv",
-        ".tsv",
-        ".xlsx",
-        ".pdf",
-        ".html",
-        ".png",
-        ".jpg",
-    ),
-    *(".bval", ".bvec", ".py", ".pt", ".ini", ".db", ".outdated", "dicomdir"),
-)
-_SET_ASIDE = re.compile(r"\.kept-\d+(\.|$)")
+SET_ASIDE = re.compile(r"\.kept-\d+(\.|$)")
+"""Found in the name of a file that a run renamed to make room."""
+_DOCUMENTS = (".json", ".yaml", ".yml", ".xml", ".txt", ".md", ".log", ".csv", ".tsv", ".xlsx", ".pdf", ".html")
+_SURELY_NO_SCAN = (*_DOCUMENTS, ".png", ".jpg", ".bval", ".bvec", ".py", ".pt", ".ini", ".db", ".outdated", "dicomdir")
+_LABEL_FOLDERS = ("labelsTr", "labelsTs", "labelsVal")
+"""Where nnU-Net and the Medical Segmentation Decathlon keep label maps."""
+_FOLDERS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
-class Found:
-    """One volume to segment."""
+class _Glob:
+    """A pattern, the paths that match it, and the folders that lead to those."""
 
-    path: Path
-    wanted: str | None = None
-    """The setting `series` that picks it, for the record."""
-    key: str | None = None
-    """Tells it from the other volumes at this path."""
-    series: Series | None = field(default=None, compare=False)
-    error: str | None = None
-    """Why it cannot be read, if the search has shown that already."""
-
-
-@dataclass(frozen=True)
-class PassedOver:
-    path: Path
-    reason: str
-    notable: bool
-    """It may be a scan that the user expects a result for."""
+    pattern: str
+    matches: Collection[Path]
+    leading: Collection[Path]
 
 
 class Search:
-    """Gathers scans, each once, and everything else. Both go by path and series."""
+    """Gathers scans, each once, and everything else. Both are keyed by path and DICOM volume."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.found: dict[tuple[Path, str | None], Found] = {}
+        self.scans: dict[tuple[Path, str | None], Scan] = {}
         self.passed_over: dict[tuple[Path, str | None], PassedOver] = {}
+        self.folders: list[Path] = []
+        """The folders that were searched."""
         self._modality = "CT" if settings.scan.expects_hu else "MR"
         self._output = settings.output.path.resolve()
+        self.index = DicomIndex(settings.output.path, self._modality)
+        self._surveyor = Surveyor(self.index, self._modality)
+        self._surveyed: tuple[Path, Findings | None] | None = None
+        """The last path that was named. A list may name it once for each of its series."""
 
     def pass_over(self, path: Path, reason: str, *, notable: bool = False, key: str | None = None) -> None:
         self.passed_over[path, key] = PassedOver(path, reason, notable)
 
-    def scan(self, path: Path, series: str | None = None) -> None:
+    def add_scan(self, path: Path, series: str | None = None) -> None:
         """Add one scan's file or folder. If it is DICOM, that is each of its volumes that `series` picks."""
         wanted = series or self.settings.scan.series
-        try:
-            contents = survey(path, self._modality) if path.is_dir() or _may_hold_dicom(path) else None
-        except (Vista3dError, OSError):
-            contents = None  # Reading it will fail too, and say why.
-        if contents and contents.volumes:
-            self._choose(contents, wanted, path)
-        elif contents and not contents.damaged and (contents.others or not path.is_dir()):
-            held = ", ".join(phrase for phrases in contents.others.values() for phrase in phrases)
+        if self._surveyed is None or self._surveyed[0] != path:
+            self._surveyed = (path, self._survey(path))
+        findings = self._surveyed[1]
+        if findings and findings.volumes:
+            self._choose(findings, wanted, path)
+        elif findings and not findings.damaged and (findings.others or not path.is_dir()):
+            held = ", ".join(phrase for phrases in findings.others.values() for phrase in phrases)
             self.pass_over(path, f"it holds no volume, only {held or 'other files'}", notable=True)
         else:
-            self.found[path, None] = Found(path, wanted)
+            self.scans[path, None] = Scan(path, wanted)
 
-    def folder(self, root: Path, glob: str | None = None) -> None:
-        """Add every scan below `root`, or else each file or folder that matches `glob`."""
+    def add_folder(self, root: Path, pattern: str | None = None) -> None:
+        """Add every scan below `root`, or else each file or folder that matches the glob `pattern`."""
         if self._output == root.resolve():
             raise InputError(f"Results in {root} would be taken for scans. Choose another folder for them.")
-        try:
-            matches = None if glob is None else set(root.glob(glob))
-        except (ValueError, NotImplementedError):
-            raise values.refusal("input_suffix", "a glob relative to the folder, such as *.nii.gz", glob) from None
-        leading = {parent for match in matches or () for parent in match.parents}
-        before, loose = len(self.found), []
+        self.folders.append(root)
+        earlier = len(self.scans)
+        glob = None if pattern is None else _expand(root, pattern)
 
-        def visit(folder: Path, above: frozenset[str]) -> None:
-            for path, is_folder in self._children(folder):
-                if matches is not None and path in matches:
-                    self.scan(path)
-                elif matches is not None and path not in leading:
-                    self.pass_over(path, f"it does not match {glob}")
-                elif is_folder and (real := os.path.realpath(path)) in above:
-                    self.pass_over(path, "it links to a folder that holds it")
-                elif is_folder:
-                    visit(path, above | {real})
-                elif path.name.lower().endswith(SCAN_SUFFIXES):
-                    self.scan(path)
+        # The surveyor takes one set of folders at a time, so what is named as a scan waits until the walk is over.
+        named = list(self._walk(root, self._list(root), {root.resolve()}, glob))
+        self._add_dicom(self._surveyor.finish())
+        for path in named:
+            self.add_scan(path)
+
+        scans = list(self.scans.items())
+        self.scans = dict(scans[:earlier] + sorted(scans[earlier:], key=lambda item: item[1].path.parts))
+
+    def _survey(self, path: Path) -> Findings | None:
+        """The DICOM at a path that is named as one scan. None if it is none, or if reading it will fail and say why."""
+        with suppress(Vista3dError, OSError):
+            if not path.is_dir():
+                return self._surveyor.survey_file(path) if _may_hold_dicom(path) else None
+            files = path.files() if isinstance(path, Url) else files_under(path)
+            try:
+                for siblings in grouped(files, lambda file: file.parent):
+                    self._surveyor.add(siblings[0].parent, siblings)
+            finally:
+                findings = self._surveyor.finish()
+            return findings
+        return None
+
+    def _walk(
+        self, folder: Path, children: Sequence[tuple[Path, bool]], above: set[Path], glob: _Glob | None
+    ) -> Iterator[Path]:
+        """Yield the scans below a folder that their name or the glob shows. All other files go to the surveyor."""
+        subfolders = []
+        loose = []
+        for path, is_folder in self._candidates(children):
+            if glob and path in glob.matches:
+                yield path
+            elif glob and path not in glob.leading:
+                self.pass_over(path, f"it does not match {glob.pattern}")
+            elif is_folder:
+                subfolders.append(path)
+            elif path.name.lower().endswith(SCAN_SUFFIXES):
+                yield path
+            else:
+                loose.append(path)
+        self._add_loose(folder, loose)
+
+        for start in range(0, len(subfolders), _FOLDERS_AT_ONCE):
+            some = subfolders[start : start + _FOLDERS_AT_ONCE]
+            for subfolder, held in zip(some, map_at([folder], self._list, some), strict=True):
+                real = subfolder.resolve()
+                if real in above:
+                    self.pass_over(subfolder, "it links to a folder that holds it")
                 else:
-                    loose.append(path)
+                    yield from self._walk(subfolder, held, above | {real}, glob)
 
-        visit(root, frozenset([os.path.realpath(root)]))
-        self._sort_out(root, loose)
-        scans = list(self.found.items())
-        self.found = dict([*scans[:before], *sorted(scans[before:], key=lambda item: item[1].path)])
-
-    def _children(self, folder: Path) -> Iterator[tuple[Path, bool]]:
-        """What a folder holds, and whether each is a folder, but for hidden things, results and parts of scans."""
+    def _list(self, folder: Path) -> list[tuple[Path, bool]]:
         try:
-            with os.scandir(folder) as listing:
-                children = sorted((child.name, child.is_dir()) for child in listing)
+            return list_folder(folder)
         except OSError as error:
-            self.found[folder, None] = Found(folder, error=f"Cannot read {folder}: {error.strerror}.")
-            return
-        paths = [folder / name for name, _ in children]
+            self._fail(folder, f"Cannot read {folder}: {error.strerror}.")
+            return []
+
+    def _fail(self, path: Path, error: str) -> None:
+        self.scans[path, None] = Scan(path, error=error)
+
+    def _candidates(self, children: Sequence[tuple[Path, bool]]) -> Iterator[tuple[Path, bool]]:
+        """A folder's children, but for hidden ones, our own results, and the data files that belong to a header."""
+        paths = [path for path, _ in children]
         parts = {part for path in paths for part in data_files(path)}
-        records = [
-            (path.name, read_record(path)) for path in paths if path.name.endswith(".json") and path.name[0] != "."
-        ]
-        ours = {name.partition("/")[0] for own, record in records if record for name in (own, *record.get("files", ()))}
-        for path, (name, is_folder) in zip(paths, children, strict=True):
+        results = _names_of_results(paths)
+        is_dataset = any(path.name in ("dataset.json", "imagesTr") for path in paths)
+        for path, is_folder in children:
+            name = path.name
             if path in parts or (is_folder and name == self._output.name and path.resolve() == self._output):
                 continue
             if name.startswith(".") and (is_folder or name.lower().endswith(ZIP) or not _may_hold_dicom(path)):
-                self.pass_over(path, "it is hidden", notable=name.lower().endswith(SCAN_SUFFIXES) and name[1] != "_")
-            elif name in ours or _SET_ASIDE.search(name):
+                is_scan = name.lower().endswith(SCAN_SUFFIXES) and not name.startswith("._")  # macOS adds those.
+                self.pass_over(path, "it is hidden", notable=is_scan)
+            elif name in results or SET_ASIDE.search(name):
                 self.pass_over(path, "an earlier run wrote it, or set it aside")
+            elif is_folder and name in _LABEL_FOLDERS and is_dataset:
+                self.pass_over(path, "it holds a dataset's labels")
             elif name.lower().endswith(".seg.nrrd"):
                 self.pass_over(path, "it is a segmentation")
             else:
                 yield path, is_folder
 
-    def _sort_out(self, root: Path, files: Sequence[Path]) -> None:
-        """Files of no other format. They are surveyed together, since an export may spread a series over folders."""
-        dicom = {file for file in files if _may_hold_dicom(file)}
-        folders = {file.parent for file in dicom if file.name.upper() != "DICOMDIR"}
-        if folders:
+    def _add_loose(self, folder: Path, files: Sequence[Path]) -> None:
+        """Survey a folder's files that have no scan's suffix, and pass over those that are not DICOM either."""
+        foreign = files
+        if not all(file.name.lower().endswith(_SURELY_NO_SCAN) for file in files):
             try:
-                contents = survey(root, self._modality, [file for file in files if file.parent in folders])
+                foreign = self._surveyor.add(folder, files)
             except (Vista3dError, OSError) as error:
-                self.found |= {(folder, None): Found(folder, error=str(error)) for folder in folders}
-            else:
-                assert contents is not None
-                self._choose(contents, self.settings.scan.series)
-                slices = {file for series in contents.volumes for file in series.files}
-                dicom |= slices | {*contents.damaged}
-                with_volumes = {file.parent for file in slices}
-                for file in contents.damaged:
-                    if file.parent not in with_volumes:
-                        cause = (
-                            f"{file.parent} holds damaged DICOM, such as {file.name}, and no volume. Export it again."
-                        )
-                        self.found[file.parent, None] = Found(file.parent, error=cause)
-        for file in files:
-            if file not in dicom:
-                notable = not file.name.lower().endswith(_SURELY_NO_SCAN)
-                self.pass_over(file, "it is in no format of scans that can be read", notable=notable)
+                self._fail(folder, str(error))
+                return
+        for file in foreign:
+            notable = not file.name.lower().endswith(_SURELY_NO_SCAN)
+            self.pass_over(file, "it is in no format of scans that can be read", notable=notable)
 
-    def _choose(self, contents: Survey, wanted: str | None, named: Path | None = None) -> None:
+    def _add_dicom(self, findings: Findings) -> None:
+        """Add the volumes of a walk, each under its own folder, and a failure for each folder with only damage."""
+        self._choose(findings, self.settings.scan.series)
+        if not findings.damaged:
+            return
+        with_volumes = {file.parent for volume in findings.volumes for file in volume.files}
+        for file in findings.damaged:
+            if file.parent not in with_volumes:
+                cause = f"{file.parent} holds damaged DICOM, such as {file.name}, and no volume. Export it again."
+                self.scans[file.parent, None] = Scan(file.parent, error=cause, is_damaged=True)
+
+    def _choose(self, findings: Findings, wanted: str | None, named: Path | None = None) -> None:
         """Add the volumes that `wanted` picks, under the path that was `named`, or else each under its own folder."""
-        chosen = set(contents.select(wanted))
-        homes = Counter(named or series.path for series in chosen)
-        patients: dict[str, list[Series]] = defaultdict(list)
-        sharing: dict[Path, set[str]] = defaultdict(set)
-        for series in contents.volumes:
-            patients[series.patient].append(series)
-            sharing[named or series.path].add(series.patient)
+        chosen = set(select(findings.volumes, wanted))
+        chosen_at = Counter(named or volume.path for volume in chosen)
+        patients_at: dict[Path, set[str]] = defaultdict(set)
+        for volume in findings.volumes:
+            patients_at[named or volume.path].add(volume.facts.patient)
 
-        for volumes in patients.values():
-            lacking = chosen.isdisjoint(volumes)
-            for series in volumes:
-                path = named or series.path
-                # A key is unique within the series' own folder only.
-                key = "_".join((*series.path.relative_to(path).parts, series.key))
-                if series in chosen:
-                    count = len(sharing[path])
-                    notes = [f"The scans here are of {count} patients. This is series {key}."] * (count > 1)
-                    setting = key if homes[path] > 1 else None if wanted == "all" else wanted
-                    self.found[path, key] = Found(path, setting, key, replace(series, notes=(*series.notes, *notes)))
-                elif lacking and series is next((other for other in volumes if other.usable), None):
-                    held = "; ".join(f"{other.key} {other.description}".strip() for other in volumes)
+        for volumes in grouped(findings.volumes, lambda volume: volume.facts.patient):
+            lacks_series = chosen.isdisjoint(volumes)
+            first_usable = next((volume for volume in volumes if volume.usable), None)
+            for volume in volumes:
+                path = named or volume.path
+                # A volume's own key is unique only within its own folder.
+                key = "_".join((*volume.path.parts[len(path.parts) :], volume.key))
+                if volume in chosen:
+                    setting = None if wanted == "all" else wanted
+                    if chosen_at[path] > 1:
+                        setting = key
+                    self._add_volume(Scan(path, setting, key, volume, len(patients_at[path])), volume)
+                elif lacks_series and volume is first_usable:
+                    held = "; ".join(f"{other.key} {other.facts.description}".strip() for other in volumes)
                     error = f"{path}: this patient has no series {wanted!r}, only: {held}. Name one of those in a list."
-                    self.found[path, key] = Found(path, wanted, key, error=error)
+                    self.scans[path, key] = Scan(path, wanted, key, error=error)
                 else:
-                    cause = (
-                        f"is not {wanted!r}" if series.usable else f"is not {self._modality} as the model expects it"
-                    )
-                    self.pass_over(path, f"series {key} ({series.summary}) {cause}", notable=lacking, key=key)
-        for folder, phrases in contents.others.items():
-            alone = (named or folder) not in sharing
-            self.pass_over(folder, f"no volume is made of {', '.join(phrases)}", notable=alone, key="")
+                    expected = repr(wanted) if volume.usable else f"{self._modality} as the model expects it"
+                    reason = f"series {key} ({volume.summary}) is not {expected}"
+                    self.pass_over(path, reason, notable=lacks_series, key=key)
+        for folder, phrases in findings.others.items():
+            has_no_volume = (named or folder) not in patients_at
+            self.pass_over(folder, f"no volume is made of {', '.join(phrases)}", notable=has_no_volume, key="")
+
+    def _add_volume(self, scan: Scan, volume: DicomVolume) -> None:
+        if scan.patient_count > 1:
+            note = f"The scans here are of {scan.patient_count} patients. This is series {scan.key}."
+            scan = replace(scan, dicom=replace(volume, notes=(*volume.notes, note)))
+        self.scans[scan.path, scan.key] = scan
+
+
+def _expand(root: Path, pattern: str) -> _Glob:
+    try:
+        matches = set(root.glob(pattern))
+    except (ValueError, NotImplementedError):
+        raise values.refusal("input_suffix", "a glob relative to the folder, such as *.nii.gz", pattern) from None
+    return _Glob(pattern, matches, {parent for match in matches for parent in match.parents})
+
+
+def _names_of_results(paths: Sequence[Path]) -> set[str]:
+    """The names of our records among the paths of one folder, and of the files and subfolders that those list."""
+    documents = [path for path in paths if path.name.endswith(".json") and not path.name.startswith(".")]
+
+    def names(document: Path) -> list[str]:
+        record = read_record(document)
+        return [document.name, *record.get("files", ())] if record else []
+
+    return {name.partition("/")[0] for listed in map_at(documents[:1], names, documents) for name in listed}
 
 
 def _may_hold_dicom(file: Path) -> bool:
     name = file.name.lower()
     if name.endswith(SCAN_SUFFIXES):
         return name.endswith(ZIP)
-    if name.endswith((".dcm", ".dicom", ".ima")) and name[0] != ".":
+    if name.endswith((".dcm", ".dicom", ".ima")) and not name.startswith("."):
         return True
     with suppress(OSError):
         return file.is_file() and is_dicom(file)

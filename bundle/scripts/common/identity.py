@@ -85,6 +85,12 @@ def files_under(folder: Path) -> list[Path]:
     return found
 
 
+def common_folder(folders: Iterable[Path]) -> Path:
+    """The deepest folder that is or holds each of these. They may be URLs."""
+    first, *others = folders
+    return next(above for above in (first, *first.parents) if all(other.is_relative_to(above) for other in others))
+
+
 def _hash_files(files: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for file in files:

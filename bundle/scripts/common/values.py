@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import yaml
 
 from .errors import InputError
+from .urls import is_url, parse_url, without_secrets
 
 _Choice = TypeVar("_Choice", bound=str)
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -80,7 +81,16 @@ def text(name: str, value: object) -> str:
 
 
 def path(name: str, value: object) -> Path:
-    """An absolute path. A relative one starts from the current folder."""
+    """An absolute local path. A relative one starts from the current folder."""
+    if is_url(value) and not str(value).lower().startswith("file:"):
+        raise refusal(name, "a local path, since only `segment` and cohorts take URLs", without_secrets(value))
+    return location(name, value)
+
+
+def location(name: str, value: object) -> Path:
+    """An absolute local path, or the `Url` of something in object storage."""
+    if is_url(value):
+        return parse_url(str(value))
     return Path(os.path.expanduser(text(name, value))).absolute()  # noqa: PTH111 - Path's raises on a file named ~x
 
 

@@ -121,7 +121,7 @@ def _checked(layers: Layers, required_folders: tuple[Path, ...]) -> Settings:
         image_key=read(values.text, "image_key"),
     )
     output = OutputSettings(
-        path=read(values.path, "infer#output_path"),
+        path=read(values.location, "infer#output_path"),
         postfix=optional(_postfix, "output_postfix") or "",
         ext=read(_word, "output_ext"),
         dtype=optional(_dtype, "output_dtype"),

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from ..common.errors import InputError, ResourceError
+from ..common.urls import Url
 from ..config.settings import OutputSettings
 
 
@@ -41,5 +42,5 @@ def check_destination(label_map: Path, scan: Path | None) -> None:
     existing = next(folder for folder in label_map.parents if os.path.exists(folder))  # noqa: PTH110 - Path's raises
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         raise ResourceError(f"Cannot write {label_map}: {existing} is not a writable folder. Choose another.")
-    if scan is not None and os.path.realpath(label_map) == os.path.realpath(scan):
+    if scan is not None and not isinstance(scan, Url) and os.path.realpath(label_map) == os.path.realpath(scan):
         raise InputError(f"The label map would replace its own scan, {scan}. Set output_postfix.")

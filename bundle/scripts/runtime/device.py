@@ -22,6 +22,8 @@ def device_for_rank(device: str, rank: int | None) -> str:
         return device
     if rank is None:
         rank = rank_from_environment()
+    if rank is None and os.environ.get("SLURM_LOCALID", "").isdecimal():
+        rank = int(os.environ["SLURM_LOCALID"]) % torch.cuda.device_count()  # An `srun` task may see only its own GPU.
     if rank is None:
         rank = torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
     return f"cuda:{rank}"

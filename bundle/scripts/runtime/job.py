@@ -7,10 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import Event
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from ..anatomy.prompts import Prompt
-from ..common.errors import Cancelled, InputError
+from ..common.errors import InputError
 from ..common.logs import log
 from ..config.settings import OutputSettings, Settings
 from ..outputs.destination import check_destination
@@ -23,6 +23,8 @@ from .progress import console_bar
 from .reading import ScanInput
 from .scan import OpenScan
 from .worker import Progress
+
+_Item = TypeVar("_Item")
 
 IN_FLIGHT = 4
 """Jobs at a time: one has the GPU while the others read ahead or write behind. It bounds a cohort's memory."""
@@ -137,28 +139,15 @@ def run_reported(model: ModelLike, job: Job) -> Result:
     return result
 
 
-def run_jobs(model: ModelLike, jobs: Iterable[Job], finished: Callable[[Job, Result | Exception], None]) -> None:
-    """Run jobs several at a time. Whatever goes wrong with one scan, the others go on.
+def run_pipelined(run: Callable[[_Item, Event], None], items: Iterable[_Item]) -> None:
+    """Call `run`, which runs a job, for `IN_FLIGHT` items at a time. Its second argument is the job's `cancel`.
 
-    `finished` hears of each job from that job's thread. On Ctrl-C, results that are being written are finished and
-    reported, and the other jobs are dropped.
+    On Ctrl-C, results that are being written are finished, and the other jobs are dropped.
     """
-    model.load()
     cancel = Event()
-
-    def run(job: Job) -> None:
-        try:
-            result = run_logged(model, job, cancel)
-        except Cancelled:
-            return
-        except Exception as error:
-            finished(job, error)
-        else:
-            finished(job, result)
-
     pool = ThreadPoolExecutor(IN_FLIGHT, "vista3d-job")
     try:
-        for future in [pool.submit(contextvars.copy_context().run, run, job) for job in jobs]:
+        for future in [pool.submit(contextvars.copy_context().run, run, item, cancel) for item in items]:
             future.result()
     finally:
         cancel.set()
@@ -188,3 +177,7 @@ def _tell(warn: Callable[[str], None] | None, warnings: Iterable[str]) -> None:
     if warn is not None:
         for warning in warnings:
             warn(warning)
+
+
+def run_jobs(model, jobs, finished):  # TRANSITION: until benchmarks/server.py calls run_pipelined.
+    run_pipelined(lambda job, cancel: finished(job, run_job(model, job, cancel=cancel)), jobs)

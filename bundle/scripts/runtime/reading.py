@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 from ..common import values
 from ..common.background import in_background
 from ..common.errors import InputError
+from ..common.urls import is_url, parse_url
 from ..config.settings import Settings
 from ..outputs.record import Origin
 from ..volumes.dicom.series import Series
@@ -75,6 +76,8 @@ def read_scan(source: ScanInput, settings: Settings) -> Reading:
         )
         identity = source.identity.of_series(volume.series)
         in_background(identity.sha256)
+        if is_url(identity.location):  # The path is only a local copy's.
+            volume = replace(volume, source=replace(volume.source, path=parse_url(str(identity.location))))
     else:
         volume = source.image
         if not isinstance(volume, Volume):

@@ -83,7 +83,7 @@ def check_present(path: Path) -> None:
 
 def stem_of(path: Path) -> str:
     """The stem of a scan's results: the name of its folder, or of its file without the format's suffix."""
-    name = Path(os.path.normpath(path.absolute())).name
+    name = Path(os.path.normpath(str(path.absolute()))).name
     for suffix in (*SCAN_SUFFIXES, ".dcm"):
         # What is left names a folder of results, which dots alone cannot do.
         if name.lower().endswith(suffix) and name[: -len(suffix)].strip("."):

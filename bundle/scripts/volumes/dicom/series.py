@@ -1,8 +1,9 @@
 """What the headers of a DICOM folder or zip say that it holds. Needs no pydicom."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,8 +83,32 @@ class Contents:
     """Members of a zip that are zips, or scans of other formats."""
 
 
+class Selectable:
+    """A stack as far as `--series` looks at it. `Series` documents the three attributes."""
+
+    key: str
+    usable: bool
+    pieces: tuple[Facts, ...]
+
+    def is_called(self, wanted: str) -> bool:
+        """Whether `wanted` is the key, or the number or UID of a series that this stack is made of."""
+        return wanted == self.key or any(wanted in (str(piece.number), piece.series_uid) for piece in self.pieces)
+
+    def matches(self, wanted: str) -> bool:
+        """Whether `--series wanted` takes this stack: by name, or if it is usable by part of its description."""
+        if self.is_called(wanted.strip()):
+            return True
+        text = _folded(wanted)
+        if not self.usable or text.isdigit():  # `5` must not find `5 mm`.
+            return False
+        return text == "all" or any(text in _folded(piece.description) for piece in self.pieces)
+
+
+_Volume = TypeVar("_Volume", bound=Selectable)
+
+
 @dataclass(frozen=True, eq=False)
-class Series:
+class Series(Selectable):
     """One stack of slices. Mostly that is one DICOM series, but it can be a part of one, or join several."""
 
     path: Path
@@ -96,6 +121,11 @@ class Series:
     """The slice positions in ascending order along the normal, each with its frames. The first of them is used."""
     notes: tuple[str, ...] = ()
     """Warnings about how the stack was put together and chosen."""
+    pieces: tuple[Facts, ...] = field(init=False, repr=False)
+    """The facts of each DICOM series that it is made of, from the lowest slice up."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pieces", tuple(dict.fromkeys(place[0].facts for place in self.places)))
 
     @property
     def facts(self) -> Facts:
@@ -131,21 +161,6 @@ class Series:
         """The kind and size, for messages. The description is left out: it is free text, which may name a patient."""
         return f"{self.kind}, {size_text((*self.facts.size, len(self.places)))}"
 
-    def is_called(self, wanted: str) -> bool:
-        """Whether `wanted` is the key, or the number or UID of a series that this stack is made of."""
-        pieces = {place[0].facts for place in self.places}
-        return wanted == self.key or any(wanted in (str(piece.number), piece.series_uid) for piece in pieces)
-
-    def matches(self, wanted: str) -> bool:
-        """Whether `--series wanted` takes this stack: by name, or if it is usable by part of its description."""
-        if self.is_called(wanted.strip()):
-            return True
-        text = _folded(wanted)
-        if not self.usable or text.isdigit():  # `5` must not find `5 mm`.
-            return False
-        descriptions = {place[0].facts.description for place in self.places}
-        return text == "all" or any(text in _folded(description) for description in descriptions)
-
 
 @dataclass(frozen=True)
 class Survey:
@@ -158,9 +173,14 @@ class Survey:
     """Files that may be slices, but cannot be read."""
 
     def select(self, wanted: str | None) -> list[Series]:
-        """The volumes that `--series wanted` takes. A key, number or UID goes before a description; None is `all`."""
-        called = [series for series in self.volumes if wanted and series.is_called(wanted.strip())]
-        return called or [series for series in self.volumes if series.matches(wanted or "all")]
+        """The volumes that `--series wanted` takes."""
+        return select(self.volumes, wanted)
+
+
+def select(volumes: Sequence[_Volume], wanted: str | None) -> list[_Volume]:
+    """The volumes that `--series wanted` takes. A key, number or UID goes before a description; None is `all`."""
+    called = [series for series in volumes if wanted and series.is_called(wanted.strip())]
+    return called or [series for series in volumes if series.matches(wanted or "all")]
 
 
 def _folded(text: str) -> str:

@@ -1,12 +1,12 @@
 """List the volumes in a DICOM folder or zip, and choose the one to segment."""
 
-import os
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from ...common.errors import InputError
+from ...common.identity import common_folder
 from .series import Contents, Frame, NoVolumeError, Other, Series, Survey
 from .sorting import find_stacks
 from .stacks import Stack, grouped
@@ -21,7 +21,7 @@ def make_survey(path: Path, contents: Contents, modality: str, *, by_folder: boo
     """
 
     def home(files: Iterable[Path]) -> Path:
-        return Path(os.path.commonpath({file.parent for file in files})) if by_folder else path
+        return common_folder({file.parent for file in files}) if by_folder else path
 
     stacks, loose = find_stacks(contents.frames, folders_apart=by_folder)
     left_out = _count_left_out(stacks, loose, contents.others)

@@ -1,0 +1,58 @@
+"""Show what a run would do. Nothing is written, no weights are downloaded, and no voxel is read."""
+
+from dataclasses import replace
+from functools import cache
+
+from ..anatomy.prompts import Prompt
+from ..common.errors import InputError, Vista3dError
+from ..common.logs import log
+from ..common.urls import Url
+from ..outputs.destination import check_destination
+from ..outputs.record import describe_settings
+from ..outputs.writers import per_scan
+from ..runtime.job import ModelLike
+from ..volumes.read import check_present
+from .folders import map_at
+from .listing import Listing
+from .resume import Wanted, decide
+from .scans import Entry, Outcome
+from .summary import Summary, summarise
+
+_NEED_DICOM = {"dicom_seg", "rtstruct"}
+
+
+def foresee_cohort(listing: Listing, prompt: Prompt, model: ModelLike, *, resume: bool) -> Summary:
+    """The summary that is to be expected, with an error if a scan would fail. Without `resume`, nothing is skipped."""
+    settings = model.settings
+
+    def weights_sha256() -> str | None:
+        return model.sha256().result() if settings.model.checkpoint.is_file() else None
+
+    def foresee(entry: Entry) -> Outcome:
+        outcome = outcomes[entry]
+        if outcome.has_result and not resume:
+            outcome = Outcome("to do", "a scan on its own always runs")
+        try:
+            if outcome.status == "to do":
+                _check(entry, set(per_scan(settings.output.outputs)))
+        except Vista3dError as error:
+            return Outcome("failed", str(error))
+        return outcome
+
+    outcomes = decide(listing.entries, Wanted(describe_settings(settings, prompt), cache(weights_sha256)))
+    foreseen = map_at([entry.scan.path for entry in outcomes], foresee, outcomes)
+    summary = Summary(summarise(dict(zip(outcomes, foreseen, strict=True)), listing.passed_over))
+    log.info("Scans: %s. Nothing was written.", summary.counts)
+    if summary.failed:
+        return replace(summary, error=f"{summary.failed} of {len(outcomes)} scans would fail.")
+    return summary
+
+
+def _check(entry: Entry, outputs: set[str]) -> None:
+    """Raise what the entry's job would, as far as that shows without reading voxels."""
+    scan = entry.scan
+    check_present(scan.path)
+    if not isinstance(entry.label_map, Url):
+        check_destination(entry.label_map, scan.path)
+    if scan.dicom is None and outputs & _NEED_DICOM:
+        raise InputError(f"{scan.path} is not DICOM, which {min(outputs & _NEED_DICOM)} needs. Leave that output out.")

@@ -1,0 +1,123 @@
+"""Tell which of a cohort's scans already have a complete result, without reading the scans."""
+
+import bisect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from ..common.errors import Vista3dError
+from ..common.identity import Snapshot, files_at
+from ..common.urls import Url
+from ..outputs.destination import record_path
+from ..outputs.record import check_result
+from ..volumes.identity import ScanIdentity, identify_scan
+from .dicom_volume import DicomVolume
+from .folders import map_at
+from .scans import Entry, Outcome, Scan
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a result must have been made with to count."""
+
+    settings: Mapping[str, Any]
+    """As `describe_settings` gives them."""
+    weights_sha256: Callable[[], str | None]
+
+
+def decide(entries: Sequence[Entry], wanted: Wanted) -> dict[Entry, Outcome]:
+    """For each entry: `skipped` if its result is complete, `failed` if it cannot run, or else `to do`."""
+    places = [path for entry in entries for path in (entry.scan.path, entry.label_map)]
+    outcomes = map_at(places, lambda entry: _decide(entry, wanted), entries)
+    _folder_history.cache_clear()
+    return dict(zip(entries, outcomes, strict=True))
+
+
+def listed_identity(scan: Scan, record: Path) -> ScanIdentity:
+    """A scan's identity, to compare with the file `record`. That of a DICOM volume comes from the listing alone."""
+    if scan.dicom is None:
+        return identify_scan(scan.path)
+    return _ListedIdentity(
+        str(scan.path), _ListedContent(scan.dicom), scan.dicom.digest, volume=scan.dicom, record=record
+    )
+
+
+def _decide(entry: Entry, wanted: Wanted) -> Outcome:
+    scan = entry.scan
+    if scan.error:
+        return Outcome("failed", scan.error)
+    try:
+        identity = listed_identity(scan, record_path(entry.label_map))
+    except Vista3dError:
+        return Outcome("to do", "the scan cannot be read")
+    settings = {**wanted.settings, "series": scan.series_setting}
+    checked = check_result(entry.label_map, identity, settings, wanted.weights_sha256)
+    if isinstance(checked, str):
+        return Outcome("to do", checked)
+    warnings = checked.get("warnings", ())
+    return Outcome("skipped", "its result is complete", warnings=warnings, scan_sha256=checked["input"].get("sha256"))
+
+
+@dataclass(frozen=True)
+class _ListedContent:
+    """A DICOM volume's files, which are only touched if the stamp from the listing does not settle the question."""
+
+    volume: DicomVolume
+
+    @property
+    def stamp(self) -> str:
+        return self.volume.stamp
+
+    def sha256(self) -> str | None:
+        try:
+            return Snapshot.of(self.volume.files).sha256()
+        except OSError:
+            return None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _ListedIdentity(ScanIdentity):
+    """The identity of a DICOM volume whose result has the file `record`."""
+
+    volume: DicomVolume = field(repr=False)
+    record: Path
+
+    def matches(self, recorded: Mapping[str, Any]) -> bool:
+        """Earlier releases hashed a volume's whole folder, so their records are also held against that folder."""
+        if "hashed" in recorded or isinstance(self.volume.path, Url) or not self.volume.in_folder:
+            return super().matches(recorded)
+        try:
+            history = _folder_history(Path(str(self.location)))
+            snapshots = [history.as_of(self.record.stat().st_ctime_ns), history.now]
+        except OSError:
+            return False
+        first_file = self.volume.files[0]
+        contents = [self.content, *(snapshot for snapshot in snapshots if first_file in snapshot.states)]
+        if any(content.stamp == recorded.get("stamp") for content in contents):
+            return True
+        return bool(recorded.get("sha256")) and any(content.sha256() == recorded["sha256"] for content in contents)
+
+
+class _FolderHistory:
+    """A folder's files now, and without those that came after some moment. Each snapshot is hashed at most once."""
+
+    def __init__(self, folder: Path) -> None:
+        self.now = Snapshot.of(files_at(folder))
+        self._by_count = {len(self.now.states): self.now}
+
+    @cached_property
+    def _times(self) -> list[int]:
+        return sorted(state.st_ctime_ns for state in self.now.states.values())
+
+    def as_of(self, time_ns: int) -> Snapshot:
+        count = bisect.bisect_right(self._times, time_ns)
+        if count not in self._by_count:
+            older = [file for file, state in self.now.states.items() if state.st_ctime_ns <= time_ns]
+            self._by_count[count] = self.now.only(older)
+        return self._by_count[count]
+
+
+_folder_history = lru_cache(maxsize=1)(_FolderHistory)
+"""The volumes of one folder come one after another."""

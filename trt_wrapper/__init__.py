@@ -4,7 +4,7 @@ from .backends.tensorrt.installation import Installation, tensorrt_installation
 from .bundles import trt_compile
 from .errors import EngineError
 from .status import EngineStatus, Status
-from .wrapper import TRTWrapper, status, trt_wrap
+from .wrapper import TRTWrapper, refresh, status, trt_wrap
 
 __all__ = [
     "EngineError",
@@ -12,6 +12,7 @@ __all__ = [
     "Installation",
     "Status",
     "TRTWrapper",
+    "refresh",
     "status",
     "tensorrt_installation",
     "trt_compile",

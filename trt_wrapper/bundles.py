@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from .options import Options
-from .wrapper import TRTWrapper, find_submodule, wrap_in_place
+from .wrapper import checked_options, find_submodule, wrap_in_place
 
 _OURS = {field.name for field in dataclasses.fields(Options)}
 _TRANSLATED = {"dynamic_batchsize", "input_names", "input_profiles"}
@@ -53,17 +53,15 @@ def trt_compile(
     options |= {name: value for name, value in args.items() if name in _OURS}
     paths = [submodule] if isinstance(submodule, str) else submodule
     modules = [model] if paths is None else [find_submodule(model, path) for path in paths]
-    plans = [(module, {"shapes": _shapes(module, args)} | options) for module in modules]
-    for module, settings in plans:  # so that a wrong setting leaves all of the model as it was
-        TRTWrapper(getattr(module, "_trt_module", module), **settings)
-    for module, settings in plans:
-        wrap_in_place(module, **settings)
+    settings = [checked_options(module, {"shapes": _shapes(module, args)} | options) for module in modules]
+    for module, checked in zip(modules, settings, strict=True):
+        wrap_in_place(module, checked)
     return model
 
 
 def _shapes(module: nn.Module, args: Mapping[str, Any]) -> dict[str, list[list[int]]]:
     """One range for each input, which spans all of its profiles."""
-    parameters = list(inspect.signature(getattr(module, "_trt_module", module).forward).parameters)
+    parameters = list(inspect.signature(module.forward).parameters)
     renamed = dict(zip(args.get("input_names") or parameters, parameters, strict=False))
     shapes: dict[str, list[list[int]]] = {}
     for profile in args.get("input_profiles") or ():

@@ -4,131 +4,294 @@ import inspect
 import logging
 import re
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.modules import module as torch_module
 
-from .calls.arguments import Call, tensors_in
+from .calls.arguments import Call
 from .engines.route import Route
-from .errors import EngineError, LastingError
+from .errors import EngineError, LastingError, NotInferenceError, SideEffectError
+from .modules.checksum import all_finite
+from .modules.effects import Cause
 from .modules.fallback import Fallback
-from .modules.watch import Watch
+from .modules.monitor import Monitor
+from .modules.reference import wrappers_stand_aside
+from .modules.watch import Finding
 from .options import Options
-from .router import Refusal, Router
+from .router import Refusal, Router, overflow_in_engine
 from .status import Status
 
 log = logging.getLogger("trt_wrapper")
 PADDED_CALLS = 8  # a short batch that comes this often in a row is no last batch, and gets an engine of its own
+_TRAINING = "The module, or a part of it, is in training mode. Call .eval() on it."
+
+
+class _Answered(NamedTuple):
+    """The module's own result, for a call that it has run and must not run twice."""
+
+    result: Any
+    reason: str | None  # why no engine serves such calls
 
 
 class Dispatcher:
-    # With no __dict__, this state is not taken for attributes of an enclosing module.
+    """Stands in for a module's `forward`, with the same signature, and answers its calls from engines where it can."""
+
     __slots__ = (
-        "_captured",
+        "_fallback",
+        "_in_place",
         "_lock",
+        "_module",
+        "_monitor",
+        "_own_forward",
         "_padded",
         "_reason",
         "_router",
         "_signature",
         "_warned",
-        "_watch",
-        "fallback",
-        "module",
         "options",
     )
 
-    def __init__(self, module: nn.Module, options: Options, wrap: Callable[..., nn.Module]) -> None:
-        self.module, self.options, self.fallback = module, options, Fallback(module, options, wrap)
-        self._signature, self._router = inspect.signature(module.forward), Router(module, options)
+    def __init__(self, module: nn.Module, options: Options, in_place: bool, own_forward: Any = None) -> None:
+        """If `in_place`, this is the module's attribute `forward`, and `own_forward` is what that attribute held."""
+        self.options = options
+        self._module = module
+        self._in_place = in_place
+        self._own_forward = own_forward
+        self._monitor = Monitor(module, options.frozen)
+        self._router = Router(module, options, self._monitor)
+        self._fallback = Fallback(module, options, Dispatcher.install)
         self._lock = threading.RLock()
-        self._watch: Watch | None = None
-        self._captured: set[Route] = set()  # CUDA graphs read these engines' memory, whatever the module becomes
+        self._signature: inspect.Signature | None = None
         self._padded: list[Route] = []  # the latest calls, while they all take one padded route
         self._reason: str | None = "It has not been called yet."
         self._warned: set[str] = set()
-        for name in options.shapes:
-            if name.partition(".")[0] not in self._signature.parameters:
-                names = ", ".join(self._signature.parameters)
-                raise ValueError(f"`shapes` names {name!r}, but the arguments of {type(module).__name__} are: {names}.")
+
+    @staticmethod
+    def install(module: nn.Module, options: Options) -> None:
+        """Make a dispatcher the module's `forward`. Nothing else of the module changes."""
+        current = vars(module).get("forward")
+        own_forward = current._own_forward if isinstance(current, Dispatcher) else current
+        vars(module)["forward"] = Dispatcher(module, options, True, own_forward)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dispatcher, (self.module, self.options, self.fallback.wrap)
+        return Dispatcher, (self._module, self.options, self._in_place, self._own_forward)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The module's own `forward`, in which `inspect` finds the signature."""
+        return self._forward_of(self._module)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("__name__", "__qualname__", "__code__", "__defaults__", "__annotations__", "__self__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def _forward_of(self, module: nn.Module) -> Any:
+        """The original `forward` of the module, or of a copy of it."""
+        if not self._in_place:
+            return module.forward
+        dispatcher = vars(module).get("forward")
+        own_forward = (dispatcher if isinstance(dispatcher, Dispatcher) else self)._own_forward
+        return own_forward or type(module).forward.__get__(module)
+
+    def reachable_parts(self) -> list[Any]:
+        """What an enclosing wrapper has to watch of this one."""
+        return [self._module, self._own_forward]
 
     def refresh(self) -> None:
         with self._lock:
-            self._watch = self._router.stateful = None
-            self.fallback.reset()
+            self._router.invalidate()
+            self._monitor.reset()
+            self._fallback.reset()
 
-    def doubt(self) -> None:
-        if watch := self._watch:
-            watch.doubt()
+    def descents(self) -> list[nn.Module]:
+        return self._fallback.descents()
 
     def status(self, name: str) -> Status:
-        reason, options = self._reason, self.options
-        return Status(
-            name, "pytorch" if reason else options.backend, reason, options.precision, self._router.statuses()
-        )
+        reason = self._reason
+        backend = "pytorch" if reason else self.options.backend
+        return Status(name, backend, reason, self.options.precision, self._router.statuses())
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        watch = None
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # an enclosing torch.compile breaks its graph here
+            return torch.compiler.disable(self._dispatch)(args, kwargs)  # type: ignore[no-untyped-call]
+        return self._dispatch(args, kwargs)
+
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def in_pytorch(module: nn.Module) -> Any:
+            if self._in_place:  # the module's hooks are running already
+                return self._forward_of(module)(*args, **kwargs)
+            return nn.Module.__call__(module, *args, **kwargs)
+
+        if wrappers_stand_aside():
+            return in_pytorch(self._module)
         try:
-            watch = self._require_inference(args, kwargs)
-            if watch.hooked:
-                raise EngineError("The module has forward hooks, which an engine would skip. Put them on the wrapper.")
-            call = Call(self._signature, args, kwargs)
-            result = self._route(call)(call)
+            return self._serve(args, kwargs)
         except EngineError as error:
-            self._reason, descend = str(error), self.options.descend and isinstance(error, LastingError)
-            if not self.options.fallback:
-                raise
-            self._warn(str(error))
-        else:
-            self._reason = None
-            return result
-        return self.module(*args, **kwargs) if watch is None else self.fallback(args, kwargs, descend)
+            self._give_way(error)
+            descend = self.options.descend and isinstance(error, LastingError)
+            needs_the_module = isinstance(error, NotInferenceError)
+        if needs_the_module:
+            return in_pytorch(self._module)
+        return self._fallback.run(in_pytorch, (args, kwargs), descend)
 
-    def _require_inference(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Watch:
-        """The module's current snapshot, unless the call has to reach the module itself."""
-        watch = self._watch
-        if not self.module.training and (watch is None or watch.changed()):
-            with self._lock:
-                self._router.forget_routes()
-                self._signature = inspect.signature(self.module.forward)
-                self.fallback.reset()
-                watch = self._watch = Watch(self.module)
-        if self.module.training or watch is None or watch.training:
-            raise EngineError("The module, or a part of it, is in training mode. Call .eval() on it.")
-        if torch.is_grad_enabled() and any(t.requires_grad for t in watch.tensors + tensors_in(args, kwargs)):
-            watch.doubt()
-            raise EngineError("The call needs gradients. Make it under torch.no_grad() or torch.inference_mode().")
-        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-            raise EngineError("torch.jit.trace cannot record an engine. Trace the module itself.")
-        return watch
-
-    def _route(self, call: Call) -> Route:
-        route = self._router.known(call)
-        capturing = call.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-        if route is None and capturing:
-            raise EngineError("A CUDA graph cannot hold a first call. Make the same call once before the capture.")
-        if route is None or (not capturing and self._outgrows_padding(route)):
-            with self._lock:
-                known = None if route else self._router.known(call)  # another thread may have been first
-                route = known or self._router.route(call, may_pad=route is None)
-        if isinstance(route, Refusal):
-            raise route.kind(route.message)
-        if capturing:
-            self._captured.add(route)
-        return route
-
-    def _outgrows_padding(self, route: Route | Refusal) -> bool:
-        padded = [route] if isinstance(route, Route) and route.padding else []
-        self._padded = self._padded[-PADDED_CALLS:] + padded if route in self._padded else padded
-        return len(self._padded) >= PADDED_CALLS and not self._router.obstacle()
-
-    def _warn(self, reason: str) -> None:
-        topic = re.sub(r"[\d, ]+", "", reason)  # one warning for a cause, whatever the shapes in it
+    def _give_way(self, error: EngineError) -> None:
+        """Note why PyTorch runs the call, with one warning for each cause. With no fallback, raise."""
+        self._reason = str(error)
+        if not self.options.fallback:
+            raise error
+        topic = re.sub(r"[\d, ]+", "", self._reason)  # whatever the shapes in it
         if topic not in self._warned:
             self._warned.add(topic)
-            log.warning("%s runs on PyTorch. %s", type(self.module).__name__, reason)
+            log.warning("%s runs on PyTorch. %s", type(self._module).__name__, self._reason)
+
+    def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The fast path. The engine starts first, so that the module is checked for changes while the GPU works."""
+        self._require_inference()
+        generation = self._router.generation
+        watch = self._monitor.watch
+        _require_no_gradients(watch.tensors if watch else self._module.parameters())
+        call = self._parse(args, kwargs)
+        _require_no_gradients(call.given)
+        route = self._router.known(call)
+        if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return self._capture(call, route)
+        if route is None or self._outgrows_padding(route) or not (watch or self.options.frozen):
+            return self._serve_slowly(call, may_pad=route is None)
+
+        outputs = route.run(call) if isinstance(route, Route) else []
+        finding = watch.check(outputs) if watch else Finding.NOTHING
+        if finding in (Finding.STRUCTURE, Finding.WEIGHTS) or generation != self._router.generation:
+            del outputs
+            return self._serve_slowly(call, may_pad=True)
+        if isinstance(route, Refusal):
+            raise route.error()
+        return self._deliver(route, call, outputs, finite=finding is Finding.NOTHING)
+
+    def _serve_slowly(self, call: Call, may_pad: bool) -> Any:
+        self._monitor.require_no_known_effect(call)
+        with self._lock:
+            if self._monitor.update():
+                self._router.invalidate()
+            self._require_traceable()
+            self._signature = None
+            call = self._parse(call.args, call.kwargs)
+            route: Route | Refusal | _Answered | None = self._router.known(call) if may_pad else None
+            route = route or self._find_route(call, may_pad)
+            if isinstance(route, Route):
+                outputs = route.run(call)
+        if isinstance(route, _Answered):
+            self._reason = route.reason
+            return route.result
+        if isinstance(route, Refusal):
+            raise route.error()
+        return self._deliver(route, call, outputs, finite=self.options.frozen or bool(all_finite(outputs)))
+
+    def _find_route(self, call: Call, may_pad: bool) -> Route | Refusal | _Answered:
+        """The first call of a kind runs in PyTorch, to show whether it has side effects."""
+        self._router.require(call)
+        if self._monitor.is_pure(call):
+            return self._router.route(call, self._module, may_pad)
+        pristine = call.cloned()
+        runnable, observation = self._fallback.run(
+            lambda module: (module, self._monitor.observe(module, call, pristine)), call.tensors
+        )
+        if observation.cause in (Cause.OWN_STATE, Cause.GLOBAL_STATE):
+            self._router.invalidate()
+        if observation.effect:
+            if not observation.tentative:
+                self._give_way(SideEffectError(observation.effect))
+            return _Answered(observation.result, observation.effect)
+
+        if observation.cause is Cause.NONE and all(map(torch.equal, call.tensors, pristine.tensors)):
+            del observation, pristine
+            return self._route(call, runnable, may_pad)
+        # The call has filled a cache, or written to its inputs. So its result stands, and the engine is for the next.
+        try:
+            route = self._route(pristine, runnable, may_pad)
+            if isinstance(route, Refusal):
+                raise route.error()
+        except EngineError as error:
+            self._give_way(error)
+            return _Answered(observation.result, str(error))
+        return _Answered(observation.result, None)
+
+    def _route(self, call: Call, runnable: nn.Module, may_pad: bool) -> Route | Refusal:
+        if self._monitor.watch:
+            _require_no_gradients(self._monitor.watch.tensors)
+        route = self._router.route(call, runnable, may_pad)
+        if isinstance(route, Route):
+            self._fallback.reset()  # its copy of the module would stay on the GPU
+        return route
+
+    def _deliver(self, route: Route, call: Call, outputs: list[torch.Tensor], finite: bool) -> Any:
+        if not finite:
+            raise overflow_in_engine()
+        if route.rechecks.count_call() and not (self.options.frozen and route.proven):
+            self._router.recheck(route, call, outputs)
+        return self._finish(route, call, outputs)
+
+    def _finish(self, route: Route, call: Call, outputs: list[torch.Tensor]) -> Any:
+        result = route.deliver(call, outputs, self._module)
+        if route.engine.interface.stores and (watch := self._monitor.watch):
+            watch.snapshot.retake()
+        self._reason = None
+        return result
+
+    def _capture(self, call: Call, route: Route | Refusal | None) -> Any:
+        """Record the engine in a CUDA graph, where nothing may wait for the GPU."""
+        if isinstance(route, Refusal):
+            raise route.error()
+        watch = self._monitor.watch
+        if route is None or not route.proven or (watch and watch.changed_without_waiting()):
+            raise EngineError("A CUDA graph cannot hold a first call. Make the same call once before the capture.")
+        self._router.captured.add(route.engine)
+        return self._finish(route, call, route.run(call))
+
+    def _outgrows_padding(self, route: Route | Refusal) -> bool:
+        if not isinstance(route, Route) or not route.padding:
+            self._padded = []
+            return False
+        self._padded = [*self._padded[-PADDED_CALLS:], route] if route in self._padded else [route]
+        return len(self._padded) >= PADDED_CALLS and not self._router.obstacle()
+
+    def _parse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        if signature := self._signature:
+            with suppress(TypeError):  # `forward` may have changed
+                return Call(signature, args, kwargs)
+        try:
+            signature = self._signature = inspect.signature(self._forward_of(self._module))
+            return Call(signature, args, kwargs)
+        except (TypeError, ValueError) as error:
+            self._require_traceable()
+            raise EngineError(f"The arguments do not fit the signature of `forward` ({error}).") from None
+
+    def _require_inference(self) -> None:
+        if self._module.training:
+            raise NotInferenceError(_TRAINING)
+        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+            raise NotInferenceError("torch.jit.trace cannot record an engine. Trace the module itself.")
+        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+            raise NotInferenceError("torch.vmap and its kin cannot transform an engine. Pass it a whole batch.")
+
+    def _require_traceable(self) -> None:
+        """Raise for what an engine would skip. The watch notices when any of it comes about."""
+        parts = list(self._module.modules())
+        if any(part.training for part in parts):
+            raise NotInferenceError(_TRAINING)
+        if any(isinstance(part, torch.jit.ScriptModule) for part in parts):
+            raise EngineError("TorchScript cannot be exported. Load the weights into the Python module, and wrap that.")
+        hooked = any(part._forward_hooks or part._forward_pre_hooks for part in parts[int(self._in_place) :])
+        if hooked or torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+            raise EngineError("The module has forward hooks, which an engine would skip. Put them on the wrapper.")
+        if self._in_place and vars(self._module).get("forward") is not self:
+            raise NotInferenceError("The module's `forward` was replaced after it was wrapped. Wrap it last.")
+
+
+def _require_no_gradients(tensors: Iterable[torch.Tensor]) -> None:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise NotInferenceError("The call needs gradients. Make it under torch.no_grad() or torch.inference_mode().")

@@ -17,12 +17,20 @@ class UnsupportedError(LastingError):
         self.path = path  #: Of the submodule at fault.
 
 
+class MismatchError(LastingError):
+    """An engine's result differs from the module's by more than the tolerance."""
+
+
 class InputOverflowError(EngineError):
-    """PyTorch's own result is not finite, so this input cannot check an engine. The next input may."""
+    """A result for this input is not finite. That is no fault of the engine, which may serve the next input."""
 
 
-class StatefulError(EngineError):
-    """The module changes itself on every call, which an engine cannot imitate."""
+class SideEffectError(EngineError):
+    """The module does something besides return its result, which an engine cannot imitate."""
+
+
+class NotInferenceError(EngineError):
+    """The call has to reach the module itself and not a copy of it, as in training."""
 
 
 def summarise(error: BaseException) -> str:

@@ -56,6 +56,7 @@ class Options:
     partition: bool = False
     refit: bool = True
     keep: str = "always"
+    frozen: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in (("precision", PRECISIONS), ("backend", BACKEND_NAMES), ("keep", ("always", "faster"))):

@@ -1,4 +1,4 @@
-"""The slow path: finding or making the engine for a call unlike any since the module last changed."""
+"""The slow path: finding or making the engine for a call unlike any since the module last changed, and checking it."""
 
 import dataclasses
 import logging
@@ -6,6 +6,7 @@ import math
 import time
 import traceback
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from .backends import BACKENDS
+from .calls import samples
 from .calls.arguments import Call
 from .engines import padding
 from .engines.engine import Engine
@@ -20,9 +22,13 @@ from .engines.key import Request
 from .engines.obtain import obtain
 from .engines.partition import obtain_partitioned
 from .engines.route import Route
-from .errors import EngineError, InputOverflowError, LastingError, StatefulError, UnsupportedError, summarise
+from .errors import EngineError, InputOverflowError, LastingError, MismatchError, UnsupportedError
 from .modules import reference
-from .modules.fingerprint import Digests, digests
+from .modules.checksum import all_finite
+from .modules.measure import mismatch
+from .modules.monitor import Monitor
+from .modules.reference import Reference
+from .modules.watch import weights_checksum
 from .options import Options
 from .status import EngineStatus
 
@@ -40,37 +46,63 @@ class Refusal:
     until: float = math.inf
     status: EngineStatus | None = None  # of an engine that was right, but too slow
 
-
-def _unless_expired(entry: T) -> T | None:
-    return None if isinstance(entry, Refusal) and entry.until <= time.monotonic() else entry
+    def error(self) -> EngineError:
+        return self.kind(self.message)
 
 
 class _Signature(NamedTuple):
+    """The calls that one engine serves."""
+
     form: Hashable
     text: str
-    partitioned: bool
+
+
+class _Loaded(NamedTuple):
+    """An engine, and the module that it stands for."""
+
+    engine: Engine
+    structure: str
+    weights: list[int]  # their checksums
 
 
 class Router:
-    """One module's engines, for its present weights. Only `known` and `statuses` may be called without a lock."""
+    """One module's engines. Only `known`, `statuses` and `recheck` may be called without a lock."""
 
-    def __init__(self, module: nn.Module, options: Options) -> None:
-        self._module, self._options = module, options
-        self._digests, self._current = Digests("", ""), False  # what the engines belong to; whether the module still is
-        self._engines: dict[_Signature, Engine | Refusal] = {}
-        self._routes: dict[Hashable, Route | Refusal] = {}  # by exact call
-        self.stateful: Refusal | None = None
+    def __init__(self, module: nn.Module, options: Options, monitor: Monitor) -> None:
+        self._module = module
+        self._options = options
+        self._monitor = monitor
+        self._routes: dict[Hashable, Route | Refusal] = {}  # by the call's key
+        self._engines: dict[_Signature, _Loaded] = {}
+        self._refusals: dict[_Signature, Refusal] = {}
+        self._earlier: dict[_Signature, _Loaded] = {}  # from before a change, which may turn out not to matter
         self._overflows = 0
+        self.generation = 0  #: Counts the changes of the module.
+        self.captured: set[Engine] = set()  #: CUDA graphs read these engines' memory, whatever the module becomes.
 
     def known(self, call: Call) -> Route | Refusal | None:
-        return _unless_expired(self._routes.get(call.key))
+        route = self._routes.get(call.key)
+        return None if isinstance(route, Refusal) and route.until <= time.monotonic() else route
 
     def statuses(self) -> tuple[EngineStatus, ...]:
-        return tuple(engine.status for engine in list(self._engines.values()) if engine.status)
+        serving = [loaded.engine.status for loaded in list(self._engines.values())]
+        too_slow = [refusal.status for refusal in list(self._refusals.values()) if refusal.status]
+        return (*serving, *too_slow)
 
-    def forget_routes(self) -> None:
-        """The module may have changed. Its engines stay if it turns out equal."""
-        self._routes, self._current = {}, False
+    def invalidate(self) -> None:
+        """The module has changed. An engine serves again only once it turns out to be the right one still."""
+        self.generation += 1
+        self._earlier |= self._engines
+        self._routes = {}
+        self._engines = {}
+        self._refusals = {}
+
+    def require(self, call: Call) -> None:
+        """Raise what can be known to rule an engine out before the module is run."""
+        BACKENDS[self._options.backend].require(call.device)
+        call.ranges(self._options)
+        if all(signature.form != call.form for signature in self._engines) and (obstacle := self.obstacle()):
+            raise obstacle
 
     def obstacle(self) -> EngineError | None:
         """Why no further engine may be made."""
@@ -80,88 +112,151 @@ class Router:
                 f"The limit of {limit} engines is reached, one for each shape and set of Python arguments. "
                 "Declare ranges in `shapes`, or raise `max_engines`."
             )
-        failures = [engine for engine in list(self._engines.values()) if isinstance(engine, Refusal)]
-        failures = [failure for failure in failures if issubclass(failure.kind, LastingError)]
+        refusals = [route for route in list(self._routes.values()) if isinstance(route, Refusal)]
+        failures = [refusal for refusal in refusals if issubclass(refusal.kind, LastingError)]
         if len(failures) >= 3 * limit:
             return LastingError(f"No more engines are tried, after {len(failures)} failures. {failures[-1].message}")
         return None
 
-    def route(self, call: Call, may_pad: bool) -> Route | Refusal:
-        if self.stateful:
-            return self.stateful
-        start = time.perf_counter()
-        BACKENDS[self._options.backend].require(call.device)
-        ranges = call.ranges(self._options)
-        if not (self._current and self.obstacle()):  # an engine is filed under the weights as they are, noticed or not
-            self._drop_stale_engines()
-        route = self._routes[call.key] = self._checked(
-            Request(self._module, self._digests, call, ranges, self._options), start, may_pad
-        )
+    def route(self, call: Call, runnable: nn.Module, may_pad: bool) -> Route | Refusal:
+        """Find or make the route for a call with no side effects. `runnable` is the module, or a copy on the GPU."""
+        route = self._routes[call.key] = self._attempt(lambda: self._make_route(call, runnable, may_pad))
         return route
 
-    def _checked(self, request: Request, start: float, may_pad: bool) -> Route | Refusal:
-        call = request.call
-
-        def expect() -> reference.Reference:
-            return reference.compute(self._module, call, self._options, with_metadata=True)
-
-        # This comes before any build, since a module that reads metadata would fail on plain tensors.
-        expected = self._attempt(expect) if call.carriers else None
-        if isinstance(expected, Refusal):
-            return expected
-        route = (may_pad and self._padded(request)) or self._exact(request, start)
-        if isinstance(route, Refusal) or (expected is None and call.shapes == route.engine.interface.shapes):
-            return route
-        checked = self._attempt(lambda: route.checked(call, expected or expect()))
-        return self._checked(request, start, False) if isinstance(checked, Refusal) and route.padding else checked
-
-    def _exact(self, request: Request, start: float) -> Route | Refusal:
-        engine = self._engine(request, start, partitioned=False)
-        if self._options.partition and isinstance(engine, Refusal) and engine.kind is UnsupportedError:
-            engine = self._engine(dataclasses.replace(request, ranges={}), start, partitioned=True)
-        return engine if isinstance(engine, Refusal) else Route(engine)
-
-    def _engine(self, request: Request, start: float, partitioned: bool) -> Engine | Refusal:
-        signature = _Signature(request.call.form, request.signature, partitioned)
-        if known := _unless_expired(self._engines.get(signature)):
-            return known
-        if obstacle := self.obstacle():
+    def _make_route(self, call: Call, runnable: nn.Module, may_pad: bool) -> Route:
+        start = time.perf_counter()
+        signature = self._signature(call)
+        if signature in self._refusals:
+            raise self._refusals[signature].error()
+        padded = self._padded(call) if may_pad and signature not in self._engines else None
+        if not padded and signature not in self._engines and (obstacle := self.obstacle()):
             raise obstacle
-        get = obtain_partitioned if partitioned else obtain
-        engine = self._engines[signature] = self._attempt(lambda: self._judge_speed(get(request, start)))
-        return engine
+        # This comes before any run on plain tensors, on which a module that reads metadata would fail.
+        sources = None
+        if call.carriers:
+            sources = reference.compute(runnable, call, self._options, with_metadata=True).sources
+        sample, expected = self._sample(call, runnable)
+        self._monitor.note_stores(expected)
 
-    def _padded(self, request: Request) -> Route | None:
-        """From the smallest engine that has this call's shapes but for a larger batch, unless one fits as it is."""
-        call = request.call
-        kin = [
-            engine
-            for signature, engine in self._engines.items()
-            if isinstance(engine, Engine)
-            and signature.form == call.form
-            and (signature.partitioned or not request.ranges)
-        ]
-        if any(engine.interface.shapes == call.shapes or engine.interface.writes for engine in kin):
+        if padded:
+            with suppress(MismatchError):
+                return self._checked(dataclasses.replace(padded, sources=sources), call, sample, expected)
+        if signature not in self._engines:
+            self._load(signature, Request.of(self._module, sample, self._options, expected), start)
+        return self._checked(Route(self._engines[signature].engine, sources=sources), call, sample, expected)
+
+    def _signature(self, call: Call) -> _Signature:
+        """That of the call's declared ranges, unless their engine turned out to serve only its own shapes."""
+        ranged = _Signature(call.form, call.describe(call.ranges(self._options)))
+        loaded = self._engines.get(ranged)
+        if loaded and loaded.engine.status.signature != ranged.text and loaded.engine.interface.shapes != call.shapes:
+            return _Signature(call.form, call.describe({}))
+        return ranged
+
+    def _sample(self, call: Call, runnable: nn.Module) -> tuple[Call, Reference]:
+        """The call to check an engine on, and the module's result: with noise for flat tensors, if it takes that."""
+        sample = samples.varied(call)
+        if sample is not call:
+            with suppress(Exception):
+                return sample, reference.compute(runnable, sample, self._options)
+        return call, reference.compute(runnable, call, self._options)
+
+    def _checked(self, route: Route, call: Call, sample: Call, expected: Reference) -> Route:
+        """Return the route if it gives the module's result on the sample."""
+        outputs = route.run(sample)
+        error = route.error(outputs, expected)
+        if not error <= expected.tolerance:
+            if not all_finite(outputs):
+                raise overflow_in_engine()
+            raise _mismatch(call, error, expected)
+        is_varied = sample is not call or samples.varied(call) is call
+        route.proven = is_varied and samples.any_varies(expected.outputs)
+        if route.proven and sample is call:  # this very call has been checked
+            route.rechecks.due_at = 2
+        return route
+
+    def recheck(self, route: Route, call: Call, outputs: list[torch.Tensor]) -> None:
+        """Compare an engine's outputs with the module's, and raise if they differ."""
+        try:
+            expected = reference.compute(self._module, call, self._options)
+            error = route.error(outputs, expected)
+        except torch.OutOfMemoryError:
+            if not route.proven:
+                raise
+            route.rechecks.postpone()
+            return
+        is_varied = samples.varied(call) is call
+        if not error <= expected.tolerance:
+            failure = _mismatch(call, error, expected)
+            if is_varied:  # a flat input can leave nothing but rounding errors to compare
+                self._routes[call.key] = Refusal(MismatchError, str(failure))
+            raise failure
+        route.proven |= is_varied and samples.any_varies(expected.outputs)
+        if route.proven:
+            route.rechecks.postpone()
+
+    def _padded(self, call: Call) -> Route | None:
+        """A route to the smallest engine that has this call's shapes, but for a larger batch."""
+        engines = [loaded.engine for signature, loaded in self._engines.items() if signature.form == call.form]
+        if any(engine.interface.writes or engine.interface.stores for engine in engines):
             return None
-        for engine in sorted(kin, key=lambda engine: engine.interface.shapes):
+        for engine in sorted(engines, key=lambda engine: engine.interface.shapes):
             if missing := padding.missing_rows(call.shapes, engine.interface.shapes):
                 proven = padding.prove(self._module, call, missing)
                 return Route(engine, proven) if proven else None
         return None
 
-    def _drop_stale_engines(self) -> None:
+    def _load(self, signature: _Signature, request: Request, start: float) -> None:
+        """File an engine under the signature: the earlier one if it can still serve, or else a new one."""
+        weights = weights_checksum(self._module)
+        engine = self._revive(signature, request, weights)
+        if engine is None:
+            try:
+                engine = self._obtain(request, start)
+            except LastingError as error:
+                self._refusals[signature] = Refusal(type(error), str(error))
+                raise
+            self._judge_speed(signature, engine)
+        self._engines[signature] = _Loaded(engine, request.structure, weights)
+
+    def _revive(self, signature: _Signature, request: Request, weights: list[int]) -> Engine | None:
+        """The engine from before the module's latest change, if it computes the same and has or takes these weights."""
+        self._earlier = {
+            key: loaded
+            for key, loaded in self._earlier.items()
+            if loaded.weights == weights or (loaded.engine.update_weights and loaded.engine not in self.captured)
+        }
+        earlier = self._earlier.pop(signature, None)
+        if earlier is None or earlier.structure != request.structure:
+            return None
+        if earlier.engine.status.signature not in (request.signature, request.call.describe({})):
+            return None
+        if earlier.weights != weights and earlier.engine.update_weights:
+            earlier.engine.update_weights(self._module)
+        return earlier.engine
+
+    def _obtain(self, request: Request, start: float) -> Engine:
         try:
-            found = digests(self._module)
-        except (RuntimeError, ValueError, TypeError) as error:
-            raise EngineError(
-                f"The module's weights cannot be read ({summarise(error)}). Give it ordinary, initialised tensors."
-            ) from error
-        # With no change seen, another structure is a global's doing, such as a cache that the module's code fills.
-        if found.weights != self._digests.weights or (found != self._digests and not self._current):
-            self._engines, self._routes = {}, {}
-        self._digests, self._current = found, True
+            return obtain(request, start)
+        except UnsupportedError:
+            if not self._options.partition:
+                raise
+        return obtain_partitioned(request, start)
+
+    def _judge_speed(self, signature: _Signature, engine: Engine) -> None:
+        if engine.status.speedup >= 1:
+            return
+        finding = f"is slower than the module, at {engine.status.speedup:.2f} times its speed"
+        if self._options.keep == "faster":
+            refusal = Refusal(EngineError, f"Its engine {finding}, and keep='faster'.", status=engine.status)
+            self._refusals[signature] = refusal
+            raise refusal.error()
+        if self._options.fallback:  # without it, the caller has ruled PyTorch out
+            name = type(self._module).__name__
+            log.warning("The engine for %s %s. Pass keep='faster' to leave such calls in PyTorch.", name, finding)
 
     def _attempt(self, get: Callable[[], T]) -> T | Refusal:
+        """Return `get()`, or a refusal that lasts as long as its cause is likely to."""
         try:
             return get()
         except InputOverflowError as error:
@@ -169,9 +264,6 @@ class Router:
             if self._overflows <= 3 or not self._options.fallback:  # after that, trying every input costs too much
                 raise
             return Refusal(InputOverflowError, str(error), time.monotonic() + RETRY_SECONDS)
-        except StatefulError as error:  # its fingerprint differs on every call, so the refusal outlives changes
-            self.stateful = Refusal(StatefulError, str(error))
-            return self.stateful
         except LastingError as error:
             return Refusal(type(error), str(error))
         except (EngineError, torch.OutOfMemoryError) as error:
@@ -180,13 +272,13 @@ class Router:
                 raise
             return Refusal(EngineError, str(error), time.monotonic() + RETRY_SECONDS)
 
-    def _judge_speed(self, engine: Engine) -> Engine | Refusal:
-        if engine.status.speedup >= 1:
-            return engine
-        finding = f"is slower than the module, at {engine.status.speedup:.2f} times its speed"
-        if self._options.keep == "faster":
-            return Refusal(EngineError, f"Its engine {finding}, and keep='faster'.", status=engine.status)
-        name = type(self._module).__name__
-        if self._options.fallback:  # without it, the caller has ruled PyTorch out
-            log.warning("The engine for %s %s. Pass keep='faster' to leave such calls in PyTorch.", name, finding)
-        return engine
+
+def overflow_in_engine() -> InputOverflowError:
+    return InputOverflowError(
+        "The engine's result for an input was not finite, so the module computes such inputs again. "
+        "If that is common, choose precision 'bf16' or 'tf32'."
+    )
+
+
+def _mismatch(call: Call, error: float, expected: Reference) -> MismatchError:
+    return MismatchError(f"The engine is wrong for {call.describe({})}. {mismatch(error, expected.tolerance)}")

@@ -1,16 +1,15 @@
-"""The public surface: a module that stands in for another."""
+"""The public surface: a module that stands in for another, and wrapping submodules in place."""
 
-import copy
 import difflib
+import inspect
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import cached_property
+from types import MethodType
 from typing import Any, Self
 
-import torch
 from torch import nn
 
 from .dispatch import Dispatcher
-from .modules.reference import is_probing
 from .options import Options
 from .status import Status
 
@@ -21,7 +20,8 @@ _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set",
 class TRTWrapper(nn.Module):
     """Stands in for `module`, and answers its inference calls from engines that it builds on first use.
 
-    The module is never modified. It may stay on the CPU while the inputs are on a GPU.
+    It has the module's attributes, methods and signature, and passes `isinstance` for its class. The module is never
+    modified. It may stay on the CPU while the inputs are on a GPU.
 
     Keyword Args:
         cache_dir: Where engines are kept; by default, in the user's cache. An engine is code: use only folders
@@ -38,6 +38,7 @@ class TRTWrapper(nn.Module):
         translations: `{torch.ops overload: ONNX Script function}`, for operators that do not convert.
         keep: "always" (the default), or "faster" to leave in PyTorch the calls whose engine is slower than the module.
         refit: Whether new weights go into an earlier engine (the default), in place of a new build.
+        frozen: A promise that the module will not change, which spares each call its checks and its wait for the GPU.
         tolerance: The largest relative L2 error that an engine may show; by default, set by the precision.
         timeout: Seconds allowed for building and checking one engine; 3600 by default.
     """
@@ -46,28 +47,33 @@ class TRTWrapper(nn.Module):
     _trt_dispatcher: Dispatcher
 
     def __init__(self, module: nn.Module, **options: Any) -> None:
-        if not isinstance(module, nn.Module) or isinstance(module, TRTWrapper):
+        if not isinstance(module, nn.Module) or dispatcher_of(module):
             raise TypeError(f"Cannot wrap a {type(module).__name__}. Pass an nn.Module that is not wrapped yet.")
-        dispatcher = Dispatcher(module, Options(**options), TRTWrapper)
+        dispatcher = Dispatcher(module, checked_options(module, options), in_place=False)
         super().__init__()
         del vars(self)["training"]  # the module's flag is the only one
-        vars(self).update({name: vars(module)[name] for name in _SHARED})
+        vars(self).update({name: getattr(module, name) for name in _SHARED})
         vars(self).update(_trt_module=module, _trt_dispatcher=dispatcher)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # an enclosing torch.compile breaks its graph here
-            return torch.compiler.disable(self._trt_dispatcher.__call__)(args, kwargs)  # type: ignore[no-untyped-call]
-        if is_probing():
-            return self._trt_module(*args, **kwargs)
-        return self._trt_dispatcher(args, kwargs)
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._trt_module.__class__ if "_trt_module" in vars(self) else type(self)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _blank, (type(self),), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._trt_module.__class__.__call__(self, *args, **kwargs)  # the module's class may have its own
+
+    @cached_property
+    def forward(self) -> Dispatcher:  # type: ignore[override]
+        return self._trt_dispatcher
 
     def refresh(self) -> None:
-        """Read the weights and the code again on the next call, after an edit that PyTorch does not record."""
+        """Look at the module afresh on the next call. Only a frozen wrapper needs it."""
         self._trt_dispatcher.refresh()
 
     def train(self, mode: bool = True) -> Self:
-        if mode:
-            self._trt_dispatcher.doubt()
         self._trt_module.train(mode)
         return self
 
@@ -75,18 +81,26 @@ class TRTWrapper(nn.Module):
         return self._trt_module.state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.refresh()
+        self._thaw()
         self._trt_module._load_from_state_dict(*args, **kwargs)
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
-        self.refresh()
+        self._thaw()
         self._trt_module._apply(fn, recurse)
         return self
+
+    def _thaw(self) -> None:
+        """A change that is made through the wrapper reaches even a frozen one."""
+        if self._trt_dispatcher.options.frozen:
+            self.refresh()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_trt_")):
             raise AttributeError(name)
-        return getattr(self._trt_module, name)
+        value = getattr(self._trt_module, name)
+        if isinstance(value, MethodType) and value.__self__ is self._trt_module:
+            return MethodType(value.__func__, self)  # so that a method such as `predict` calls the engine
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_compiled_call_impl" or name in vars(self) or "_trt_module" not in vars(self):
@@ -113,41 +127,47 @@ class TRTWrapper(nn.Module):
         return f"TRTWrapper({self._trt_module!r})"
 
 
-def wrap_in_place(model: nn.Module, **options: Any) -> nn.Module:
-    """Turn this very object into a wrapper, and one that is still an instance of its class. Its state moves inside."""
-    module: Any = model._trt_module if isinstance(model, TRTWrapper) else copy.copy(model)
-    state = vars(TRTWrapper(module, **options))
-    vars(model).clear()
-    vars(model).update(state)
-    object.__setattr__(model, "__class__", _wrapper_class(module.__class__))
-    return model
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
 
 
-@cache
-def _wrapper_class(kind: type) -> Any:
-    def reduce(self: TRTWrapper, protocol: int) -> tuple[Any, ...]:
-        return _blank_wrapper, (kind,), self.__getstate__()  # type: ignore[no-untyped-call]
-
-    return type(kind.__name__, (TRTWrapper, kind), {"__reduce_ex__": reduce, "__module__": __name__})
+def dispatcher_of(module: nn.Module) -> Dispatcher | None:
+    """The dispatcher of a wrapper, or of a module that was wrapped in place."""
+    found = vars(module).get("_trt_dispatcher") or vars(module).get("forward")
+    return found if isinstance(found, Dispatcher) else None
 
 
-def _blank_wrapper(kind: type) -> Any:
-    return object.__new__(_wrapper_class(kind))
+def checked_options(module: nn.Module, keywords: dict[str, Any]) -> Options:
+    """The options for this module. Raises ValueError for any that is wrong."""
+    options = Options(**keywords)
+    for name in options.shapes:
+        parameters = inspect.signature(module.forward).parameters
+        if name.partition(".")[0] not in parameters:
+            names = ", ".join(parameters)
+            raise ValueError(f"`shapes` names {name!r}, but the arguments of {type(module).__name__} are: {names}.")
+    return options
+
+
+def wrap_in_place(module: nn.Module, options: Options) -> None:
+    """Make this very module run in engines. If it does already, it gets the new options."""
+    if isinstance(module, TRTWrapper):
+        vars(module).pop("forward", None)
+        module._trt_dispatcher = Dispatcher(module._trt_module, options, in_place=False)
+    else:
+        Dispatcher.install(module, options)
 
 
 def trt_wrap(model: nn.Module, submodules: Iterable[str], **options: Any) -> nn.Module:
-    """Replace the submodules at these dotted paths with wrappers, in place, and return the model.
+    """Make the submodules at these dotted paths run in engines, and return the model.
 
-    The keywords are those of `TRTWrapper`. A submodule that is already wrapped gets the new ones. If any path is
-    wrong, nothing is replaced.
+    Each stays the same object, of the same class, with only its `forward` replaced. The keywords are those of
+    `TRTWrapper`. If any path or keyword is wrong, nothing changes.
     """
-    wrappers = {}
-    for path in [submodules] if isinstance(submodules, str) else submodules:
-        parent, module = path.rpartition(".")[0], find_submodule(model, path)
-        wrapper = TRTWrapper(module._trt_module if isinstance(module, TRTWrapper) else module, **options)
-        wrappers[path] = model.get_submodule(parent), wrapper
-    for path, (owner, wrapper) in wrappers.items():
-        setattr(owner, path.rpartition(".")[2], wrapper)
+    paths = [submodules] if isinstance(submodules, str) else submodules
+    modules = [find_submodule(model, path) for path in paths]
+    settings = [checked_options(module, options) for module in modules]
+    for module, checked in zip(modules, settings, strict=True):
+        wrap_in_place(module, checked)
     return model
 
 
@@ -165,9 +185,17 @@ def status(model: nn.Module) -> list[Status]:
     return list(_statuses(model, ""))
 
 
-def _statuses(model: nn.Module, prefix: str) -> Iterator[Status]:
+def _statuses(model: nn.Module, prefix: str, skip_root: bool = False) -> Iterator[Status]:
     for name, module in model.named_modules(prefix=prefix):
-        if isinstance(module, TRTWrapper):
-            yield module._trt_dispatcher.status(name)
-            for descent in module._trt_dispatcher.fallback.descents():
-                yield from _statuses(descent, name)
+        dispatcher = dispatcher_of(module)
+        if dispatcher and not (skip_root and module is model):
+            yield dispatcher.status(name)
+            for descent in dispatcher.descents():
+                yield from _statuses(descent, name, skip_root=True)
+
+
+def refresh(model: nn.Module) -> None:
+    """Make each wrapper in the model look at its module afresh on its next call. Only frozen ones need it."""
+    for module in model.modules():
+        if dispatcher := dispatcher_of(module):
+            dispatcher.refresh()

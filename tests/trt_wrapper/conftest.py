@@ -44,7 +44,8 @@ TVM = pytest.param(
 def pytest_generate_tests(metafunc):
     """The files that test the four promises set `WITH_TVM`."""
     if "target" in metafunc.fixturenames:
-        metafunc.parametrize("target", TARGETS + [TVM] * getattr(metafunc.module, "WITH_TVM", False))
+        with_tvm = getattr(metafunc.module, "WITH_TVM", False)
+        metafunc.parametrize("target", [*TARGETS, TVM] if with_tvm else TARGETS)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -60,11 +61,12 @@ def _one_operator_table():
 
 _traces = {}
 _small_net_entries = {}
+_read_from_disk = Cache.read
 
 
-@pytest.fixture(autouse=True)
-def _shared_traces(monkeypatch):
-    """A test finds the graphs that earlier ones have traced, as if they had shared its cache."""
+@pytest.fixture
+def shared_traces(monkeypatch):
+    """A test finds the graphs that earlier ones have traced. It saves time, and hides whether the cache holds them."""
     read, write = Cache.read, Cache.write
 
     def remember(self, name, header, payload=b""):
@@ -93,7 +95,9 @@ def rig(target, tmp_path):
 def warm(rig):
     """A rig whose cache holds the engine of `small_net()` for the shape (2, 4)."""
     if rig.backend not in _small_net_entries:
-        rig.wrap(small_net())(rig.randn(2, 4))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Cache, "read", _read_from_disk)  # so that the graph is traced, and written too
+            rig.wrap(small_net())(rig.randn(2, 4))
         _small_net_entries[rig.backend] = {path.name: path.read_bytes() for path in rig.cache.iterdir()}
     rig.cache.mkdir(exist_ok=True)
     for name, data in _small_net_entries[rig.backend].items():
@@ -105,9 +109,8 @@ def warm(rig):
 def traced(warm):
     """A rig whose cache holds no engine, but spares another process the tracing of `small_net()`."""
     for path in warm.cache.iterdir():
-        path.unlink()
-    for name, entry in list(_traces.items()):
-        Cache(warm.cache).write(name, *entry)
+        if path.suffix != ".graph":
+            path.unlink()
     return warm
 
 

@@ -16,6 +16,7 @@ from .conftest import close, record
 from .networks import Apply, small_net
 
 WITH_TVM = True
+pytestmark = pytest.mark.usefixtures("shared_traces")
 Pair = namedtuple("Pair", "values flags")
 
 

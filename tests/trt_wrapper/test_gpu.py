@@ -17,9 +17,10 @@ from .networks import Apply, small_net
 pytestmark = pytest.mark.gpu
 
 
-def test_tensorrt_serves_a_module_on_the_cpu_with_no_gpu_copy_and_no_host_synchronisation(tmp_path):
+def test_tensorrt_serves_a_frozen_module_on_the_cpu_with_no_gpu_copy_and_no_host_synchronisation(tmp_path):
     module = nn.Sequential(nn.Conv2d(8, 256, 3), nn.ReLU(), nn.Conv2d(256, 256, 3), nn.Conv2d(256, 8, 1)).eval()
-    fast, x = TRTWrapper(module, cache_dir=tmp_path, fallback=False), torch.randn(1, 8, 64, 64, device="cuda")
+    fast = TRTWrapper(module, cache_dir=tmp_path, fallback=False, frozen=True)
+    x = torch.randn(1, 8, 64, 64, device="cuda")
     gc.collect()
     before = torch.cuda.memory_allocated()
     close(fast(x).cpu(), module(x.cpu()), tolerance=1e-2)

@@ -113,7 +113,7 @@ def test_every_argument_of_monai_s_is_taken_or_warned_about(caplog):
     ignored = set(inspect.signature(TrtCompiler).parameters) - {"model", "plan_path", "logger", *taken}
     model = trt_compile(small_net(), "unused", taken | dict.fromkeys(ignored, "set"), logger=logging.getLogger("mine"))
     assert {entry.message.split("'")[1] for entry in caplog.records if entry.name == "mine"} == ignored
-    assert model._trt_dispatcher.options.shapes == {"x": [[1, 4], [2, 4], [9, 4]]}
+    assert model.forward.options.shapes == {"x": [[1, 4], [2, 4], [9, 4]]}
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,10 @@ from .conftest import close, record
 from .networks import Apply
 from .rtx import also_build_with_rtx
 
-seen = []
-
 
 @torch.library.custom_op("trt_wrapper_tests::split_scaled", mutates_args=())
 def split_scaled(x: torch.Tensor, gain: torch.Tensor, shift: float) -> tuple[torch.Tensor, torch.Tensor]:
-    seen.append((x.dtype, x.device.type))
+    assert (x.dtype, x.device) == (torch.float32, gain.device)
     return x * gain + shift, x.argmax(1)
 
 
@@ -48,22 +46,17 @@ class Mixed(nn.Module):
 
 def test_kernels_get_the_module_s_own_dtype_and_weights_and_new_weights_need_no_new_trace(rig, monkeypatch):
     module, x = Mixed(), rig.randn(2, 4)
-    seen.clear()  # as a global that the module reaches, it is part of the key
     fast = rig.wrap(module, partition=True, precision="fp16")
     fast(x)
-    seen.clear()
     got = fast(x := rig.randn(2, 4))
-    assert seen == [(torch.float32, rig.device)]
     close(got, module(x), tolerance=1e-2)
     (engine,) = record(fast).engines
     assert (record(fast).backend, engine.pieces, len(engine.pytorch_operators)) == (rig.backend, 2, 3)
 
     monkeypatch.setattr(partition, "trace", lambda *_: pytest.fail("it traced again"))
-    seen.clear()
     again = rig.wrap(module, partition=True, precision="fp16")
     close([again(x), again(x[:1])], [got, module(x[:1])], tolerance=1e-2)
     assert (record(again).from_cache, len(record(again).engines)) == (True, 1)
-    seen.clear()
     module.load_state_dict(Mixed().state_dict())
     close(fast(x), module(x), tolerance=1e-2)
     assert record(fast).refitted

@@ -41,6 +41,15 @@ def test_each_fold_is_refitted_where_the_library_can_and_checked_again(rig, monk
     assert sum(task.refit for task in children) == 2
 
 
+def test_new_weights_are_traced_again_only_if_the_cached_graph_cannot_be_read(warm, monkeypatch):
+    forbid_tracing(monkeypatch)
+    warm.wrap(small_net(1))(warm.randn(2, 4))
+    (graph,) = warm.cache.glob("*.graph")
+    graph.write_bytes(graph.read_bytes()[:-1])
+    with pytest.raises(pytest.fail.Exception, match="it traced again"):
+        warm.wrap(small_net(2))(warm.randn(2, 4))
+
+
 def test_another_wrapper_refits_from_the_cache_unless_it_is_told_not_to(warm, children):
     x = warm.randn(2, 4)
     for seed, refit in (1, True), (2, False), (3, False):

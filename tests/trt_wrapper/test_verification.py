@@ -18,6 +18,7 @@ from .conftest import close, record
 from .networks import Apply, small_net
 
 WITH_TVM = True
+pytestmark = pytest.mark.usefixtures("shared_traces")
 COS = torch.ops.aten.cos.default
 
 

@@ -4,7 +4,7 @@ import difflib
 import enum
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +29,9 @@ class Call:
     """
 
     def __init__(self, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = args, kwargs
+        self._signature = signature
+        self.args = args
+        self.kwargs = kwargs
         self.tensors: list[torch.Tensor] = []
         self.given: list[torch.Tensor] = []  # the same, as the caller passed them
         self.names: list[str] = []  # such as "x" or "batch.image"
@@ -121,10 +123,22 @@ class Call:
             parts.append(f"autocast to {self.autocast}")
         return "; ".join(parts)
 
-    def apply(self, module: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
-        """Make the same call with other tensors."""
+    def with_tensors(self, tensors: Sequence[torch.Tensor]) -> "Call":
+        """The same call with other tensors."""
+        return Call(self._signature, *self._arguments_with(tensors))
+
+    def cloned(self) -> "Call":
+        """The same call with copies of its tensors and containers."""
+        return self.with_tensors([tensor.detach().clone() for tensor in self.given])
+
+    def apply(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
+        """Make the same call of a module's `forward`, with other tensors."""
+        args, kwargs = self._arguments_with(tensors)
+        return module.forward(*args, **kwargs)
+
+    def _arguments_with(self, tensors: Sequence[torch.Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         swap = {id(old): new for old, new in zip(self.given, tensors, strict=True)}
-        args, kwargs = tree_map_only(
+        arguments: tuple[tuple[Any, ...], dict[str, Any]] = tree_map_only(
             torch.Tensor, lambda tensor: swap.get(id(tensor), tensor), (self.args, self.kwargs)
         )
-        return module(*args, **kwargs)
+        return arguments

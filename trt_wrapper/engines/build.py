@@ -72,7 +72,9 @@ class _Build:
         log.info("Building a %s engine for %s with %s. Later runs will reuse it.", precision, name, library)
         layout = self._export()
         inputs = [tensor.detach().to("cpu", copy=True) for tensor in request.call.tensors]
-        torch.save((inputs, self._expected.outputs), buffer := io.BytesIO())  # it calls a full disk a RuntimeError
+        outputs = [tensor.to("cpu", copy=True) for tensor in self._expected.outputs]
+        buffer = io.BytesIO()  # torch.save would report a full disk as a RuntimeError
+        torch.save((inputs, outputs), buffer)
         (folder / "tensors").write_bytes(buffer.getbuffer())
         earlier = self._inherit(layout)
         refitted = self._refit(earlier) if earlier and request.options.refit else None

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
+from torch import nn
 
 from ..calls.arguments import Call
 from ..modules.reference import Reference
+from ..modules.stores import Place
 from ..status import EngineStatus
 
 
@@ -19,11 +21,13 @@ class Interface:
     template: bytes
     dtypes: list[torch.dtype]
     writes: list[tuple[int, int]]  # (input, output) for each input that the module changes in place
+    stores: list[tuple[Place, int]]  # (place, output) for each tensor that the module keeps
     shapes: list[tuple[int, ...]]  # of the inputs that it was checked on
 
     @classmethod
     def of(cls, call: Call, reference: Reference) -> Self:
-        return cls(reference.template, [tensor.dtype for tensor in reference.outputs], reference.writes, call.shapes)
+        dtypes = [tensor.dtype for tensor in reference.outputs]
+        return cls(reference.template, dtypes, reference.writes, reference.stores, call.shapes)
 
     def to_json(self) -> dict[str, Any]:
         dtypes = [str(dtype).removeprefix("torch.") for dtype in self.dtypes]
@@ -31,9 +35,13 @@ class Interface:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        dtypes = [getattr(torch, name) for name in fields["dtypes"]]
-        writes, shapes = (list(map(tuple, fields[name])) for name in ("writes", "shapes"))
-        return cls(base64.b64decode(fields["template"]), dtypes, writes, shapes)
+        return cls(
+            template=base64.b64decode(fields["template"]),
+            dtypes=[getattr(torch, name) for name in fields["dtypes"]],
+            writes=[(source, output) for source, output in fields["writes"]],
+            stores=[(Place(*place), output) for place, output in fields["stores"]],
+            shapes=[tuple(shape) for shape in fields["shapes"]],
+        )
 
 
 @dataclass(frozen=True)
@@ -61,9 +69,12 @@ class Header:
 
 @dataclass(frozen=True, eq=False)
 class Engine:
+    """A function from a call's flat tensors to the module's flat outputs."""
+
     run: Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
     interface: Interface
     status: EngineStatus
+    update_weights: Callable[[nn.Module], None] | None = None  #: Takes new values of the weights, with no build.
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         outputs = zip(self.run(inputs), self.interface.dtypes, strict=True)

@@ -3,17 +3,22 @@
 import importlib.metadata
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import nn
 
 from ..backends import BACKENDS
 from ..backends.protocol import Backend
+from ..calls import samples
 from ..calls.arguments import Call
-from ..modules.fingerprint import Digests, fingerprint
+from ..modules import reference
+from ..modules.fingerprint import fingerprint, weights_digest
+from ..modules.reference import Reference
 from ..options import Options, ShapeRange
 from .cache import Cache
 
@@ -26,10 +31,21 @@ class Request:
     """All that decides an engine. Each key covers what the one before it does, and more."""
 
     module: nn.Module
-    digests: Digests
+    structure: str  #: A digest of what the module computes for the call, the values of its weights apart.
     call: Call
     ranges: Mapping[int, ShapeRange]
     options: Options
+
+    @classmethod
+    def of(cls, module: nn.Module, call: Call, options: Options, expected: Reference | None = None) -> Self:
+        """The request for a call of a module with no side effects. Pass its reference run, if that is at hand."""
+        ranges = call.ranges(options)
+        typical = {index: allowed.opt for index, allowed in ranges.items() if call.shapes[index] != allowed.opt}
+        if typical:  # the key must not depend on which shape of a range comes first
+            with suppress(RuntimeError, ValueError, IndexError):
+                expected = reference.compute(module, samples.resized(call, typical), options)
+        expected = expected or reference.compute(module, call, options)
+        return cls(module, expected.structure, call, ranges, options)
 
     @property
     def backend(self) -> Backend:
@@ -51,7 +67,7 @@ class Request:
     @cached_property
     def trace_key(self) -> str:
         settings = self.call.device.type, self.options.precision, dict(self.options.translations)
-        return fingerprint(self.digests.structure, self.signature, settings, toolchain())
+        return fingerprint(type(self.module).__name__, self.structure, self.signature, settings, toolchain())
 
     @cached_property
     def family_key(self) -> str:
@@ -59,8 +75,12 @@ class Request:
         return fingerprint(self.trace_key, self.platform, self.options.tolerance, self.options.refit)
 
     @cached_property
+    def weights(self) -> str:
+        return weights_digest(self.module)
+
+    @cached_property
     def key(self) -> str:
-        return fingerprint(self.family_key, self.digests.weights)
+        return fingerprint(self.family_key, self.weights)
 
 
 @cache

@@ -9,7 +9,7 @@ import torch
 
 from ..backends.protocol import Runner
 from ..errors import EngineError, LastingError, UnsupportedError, summarise
-from ..modules.fingerprint import digests
+from ..modules.fingerprint import weights_digest
 from ..status import EngineStatus
 from .build import Built, build
 from .engine import Engine, Header
@@ -103,7 +103,7 @@ def _make(request: Request, progress: Progress) -> Built:
 
 def require_unchanged(request: Request) -> None:
     """Nothing may be filed under a key that is not of the weights that it was made from."""
-    if digests(request.module).weights != request.digests.weights:
+    if weights_digest(request.module) != request.weights:
         raise EngineError("The module changed while its engine was being built. Call it again.")
 
 

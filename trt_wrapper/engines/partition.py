@@ -1,5 +1,6 @@
 """Engines for the stretches of a call that convert, with PyTorch running the operators between them."""
 
+import dataclasses
 import inspect
 import itertools
 import pickle
@@ -15,12 +16,12 @@ from ..errors import LastingError, UnsupportedError
 from ..export.steps import DEVICE, Piece, Program, Step, trace
 from ..modules import reference
 from ..modules.contents import named_weights
-from ..modules.fingerprint import digests
+from ..modules.fingerprint import fingerprint
 from ..modules.measure import mismatch, relative_error, seconds_per_call
 from ..status import EngineStatus
 from .engine import Engine, Interface
 from .key import Request
-from .obtain import obtain, require_unchanged
+from .obtain import obtain
 from .progress import Progress
 from .route import Route
 
@@ -31,7 +32,8 @@ _SIGNATURE = inspect.signature(lambda *inputs: None)
 def obtain_partitioned(request: Request, start: float) -> Engine:
     """Each engine is checked in the child, like any other. Only this process has the user's kernels, so it checks
     the whole, each time that it is put together."""
-    call, name = request.call, f"{request.family_key}.steps"
+    call = request.call
+    name = f"{fingerprint(request.family_key, call.shapes)}.steps"
     expected = reference.compute(request.module, call, request.options, timed=True)
     if known := request.store.read(name):
         request.store.mark_used(name)
@@ -47,13 +49,12 @@ def obtain_partitioned(request: Request, start: float) -> Engine:
     if not error <= expected.tolerance:
         raise LastingError(mismatch(error, expected.tolerance))
     if not known and program.reusable:
-        require_unchanged(request)
         request.store.write(name, {}, pickle.dumps((program, eager)))
     pieces = chain.statuses
     building = sum(piece.build_seconds for piece in pieces if not piece.from_cache)
     loading = sum(piece.library_load_seconds for piece in pieces)
     status = EngineStatus(
-        signature=request.signature,
+        signature=call.describe({}),
         library=request.backend.library(),
         from_cache=all(piece.from_cache for piece in pieces),
         build_seconds=sum(piece.build_seconds for piece in pieces),
@@ -128,9 +129,8 @@ class Chain:
             return Call(_SIGNATURE, tuple(values[name] for name in inputs), {})
 
         try:
-            route = Route(
-                obtain(Request(piece, digests(piece), call(values), {}, request.options), time.perf_counter())
-            )
+            options = dataclasses.replace(request.options, shapes={}, batch=None)
+            route = Route(obtain(Request.of(piece, call(values), options), time.perf_counter()))
         except UnsupportedError as error:
             if not error.path:
                 raise

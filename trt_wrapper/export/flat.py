@@ -7,6 +7,7 @@ from torch import nn
 
 from ..calls import results
 from ..calls.arguments import Call
+from ..modules import stores
 from ..modules.contents import replicate
 from ..modules.reference import Reference, overflow_error, probing
 from ..options import PRECISIONS
@@ -27,11 +28,13 @@ class Flat(nn.Module):
         def run(copy: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
             mode = MixedPrecision(dtype, emulate)
             narrow = [mode.narrow(x.clone() if index in written else x) for index, x in enumerate(inputs)]
-            with mode:
+            with stores.intercepted(copy) as stored, mode:
                 result = call.apply(copy, narrow)
             _, outputs = results.split(result)
             for index in written:
                 results.slot(outputs, narrow[index])
+            for tensor in stored.values():
+                results.slot(outputs, tensor)
             return tuple(mode.best(tensor).to(kind) for tensor, kind in zip(outputs, dtypes, strict=True))
 
         self._run = run  # a closure, so that the exporter does not take the call's tensors for constants

@@ -2,11 +2,12 @@
 
 import logging
 import re
+import sys
 import threading
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import torch
@@ -20,6 +21,16 @@ from .flat import Flat
 
 _NODE_NAME = re.compile(r"(\w+)@([\w.]*)#\d+")
 _REMEDY = "Pass partition=True to run it in PyTorch between engines, or give its ONNX form in `translations`."
+_NOISY = (
+    "torch",
+    "torch.onnx",
+    "torch.export",
+    "torch.fx",
+    "torch._dynamo",
+    "torch._subclasses",
+    "onnxscript",
+    "onnx_ir",
+)
 _lock = threading.Lock()  # PyTorch's tracer keeps global state
 
 
@@ -98,13 +109,31 @@ def _failed_node(error: BaseException | None) -> torch.fx.Node | None:
 @contextmanager
 def quiet() -> Iterator[None]:
     """The exporter logs about packages that we do not use, and about errors that it also raises."""
-    loggers = [logging.getLogger(name) for name in ("torch.onnx", "torch.export", "onnxscript", "onnx_ir")]
+    loggers = [logging.getLogger(name) for name in _NOISY]
     levels = [logger.level for logger in loggers]
     try:
         for logger in loggers:
             logger.setLevel(logging.CRITICAL)
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), _thread_silenced():
             yield
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)
+
+
+def _thread_silenced() -> Any:
+    """A failed export prints its graph on standard error. Other threads keep theirs."""
+    return redirect_stderr(_OtherThreadsOnly(sys.stderr))  # type: ignore[type-var]
+
+
+class _OtherThreadsOnly:
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._silenced = threading.get_ident()
+
+    def write(self, text: str) -> int:
+        tracing_here = _lock.locked() and threading.get_ident() == self._silenced  # a log handler may keep this object
+        return len(text) if tracing_here else int(self._stream.write(text))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)

@@ -1,72 +1,188 @@
-"""Everything that a module holds: to notice when it changes, and to copy it."""
+"""Everything that a module can reach, found as the garbage collector finds it, and copies of a module."""
 
+import array
 import copy
+import dis
+import gc
+import io
+import itertools
+import logging
+import os
+import random
 import sys
-from argparse import Namespace
-from collections import deque
-from collections.abc import Callable, Iterable
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
+from contextlib import suppress
 from enum import Enum
-from itertools import chain
-from types import MethodType, SimpleNamespace
-from typing import Any
+from functools import cache, partial
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules import module as torch_module
 
 from ..errors import LastingError, summarise
 
 #: The entries of a module's `__dict__` that cannot affect an inference call that has no forward hooks.
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...), torch.dtype, torch.device})
+#: Objects that keep their state in C, where the garbage collector does not see it.
+_NATIVE = (np.ndarray, bytearray, array.array, itertools.count, random.Random, np.random.BitGenerator, torch.Generator)
+#: Objects that lead to the rest of the program, and hold nothing that a result depends on.
+_OPAQUE = (logging.Logger, io.IOBase, threading.Thread, Executor, FrameType, CodeType, Enum)
+_OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket, torch.jit.ScriptModule)
+_FOUNDATIONS = frozenset({*sys.stdlib_module_names, "torch", "numpy", "onnx", "onnxscript", "triton", "trt_wrapper"})
+_CACHED_FUNCTION = type(cache(int))
+_NEVER_COPIED = (type, ModuleType, FunctionType, BuiltinFunctionType, _CACHED_FUNCTION, weakref.ref)
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+
+
+class Code(NamedTuple):
+    """The code of a function that has run, and its globals."""
+
+    body: CodeType
+    scope: dict[str, Any]
 
 
 class Contents:
-    """The modules, tensors and containers that can be reached from a module's attributes."""
+    """All that can be reached from some objects, and from the globals of the code that ran for them.
 
-    def __init__(self, module: nn.Module) -> None:
+    Objects and containers are followed whole. Of a namespace (globals, a Python module or a class), only the names
+    that the code mentions are followed, or else every module would reach all of the program.
+    """
+
+    def __init__(
+        self, roots: Iterable[Any], code: Iterable[Code] = (), seen: dict[int, Any] | None = None, owned: bool = False
+    ) -> None:
+        """Objects in `seen`, by id, are left out, and the new ones are added to it.
+
+        If `owned`, stop at functions, classes and all else that a deep copy would share with its original.
+        """
         self.modules: list[nn.Module] = []
         self.tensors: list[torch.Tensor] = []
-        self.dicts: list[dict[Any, Any]] = []
-        self.collections: list[list[Any] | set[Any] | deque[Any]] = []
-        self.others: list[Any] = []
-        seen: set[int] = set()
-        pending: list[Any] = [module]
+        self.holders: list[Any] = []  # objects that can come to refer to other objects
+        self.natives: list[Any] = []
+        self.lookups: list[Callable[[], Any]] = []  # each reads one name of a namespace
+        self.hooks: list[dict[int, Any]] = [torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
+        self.shared: dict[int, Any] = {}  # what a copy must share, by id
+        code = list(code)
+        self._names = {"forward"}.union(*(_mentioned_names(body) for body, _ in code))
+        self._seen = {} if seen is None else seen
+        self._looked_up: set[tuple[int, str]] = set()
+        pending = list(roots)
+        for body, scope in code:
+            pending += self._look_up(scope, _global_names(body, is_foundation(scope.get("__name__"))))
+            pending += [sys.modules.get(name) for name in body.co_names]  # imports inside the function
         while pending:
-            if id(value := pending.pop()) not in seen:
-                seen.add(id(value))
-                pending.extend(self._add(value))
+            value = pending.pop()
+            if owned and issubclass(type(value), _NEVER_COPIED):
+                self.shared[id(value)] = value
+            elif type(value) not in ATOMS and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                pending += self._visit(value)
 
-    def _add(self, value: Any) -> list[Any]:
-        if isinstance(value, torch.Tensor):
+    def _visit(self, value: Any) -> Iterable[Any]:
+        """File one object, and return those that it refers to."""
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
             self.tensors.append(value)
-        elif isinstance(value, nn.Module):
+            return ()
+        if issubclass(kind, _NATIVE):
+            self.natives.append(value)
+            return value.flat if kind is np.ndarray and value.dtype == object else ()
+        if issubclass(kind, type):
+            return self._visit_class(value)
+        if issubclass(kind, ModuleType):
+            return self._look_up(vars(value), self._names & vars(value).keys())
+        if kind is FunctionType:
+            return self._visit_function(value)
+        if kind is _CACHED_FUNCTION:
+            return [value.__wrapped__]
+        if issubclass(kind, weakref.ref):
+            return [value()]
+        if "reachable_parts" in vars(kind):  # a nested wrapper, whose engines are no part of the module
+            return list(value.reachable_parts())
+        if issubclass(kind, _OPAQUE + _OPERATORS):
+            self.shared[id(value)] = value
+            return ()
+        return self._visit_object(value)
+
+    def _visit_object(self, value: Any) -> list[Any]:
+        kind = type(value)
+        with suppress(AttributeError):
+            object.__getattribute__(value, "__dict__")  # Python makes it on first use, which would look like a change
+        if issubclass(kind, nn.Module):
             self.modules.append(value)
-            self.dicts.append(vars(value))
-            return [item for name, item in vars(value).items() if name not in BOOKKEEPING]
-        elif isinstance(value, dict):
-            self.dicts.append(value)
-            return list(value.values())
-        elif isinstance(value, list | set | deque):
-            self.collections.append(value)
-            return list(value)
-        elif isinstance(value, tuple):
-            return list(value)
-        elif _has_plain_attributes(value):
-            return [vars(value)]
-        else:
-            self.others.append(value)
-        return []
+            self.hooks += [value._forward_hooks, value._forward_pre_hooks]
+            self._seen |= {id(table): table for name, table in vars(value).items() if name in BOOKKEEPING}
+        referents = gc.get_referents(value)
+        if kind not in (tuple, frozenset, BuiltinFunctionType):
+            self.holders.append(value)
+        if not issubclass(kind, dict | list | set) and all(isinstance(item, type) for item in referents):
+            self.shared[id(value)] = value  # such as a lock
+        return referents
+
+    def _visit_class(self, kind: type) -> list[Any]:
+        found: list[Any] = []
+        for depth, base in enumerate(kind.__mro__):
+            if base.__flags__ & _IMMUTABLE_TYPE:
+                continue
+            foundation = is_foundation(base.__module__)
+            for name, member in vars(base).items():
+                if name in self._names or (not foundation and _is_data(name, member)):
+                    # A class that comes earlier may still be given an override.
+                    self.lookups += [partial(vars(owner).get, name) for owner in kind.__mro__[: depth + 1]]
+                    if not foundation or isinstance(member, FunctionType):
+                        found.append(member)
+        return found
+
+    def _visit_function(self, function: FunctionType) -> list[Any]:
+        if is_foundation(function.__globals__.get("__name__")):
+            return [getattr(function, "__wrapped__", None)]
+        self.lookups += [partial(getattr, function, name) for name in ("__code__", "__defaults__", "__kwdefaults__")]
+        return [function.__defaults__, function.__kwdefaults__, function.__closure__, vars(function)]
+
+    def _look_up(self, scope: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
+        """Note these names of a Python module, and return those of their values that are worth following."""
+        names = [name for name in names if (id(scope), name) not in self._looked_up and not name.startswith("__")]
+        self._looked_up.update((id(scope), name) for name in names)
+        self.lookups += [partial(scope.get, name) for name in names]
+        values = [scope.get(name) for name in names]
+        if is_foundation(scope.get("__name__")):
+            return [value for value in values if value is os.environ or type(value) in (ModuleType, FunctionType)]
+        return values
 
 
-def _has_plain_attributes(value: Any) -> bool:
-    if isinstance(value, type | Enum) or not hasattr(value, "__dict__"):
-        return False
-    package = type(value).__module__.partition(".")[0]
-    return isinstance(value, SimpleNamespace | Namespace) or package not in {*sys.stdlib_module_names, "torch"}
+def is_foundation(module_name: object) -> bool:
+    """Whether a Python module is of the standard library or PyTorch, whose private state is not followed."""
+    return str(module_name).partition(".")[0] in _FOUNDATIONS
+
+
+def _is_data(name: str, member: Any) -> bool:
+    return not name.startswith(("__", "_abc_")) and not hasattr(type(member), "__get__")
+
+
+def _mentioned_names(body: CodeType) -> set[str]:
+    """The globals and attributes that the code names, and the strings that it may hand to `getattr`."""
+    return {*body.co_names, *(text for text in body.co_consts if isinstance(text, str) and text.isidentifier())}
+
+
+@cache
+def _global_names(body: CodeType, roughly: bool) -> tuple[str, ...]:
+    """The globals that the code reads or writes. `roughly` is far quicker, and lists its attributes as well."""
+    if roughly:
+        return body.co_names
+    return tuple({step.argval for step in dis.get_instructions(body) if step.opname.endswith("_GLOBAL")})
 
 
 def named_weights(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters and buffers, under each of their names."""
-    return dict(chain(module.named_parameters(remove_duplicate=False), module.named_buffers(remove_duplicate=False)))
+    """Return the parameters and buffers, under each of their names."""
+    parameters = module.named_parameters(remove_duplicate=False)
+    return dict(itertools.chain(parameters, module.named_buffers(remove_duplicate=False)))
 
 
 def any_weight_among(tensors: Iterable[Any], *modules: nn.Module) -> bool:
@@ -76,9 +192,9 @@ def any_weight_among(tensors: Iterable[Any], *modules: nn.Module) -> bool:
 
 
 def replicate(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]) -> nn.Module:
-    """A copy of the module with each tensor converted. Parameters share memory where `convert` leaves them alone."""
-    contents = Contents(module)
-    memo = {id(value): value for value in contents.others if not isinstance(value, MethodType)}
+    """Copy the module, with each tensor converted. Parameters share memory where `convert` leaves them alone."""
+    contents = Contents([module], owned=True)
+    memo = contents.shared | {id(hooks): hooks.copy() for hooks in contents.hooks}
     with torch.inference_mode(False), torch.no_grad():
         for tensor in contents.tensors:
             new = convert(tensor.detach())

@@ -1,53 +1,69 @@
 """What PyTorch makes of a call: the result that an engine has to match."""
 
 import math
+import pickletools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from ..calls import metadata, results
 from ..calls.arguments import Call
-from ..errors import InputOverflowError, LastingError, StatefulError
+from ..errors import InputOverflowError, LastingError
 from ..options import PRECISIONS, Options
-from .contents import replicate
+from . import stores
+from .checksum import all_finite
+from .contents import named_weights, replicate
 from .measure import seconds_per_call
-from .watch import Watch
+from .recorder import Recorder
 
+T = TypeVar("T")
 _thread = threading.local()
 
 
 @dataclass(frozen=True)
 class Reference:
-    template: bytes
-    outputs: list[torch.Tensor]  # on the CPU: the result's tensors, then other inputs that were written to
-    writes: list[tuple[int, int]]  # (input, output) for each input that the module changes in place
+    """One run of a module in PyTorch."""
+
+    template: bytes  #: The result without its tensors.
+    outputs: list[torch.Tensor]  #: The result's tensors, then the written inputs and the stored tensors.
+    writes: list[tuple[int, int]]  #: (input, output) for each input that the module changes in place.
+    stores: list[tuple[stores.Place, int]]  #: (place, output) for each tensor that the module keeps.
+    reads: list[stores.Place]  #: The places whose tensors the result depends on.
+    sources: list[int | None]  #: For each output, the input whose metadata it carries.
+    structure: str  #: A digest of what was computed, the values of inputs and weights apart.
     tolerance: float
-    sources: list[int | None]  # for each output, the input whose metadata it carries
-    seconds: float  # for one call, if it was timed
+    seconds: float  #: For one call, if it was timed.
 
 
-def is_probing() -> bool:
-    """Whether this thread is running a copy of a module, in which nested wrappers must stand aside."""
-    return getattr(_thread, "probing", False)
+def wrappers_stand_aside() -> bool:
+    """Whether this thread is running a module to check or export it, so that nested wrappers must use PyTorch."""
+    return getattr(_thread, "standing_aside", False)
+
+
+@contextmanager
+def standing_aside() -> Iterator[None]:
+    previous = wrappers_stand_aside()
+    _thread.standing_aside = True
+    try:
+        yield
+    finally:
+        _thread.standing_aside = previous
 
 
 @contextmanager
 def probing() -> Iterator[None]:
-    _thread.probing = True
-    try:
-        with torch.inference_mode(False), torch.no_grad():  # tensors count their writes only outside inference mode
-            yield
-    finally:
-        _thread.probing = False
+    """The setting for a run of our own. It leaves inference mode, in which tensors do not count their writes."""
+    with standing_aside(), torch.inference_mode(False), torch.no_grad():
+        yield
 
 
-def run_matching(module: nn.Module, inputs: list[torch.Tensor], run: Callable[[torch.dtype | None], Any]) -> Any:
-    """`run(None)`; or, if PyTorch refuses inputs of another precision than the weights, `run(their dtype)`."""
+def run_matching(module: nn.Module, inputs: list[torch.Tensor], run: Callable[[torch.dtype | None], T]) -> T:
+    """Return `run(None)`; or, if PyTorch refuses inputs of another precision than the weights, `run(their dtype)`."""
     try:
         return run(None)
     except RuntimeError as error:
@@ -59,34 +75,61 @@ def run_matching(module: nn.Module, inputs: list[torch.Tensor], run: Callable[[t
 
 
 def place(module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> nn.Module:
+    """Copy the module to a device, and convert it if a dtype is given."""
     return replicate(module, lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
+
+
+def runnable(module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> nn.Module:
+    """The module itself, or a copy if it must be converted, or is on the CPU while the inputs are on a GPU."""
+    weights = [*module.parameters(), *module.buffers()]
+    left_behind = device.type == "cuda" and weights and all(tensor.is_cpu for tensor in weights)
+    return place(module, device, dtype) if dtype is not None or left_behind else module
 
 
 def compute(
     module: nn.Module, call: Call, options: Options, *, timed: bool = False, with_metadata: bool = False
 ) -> Reference:
-    """Run a temporary copy of the module on the call's device. The module and the inputs are left untouched."""
+    """Run a module that is known to have no side effects, on copies of the call's tensors."""
+
+    def run(dtype: torch.dtype | None) -> Reference:
+        return _run(runnable(module, call.device, dtype), call, options, timed, with_metadata)
+
+    with probing(), without_tf32(options.precision == "fp32" and call.device.type == "cuda"):
+        return run_matching(module, call.tensors, run)
+
+
+def _run(module: nn.Module, call: Call, options: Options, timed: bool, with_metadata: bool) -> Reference:
     tracker = metadata.Tracker(call.given if with_metadata else call.tensors)
-    with probing():
-        with without_tf32(options.precision == "fp32" and call.device.type == "cuda"):
-            copy, result, written = run_matching(
-                module, call.tensors, lambda dtype: _run(place(module, call.device, dtype), call, tracker)
-            )
-        template, outputs = results.split(result)
-        writes = [(index, results.slot(outputs, tensor)) for index, tensor in written]
-        outputs, sources = tracker.strip(outputs)
-        seconds = math.nan
-        if timed:
-            inputs = [tensor.detach().clone() for tensor in call.tensors]
-            seconds = seconds_per_call(lambda: call.apply(copy, inputs), call.device)
+    inputs = tracker.mark([tensor.detach().clone() for tensor in call.tensors])
+    versions = [tensor._version for tensor in inputs]
+    recorder = Recorder(inputs, named_weights(module))
+    with stores.intercepted(module) as stored, nullcontext() if with_metadata else recorder:
+        result = call.apply(module, inputs)
+    template, outputs = results.split(result)
+    writes = [(index, results.slot(outputs, x)) for index, x in enumerate(inputs) if x._version != versions[index]]
+    kept = [(where, results.slot(outputs, tensor)) for where, tensor in stored.items()]
+    structure = "" if with_metadata else recorder.digest(outputs, pickletools.optimize(template), writes, kept)
+    held = set(map(id, recorder.held))
+    reads = [where for where, tensor in stores.kept_tensors(module).items() if id(tensor) in held]
+    outputs, sources = tracker.strip(outputs)
     if not outputs or any(type(t) not in (torch.Tensor, nn.Parameter) or t.device != call.device for t in outputs):
         raise LastingError(f"The module does not return plain tensors on {call.device}. Wrap a part of it that does.")
+
     dtypes = {call.autocast, *(tensor.dtype for tensor in (*module.parameters(), *call.tensors, *outputs))}
-    if any(t.isnan().any() or (torch.float16 in dtypes and t.isinf().any()) for t in outputs):
+    # Outside FP16, an infinity is the module's own choice, as in a mask.
+    if not all_finite(outputs) and (torch.float16 in dtypes or any(tensor.isnan().any() for tensor in outputs)):
         raise overflow_error()
     coarse = [PRECISIONS[name].tolerance for name in ("fp16", "bf16") if PRECISIONS[name].dtype in dtypes]
     tolerance = options.tolerance or max([PRECISIONS[options.precision].tolerance, *coarse])
-    return Reference(template, [tensor.detach().cpu() for tensor in outputs], writes, tolerance, sources, seconds)
+    seconds = _time(module, call) if timed else math.nan
+    outputs = [tensor.detach() for tensor in outputs]
+    return Reference(template, outputs, writes, kept, reads, sources, structure, tolerance, seconds)
+
+
+def _time(module: nn.Module, call: Call) -> float:
+    inputs = [tensor.detach().clone() for tensor in call.tensors]
+    with stores.intercepted(module):
+        return seconds_per_call(lambda: call.apply(module, inputs), call.device)
 
 
 def overflow_error() -> InputOverflowError:
@@ -96,23 +139,9 @@ def overflow_error() -> InputOverflowError:
     )
 
 
-def _run(
-    copy: nn.Module, call: Call, tracker: metadata.Tracker
-) -> tuple[nn.Module, Any, list[tuple[int, torch.Tensor]]]:
-    """The copy, its result, and the inputs that were written to."""
-    for _ in range(2):  # a module may fill a cache on its first call
-        watch, inputs = Watch(copy), tracker.mark([tensor.detach().clone() for tensor in call.tensors])
-        versions = [tensor._version for tensor in inputs]
-        result = call.apply(copy, inputs)
-        if not watch.changed():
-            return copy, result, [(i, tensor) for i, tensor in enumerate(inputs) if tensor._version != versions[i]]
-    raise StatefulError(
-        "The module changes its own buffers or attributes on every call. Wrap the submodules that hold no state."
-    )
-
-
 @contextmanager
 def without_tf32(enabled: bool) -> Iterator[None]:
+    """If `enabled`, make cuDNN and cuBLAS compute FP32 in full for a while."""
     backends: Any = torch.backends
     switches = [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul] if enabled else []
     switches = [switch for switch in switches if switch.fp32_precision == "tf32"]

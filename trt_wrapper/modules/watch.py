@@ -1,125 +1,157 @@
-"""Noticing, on every call and at little cost, that a module has changed.
+"""Noticing, on every call, that a module has changed."""
 
-PyTorch counts most writes to a tensor, but not those of a fused optimiser, through `.data` or NumPy, or to a tensor
-made in inference mode. So optimisers report their steps, and a few bytes of each tensor are compared as well.
-"""
-
-import ctypes
-import weakref
-from collections.abc import Collection
-from functools import cache
-from itertools import chain
-from operator import attrgetter, is_
+import gc
+import itertools
+import pickle
+from collections.abc import Iterable, Sequence
+from enum import Enum, auto
+from operator import attrgetter, call, is_
 from typing import Any
 
+import numpy as np
 import torch
+import xxhash
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .contents import Contents
+from .checksum import Checksum, all_finite
+from .contents import Contents, named_weights
 
-_SAMPLE = 64  # bytes, from the start, the middle and the end of a tensor
+_BOUNDARY = (object(),)  # between two holders, so that an item cannot pass unseen from one to the next
 _version = attrgetter("_version")
-_watches: set[weakref.ref["Watch"]] = set()
+_shape = attrgetter("shape")
+
+
+class Finding(Enum):
+    """What a `Watch` has found. An earlier member hides the later ones."""
+
+    STRUCTURE = auto()  #: An attribute, a container, a global or code has changed, or a tensor's memory or shape.
+    WEIGHTS = auto()  #: Only the values of tensors have changed.
+    NOT_FINITE = auto()  #: Nothing has changed, but an output holds a NaN or an infinity.
+    NOTHING = auto()
+
+
+class Snapshot:
+    """The state of some contents, the values of tensors apart. `changed` runs on every call, so its loops are in C."""
+
+    def __init__(self, contents: Contents) -> None:
+        self._holders = [item for holder in contents.holders for item in (holder, _BOUNDARY)]
+        self._tables = [holder for holder in contents.holders if type(holder) is dict] + contents.hooks
+        self._lookups = contents.lookups
+        self._natives = contents.natives
+        self.retake()
+
+    def retake(self) -> None:
+        """Accept the present state."""
+        self._references = self._list_references()  # held, so that no address is reused
+        self._values = self._list_values()
+
+    def changed(self) -> bool:
+        references = self._list_references()
+        if len(references) != len(self._references) or not all(map(is_, references, self._references)):
+            return True
+        return self._list_values() != self._values
+
+    def _list_references(self) -> list[Any]:
+        references = gc.get_referents(*self._holders)
+        references += itertools.chain.from_iterable(self._tables)  # the collector leaves out keys that are strings
+        references += map(call, self._lookups)
+        return references
+
+    def _list_values(self) -> list[Any]:
+        return list(map(_native_state, self._natives))
 
 
 class Watch:
-    """A snapshot of a module. `changed` runs on every call, so all its loops are inside C."""
+    """A snapshot of some contents, with checksums of their tensors on the devices where those are."""
 
-    def __init__(self, module: nn.Module) -> None:
-        contents = Contents(module)
-        hooks = [table for part in contents.modules for table in (part._forward_hooks, part._forward_pre_hooks)]
-        self.training = any(part.training for part in contents.modules)
-        self.hooked = any(hooks)
-        self.tensors = contents.tensors
-        own = {id(t) for part in contents.modules for t in (vars(part), part._parameters, part._buffers, part._modules)}
-        keyed = [table for table in contents.dicts if id(table) not in own]
-        containers: list[Collection[Any]] = [
-            *(table.values() for table in contents.dicts),
-            *keyed,
-            *contents.collections,
-        ]
-        self._views = [container for container in containers if container]
-        self._empty = [container for container in containers + hooks if not container]
-        self._hooks = [table for table in hooks if table]
-        self._values = list(chain.from_iterable(self._views))
-        self._dense = [
-            tensor for tensor in self.tensors if tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
-        ]
+    def __init__(self, contents: Contents, unread: Iterable[Any] = ()) -> None:
+        """The values of the `unread` tensors do not matter."""
+        ignored = set(map(id, unread))
+        self.tensors = [tensor for tensor in contents.tensors if id(tensor) not in ignored]
+        self.snapshot = Snapshot(contents)
+        self._dense = dense_parts(self.tensors)
         self._counted = [tensor for tensor in self._dense if not tensor.is_inference()]
-        self._memory = [tensor.untyped_storage() for tensor in self._dense]  # held, so that no address is reused
-        self._marks = self._mark()
-        self._samples = _Samples(self._dense)
-        self._stepped = self._doubted = False
-        _follow_optimisers()
-        _watches.add(weakref.ref(self, _watches.discard))
+        self._layout = self._list_layout()
+        self._checksums = checksums(self._dense)
+        self.accept_weights()
 
-    def _mark(self) -> tuple[list[int], list[int], list[int], bool]:
-        sizes = list(map(len, self._views + self._hooks))
-        addresses = list(map(torch.Tensor.data_ptr, self._dense))
-        return sizes, addresses, list(map(_version, self._counted)), any(self._empty)
+    def accept_weights(self) -> None:
+        self._sums = read_back([checksum() for checksum in self._checksums])
+        self._versions = list(map(_version, self._counted))
 
-    def doubt(self) -> None:
-        """Training goes on, so the next call looks at weights on a GPU too, although it has to wait for that."""
-        self._doubted = True
+    def check(self, outputs: Sequence[torch.Tensor] = ()) -> Finding:
+        """Look for changes, and at the outputs of an engine that may still be running. This waits for a GPU once."""
+        if self._structure_changed():  # first, since the checksums must not read memory that was freed
+            return Finding.STRUCTURE
+        pending = [checksum() for checksum in self._checksums]
+        if outputs:
+            pending.append(all_finite(outputs))
+        values = read_back(pending)
+        finite = values.pop() if outputs else True
+        if values != self._sums:
+            return Finding.WEIGHTS
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            self._versions = list(map(_version, self._counted))  # a write that changed nothing must not bar a capture
+        return Finding.NOTHING if finite else Finding.NOT_FINITE
 
-    def note_step(self, updated: set[int]) -> None:
-        self._stepped = self._stepped or not updated.isdisjoint(map(id, self.tensors))
-        self.doubt()
+    def changed_without_waiting(self) -> bool:
+        """For a CUDA graph's capture, which can see only those writes to tensors that PyTorch counts."""
+        return self._structure_changed() or list(map(_version, self._counted)) != self._versions
 
-    def changed(self) -> bool:
-        if self._stepped or self._mark() != self._marks:  # first: the samples are read from these addresses
-            return True
-        if not all(map(is_, chain.from_iterable(self._views), self._values)) or self._samples.differ_on_host():
-            return True
-        if self._doubted and self._samples.on_gpus and not torch.cuda.is_current_stream_capturing():
-            self._doubted = self._samples.differ_on_gpus()
-            return self._doubted
+    def _structure_changed(self) -> bool:
+        return self.snapshot.changed() or self._list_layout() != self._layout
+
+    def _list_layout(self) -> list[list[Any]]:
+        return [list(map(read, self._dense)) for read in (torch.Tensor.data_ptr, _shape, torch.Tensor.stride)]
+
+
+def dense_parts(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors that have memory to read, with the indices and values of each sparse one in its place."""
+    parts = []
+    for tensor in tensors:
+        if tensor.layout == torch.sparse_coo:
+            parts += [tensor._indices(), tensor._values()]
+        elif tensor.layout != torch.strided:
+            parts.append(tensor.values())
+        elif not nn.parameter.is_lazy(tensor) and not tensor.is_meta:
+            parts.append(tensor)
+    return [part for part in parts if part.numel() and _has_memory(part)]
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.untyped_storage().nbytes() > 0 and tensor.data_ptr() != 0
+    except RuntimeError:  # a subclass that only wraps other tensors
         return False
 
 
-class _Samples:
-    """Enough of each tensor to show an update of all of it."""
-
-    def __init__(self, tensors: list[torch.Tensor]) -> None:
-        self._on_host: list[Any] = []
-        self.on_gpus: dict[torch.device, list[torch.Tensor]] = {}
-        for tensor in tensors:
-            memory = tensor.untyped_storage()
-            for start, size in _spans(tensor, memory.nbytes()):
-                if tensor.is_cuda:
-                    view = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(memory, start, (size,), (1,))
-                    self.on_gpus.setdefault(tensor.device, []).append(view)
-                elif tensor.is_cpu and tensor.data_ptr():
-                    self._on_host.append((ctypes.c_char * size).from_address(memory.data_ptr() + start))
-        self._host_bytes = b"".join(self._on_host)
-        self._gpu_bytes = [torch.cat(views) for views in self.on_gpus.values()]
-
-    def differ_on_host(self) -> bool:
-        return b"".join(self._on_host) != self._host_bytes
-
-    def differ_on_gpus(self) -> bool:
-        return not all(map(torch.equal, map(torch.cat, self.on_gpus.values()), self._gpu_bytes))
+def weights_checksum(module: nn.Module) -> list[int]:
+    """Checksums of the module's parameters and buffers, computed where those are."""
+    return read_back([checksum() for checksum in checksums(dense_parts(named_weights(module).values()))])
 
 
-def _spans(tensor: torch.Tensor, limit: int) -> list[tuple[int, int]]:
-    """(start, size) in the bytes of the tensor's storage."""
-    start = int(tensor.storage_offset()) * tensor.element_size()
-    size = min(tensor.nbytes, limit - start)
-    if size <= 3 * _SAMPLE:
-        return [(start, size)] if size > 0 else []
-    return [(start + offset, _SAMPLE) for offset in (0, size // 2, size - _SAMPLE)]
+def checksums(tensors: Sequence[torch.Tensor]) -> list[Checksum]:
+    """One checksum for each device that holds some of these dense tensors."""
+    devices = dict.fromkeys(tensor.device for tensor in tensors)
+    return [Checksum([tensor for tensor in tensors if tensor.device == device]) for device in devices]
 
 
-@cache
-def _follow_optimisers() -> None:
-    register_optimizer_step_post_hook(_note_step)
+def read_back(pending: list[torch.Tensor]) -> list[int]:
+    """The values of small one-dimensional tensors, in one copy if they are on one device."""
+    if len({tensor.device for tensor in pending}) == 1:
+        return torch.cat(pending).tolist()
+    return [value for tensor in pending for value in tensor.tolist()]
 
 
-def _note_step(optimiser: torch.optim.Optimizer, *_: Any) -> None:
-    if torch.compiler.is_compiling():  # a compiled step counts its writes
-        return
-    updated = {id(weight) for group in optimiser.param_groups for weight in group["params"] if weight.requires_grad}
-    for reference in list(_watches):
-        if watch := reference():
-            watch.note_step(updated)
+def _native_state(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        plain = value.flags.c_contiguous and value.dtype.kind in "biufc"
+        return value.shape, value.dtype, xxhash.xxh3_64_intdigest(value.data if plain else value.tobytes())
+    if isinstance(value, torch.Generator):
+        return value.get_state().numpy().tobytes()
+    if isinstance(value, itertools.count):
+        return repr(value)
+    try:
+        return pickle.dumps(value)
+    except NotImplementedError:  # the system's generator has no state
+        return None

@@ -1,0 +1,128 @@
+"""Running a call for real while watching what it does besides return a result, which an engine would not do."""
+
+import pickle
+import random
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..calls.arguments import Call
+from . import stores
+from .contents import Code, Contents, is_foundation
+from .reference import standing_aside
+from .watch import Finding, Snapshot, Watch
+
+_OUTSIDE_WORLD = (print, open, time.time, time.time_ns)
+
+
+class Cause(Enum):
+    """Where a call had a side effect."""
+
+    NONE = auto()
+    OWN_STATE = auto()  #: In the module, or in a library's globals. A copy of the module can safely repeat the call.
+    GLOBAL_STATE = auto()  #: In a global, a class or a closure.
+    ELSEWHERE = auto()  #: In its arguments, a random generator or the world outside.
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What one real call did."""
+
+    result: Any
+    code: dict[int, Code]  #: Each function that ran, by the id of its code.
+    cause: Cause = Cause.NONE
+    effect: str | None = None  #: What an engine could not imitate, with the remedy.
+    tentative: bool = False  #: Whether the effect may be that of a first call alone, which fills a cache.
+
+
+def observe(module: nn.Module, call: Call) -> Observation:
+    """Run the module's `forward` on the caller's own arguments, so that all its effects happen, and happen once."""
+    seen: dict[int, Any] = {id(tensor): tensor for tensor in call.given}
+    arguments = Snapshot(Contents([call.args, call.kwargs], owned=True))
+    owned = Contents([module], seen=seen, owned=True)
+    own_state = Watch(owned)
+    shared_state = Watch(Contents(owned.shared.values(), seen=seen))
+    generators = _generator_states(call.device)
+    profiler = _Profiler(seen)
+    with stores.intercepted(module) as stored, standing_aside(), profiler.running():
+        result = module.forward(*call.args, **call.kwargs)
+    changed_itself = _has_changed(own_state)
+    for place, tensor in stored.items():
+        place.set(module, tensor)
+    changed_files = [code.body.co_filename for code, watch in profiler.globals if _has_changed(watch)]
+
+    def found(cause: Cause, effect: str) -> Observation:
+        return Observation(result, profiler.code, cause, f"The module {effect}. Wrap the submodules that do not.")
+
+    if _generator_states(call.device) != generators:
+        return found(Cause.ELSEWHERE, "draws random numbers")
+    if arguments.changed():
+        return found(Cause.ELSEWHERE, "changes a list or dict among its arguments")
+    if profiler.outside:
+        return found(Cause.ELSEWHERE, f"calls {profiler.outside}()")
+    if _has_changed(shared_state) or any("-packages" not in file for file in changed_files):
+        return found(Cause.GLOBAL_STATE, "changes a global, a class or a closure")
+    if changed_itself or changed_files:
+        return found(Cause.OWN_STATE, "changes its own buffers or attributes on every call")
+    return Observation(result, profiler.code)
+
+
+def _has_changed(watch: Watch) -> bool:
+    return watch.check() is not Finding.NOTHING
+
+
+def _generator_states(device: torch.device) -> list[Any]:
+    states = [torch.get_rng_state()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device))
+    numpy_state = pickle.dumps(np.random.get_state(legacy=False))
+    return [random.getstate(), numpy_state, *(state.numpy().tobytes() for state in states)]
+
+
+class _Profiler:
+    """Notes each Python function that runs, and takes a snapshot of its globals just before it first does."""
+
+    def __init__(self, seen: dict[int, Any]) -> None:
+        self.code: dict[int, Code] = {}
+        self.globals: list[tuple[Code, Watch]] = []
+        self.outside: str | None = None  # a function that was called, and reads or writes outside the program
+        self._seen = seen  # the objects that are watched already
+        self._import: FrameType | None = None  # an import inside the call is no part of what the module does
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        previous = sys.getprofile()
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(previous if callable(previous) else None)
+            if hasattr(previous, "enable"):  # cProfile
+                previous.enable()  # type: ignore[union-attr]
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self._import is not None:
+            if event == "return" and frame is self._import:
+                self._import = None
+        elif event == "call" and id(frame.f_code) not in self.code:
+            self._on_first_call(frame)
+        elif event == "c_call" and argument in _OUTSIDE_WORLD and not is_foundation(frame.f_globals.get("__name__")):
+            self.outside = argument.__name__
+
+    def _on_first_call(self, frame: FrameType) -> None:
+        if frame.f_code.co_name == "_find_and_load":
+            self._import = frame
+            return
+        code = Code(frame.f_code, frame.f_globals)
+        self.code[id(code.body)] = code
+        if not is_foundation(code.scope.get("__name__")):
+            self.globals.append((code, Watch(Contents([], [code], self._seen))))

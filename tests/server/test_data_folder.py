@@ -82,6 +82,18 @@ def test_the_names_in_an_older_folder_stay_bound_after_their_scans_expire(model,
             assert http.put("/datastore/", params={"image": name}, files=files(other)).status_code == 409
 
 
+def test_a_scan_that_was_stored_for_another_model_can_be_uploaded_again(model, tmp_path):
+    root = shutil.copytree(OLD_FOLDER, tmp_path / "data", copy_function=shutil.copy)
+    (facts,) = root.glob("scans/7a2e*/scan.json")
+    facts.write_text(facts.read_text().replace('"ctmr": false', '"ctmr": true'))
+    infer = {"url": "/infer/vista3d?image=2: Abdomen", "files": {"params": (None, '{"classes": "1"}')}}
+    with serving(model, root) as http:
+        assert "Upload it again" in http.post(**infer).text
+        http.put("/datastore/?image=2: Abdomen", files=files(facts.with_name("upload.nii.gz"))).raise_for_status()
+        assert http.post(**infer).is_success
+        assert http.get("/datastore/label?label=2: Abdomen (earlier, 7a2e8711)").is_success
+
+
 @pytest.mark.parametrize(
     ("file", "content"),
     [

@@ -11,11 +11,13 @@ import pytest
 import SimpleITK as sitk
 import torch
 from vista3d_trt import DeviceError, InputError, ResourceError
+from vista3d_trt.scripts.outputs.record_file import is_whole, read_record
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.segment.windows import Sweep
 
 from tests.networks import save_scan
 from tests.server.running import click, files, labels_at, nifti_in, segment, serving, until, upload
+from tests.verbs import SHAPE
 from tests.volumes.scans import HU, dicom_slices, save_dicom, save_nrrd
 
 
@@ -86,6 +88,30 @@ def test_every_output_holds_the_present_labels(http, tmp_path):
             assert np.array_equal(sitk.GetArrayFromImage(sitk.ReadImage(path)).T, labels)
 
 
+def test_a_zip_holds_the_record_and_every_download_the_scans_warnings(http, tmp_path):
+    slices = sorted(save_dicom(tmp_path / "series").iterdir(), key=lambda file: sitk.ReadImage(file).GetOrigin()[2])
+    slices[-1].write_bytes(b"")
+    address, asked = upload(http, *slices), {"outputs": "nii.gz,statistics"}
+    segment(http, address, [1, 26])
+    once = http.post("/api/segment", files=files(*slices), data=asked | {"classes": "1,26"})
+    for index, reply in enumerate((once, http.get(f"{address}/download", params=asked))):
+        assert slices[-1].name in reply.headers["x-warnings"]
+        assert address[-32:].encode() not in reply.content and tmp_path.parent.name.encode() not in reply.content
+        zipfile.ZipFile(io.BytesIO(reply.content)).extractall(folder := tmp_path / str(index))
+        record = read_record(folder / "DICOM_seg.json")
+        assert is_whole(record, folder) and len(record["files"]) == len(list(folder.iterdir())) - 1
+        assert record["names"] == {"1": "liver", "26": "hepatic tumor"} and len(record["input"]["sha256"]) == 64
+        assert record["warnings"] == json.loads(reply.headers["x-warnings"])
+    assert slices[-1].name in http.get(f"{address}/download").headers["x-warnings"]
+    assert "DICOM_masks.zip" in http.get(f"{address}/download?outputs=masks").headers["content-disposition"]
+
+
+@pytest.mark.parametrize("suffix", [".nii", ".nrrd", ".mha"])
+def test_a_file_without_a_suffix_is_known_by_its_content(http, scan, tmp_path, suffix):
+    sitk.WriteImage(sitk.ReadImage(scan), path := tmp_path / f"ct{suffix}")
+    assert http.post("/api/scans", files={"file": ("ct", path.read_bytes())}).json()["shape"] == list(SHAPE)
+
+
 def test_one_of_several_series_is_chosen(http, tmp_path):
     save_dicom(tmp_path, dicom_slices(SeriesDescription="arterial"))
     save_dicom(tmp_path, dicom_slices(HU[:20], SeriesNumber=5, SeriesDescription="venous"), "V")
@@ -102,12 +128,6 @@ def test_one_of_several_series_is_chosen(http, tmp_path):
 def test_slices_that_share_a_name_are_all_read_beside_a_stray_scan(http, tmp_path, scan):
     sent = [("file", ("IM", file.read_bytes())) for file in save_dicom(tmp_path).iterdir()]
     assert http.post("/api/scans", files=sent + files(scan)).json()["shape"] == list(HU.shape)
-
-
-def test_a_slice_that_was_emptied_is_not_dropped_in_silence(http, tmp_path):
-    slices = sorted(save_dicom(tmp_path).iterdir(), key=lambda file: sitk.ReadImage(file).GetOrigin()[2])
-    slices[-1].write_bytes(b"")
-    assert slices[-1].name in " ".join(http.get(upload(http, *slices)).json()["warnings"])
 
 
 def test_bad_input_gets_its_cause_and_the_server_goes_on(http, scan, tmp_path):
@@ -170,6 +190,7 @@ def test_a_full_queue_says_when_to_come_back(model, scan, tmp_path, held):
         http.post(f"{address}/segmentation")
         reply = http.post("/api/segment", files=files(scan))
         assert (reply.status_code, reply.headers["retry-after"]) == (503, "5")
+        assert [http.get(f"/v1/health/{kind}").status_code for kind in ("live", "ready")] == [200, 503]
         held.set()
         until(lambda: http.post("/api/segment", files=files(scan)).status_code == 200)
 

@@ -32,12 +32,12 @@ _naming = threading.Lock()
 
 
 def images_by_id(service: Service) -> dict[str, Workspace]:
-    """The datastore's scans. One that was restored from the trash after a second upload gets an id of its own."""
+    """The datastore's scans. If the same one is stored twice, as after a restore, the earlier gets a longer id."""
     images: dict[str, Workspace] = {}
     for workspace in sorted(service.workspaces(), key=lambda workspace: -workspace.facts["created"]):
         image_id = workspace.facts.get("image")
         if image_id in images:
-            image_id = f"{image_id} (restored, {workspace.id[:8]})"
+            image_id = f"{image_id} (earlier, {workspace.id[:8]})"
         if image_id is not None:
             images[image_id] = workspace
     return images
@@ -61,9 +61,11 @@ def add_image(service: Service, upload: Path, image_id: str) -> None:
         content = _describe_content(added)
         with _naming:
             stored = images_by_id(service).get(image_id)
+            if stored is not None and stored.facts["ctmr"] != added.facts["ctmr"]:
+                stored = None  # It was uploaded for another model, so this one takes its place.
             name_file = _name_file(service.data, image_id)
             earlier = read_json(name_file) if name_file.exists() else None
-            if stored is not None and stored.facts["sha256"] != sha256:
+            if stored is not None and "voxels" not in (earlier or {}):  # An older release stored it.
                 with service.using(stored):
                     earlier = _describe_content(stored)
             if earlier is not None and not _is_same(earlier, content):

@@ -57,7 +57,7 @@ def read_names(path: Path) -> tuple[dict[int, str], dict[int, int]]:
         if path.stat().st_size > _LARGEST_FILE:
             raise InputError(f"{path} is too large for a file of names. {_FORMS}")
         text = path.read_text(encoding="utf-8-sig")
-        if text.lstrip().startswith(("{", "[")):
+        if path.suffix.lower() == ".json" or text.lstrip().startswith(("{", "[")):
             rows = _json_rows(str(path), text)
         else:
             rows = [(label, name, "") for label, name in _ITKSNAP_ROW.findall(text)] or _table_rows(str(path), text)
@@ -77,7 +77,7 @@ class _Pairs(list[tuple[str, Any]]):
 def _json_rows(source: str, text: str) -> list[_Row]:
     pairs = json.loads(text, object_pairs_hook=_Pairs)
     if not isinstance(pairs, _Pairs):
-        raise InputError(f"{source} holds a list, which gives no ids. {_FORMS}")
+        raise InputError(f"{source} holds a list or a single value, which gives no ids. {_FORMS}")
     # A dataset.json has them under "labels", and our own record under "names".
     nested = [value for key, value in pairs if key in ("labels", "names") and isinstance(value, _Pairs)]
     return _mapping_rows(source, nested[0] if nested else pairs)

@@ -1,6 +1,5 @@
 """Checks of a result's anatomy that need no truth: sides, order, the sequence of vertebrae, and organs in one piece."""
 
-import math
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -11,10 +10,8 @@ from numpy.typing import NDArray
 
 from ..anatomy.classes import find_class
 from ..anatomy.layout import DIRECTIONS, SINGLE_ORGANS, VERTEBRAE, Direction, usual_pairs
-from .pieces import Pieces, find_pieces
+from .pieces import Pieces, coarse_steps, find_pieces
 
-_MOST_SAMPLES = 1_500_000
-"""The checks run on every result, so they look at a coarse copy: every fourth voxel or so of a standard scan."""
 _SMALLEST_ML = 1.0
 """A smaller piece says nothing about where a structure lies."""
 _MARGIN_MM = 5.0
@@ -35,8 +32,11 @@ class _Found(NamedTuple):
 
 
 def check_anatomy(organs: NDArray[Any], affine: NDArray[np.float64], names: Mapping[int, str]) -> tuple[str, ...]:
-    """Sentences on what is unusual in an (X, Y, Z) label map of organs. Structures are known by their names."""
-    steps = _steps(organs.shape, affine)
+    """Sentences on what is unusual in an (X, Y, Z) label map of organs. Structures are known by their names.
+
+    This runs on every result, so it looks only at a coarse copy.
+    """
+    steps = coarse_steps(organs.shape, affine)
     coarse_affine = affine @ np.diag([*steps, 1])
     sample_ml = abs(float(np.linalg.det(coarse_affine[:3, :3]))) / 1000
     pieces = find_pieces(organs[:: steps[0], :: steps[1], :: steps[2]])
@@ -55,15 +55,6 @@ def check_anatomy(organs: NDArray[Any], affine: NDArray[np.float64], names: Mapp
 
     findings = [finding for direction in DIRECTIONS for finding in _out_of_place(found, direction)]
     return (*findings, *_out_of_sequence(found, absent), *_split(found, pieces, sample_ml))
-
-
-def _steps(shape: tuple[int, ...], affine: NDArray[np.float64]) -> list[int]:
-    """A step for each axis that leaves few enough samples, as evenly spaced in millimetres as it can."""
-    spacing = np.linalg.norm(affine[:3, :3], axis=0)
-    steps = [1, 1, 1]
-    while math.prod(shape) / math.prod(steps) > _MOST_SAMPLES:
-        steps[int(np.argmin(spacing * steps))] += 1
-    return steps
 
 
 def _out_of_place(found: Mapping[int, _Found], direction: Direction) -> list[str]:

@@ -1,5 +1,6 @@
 """Where each label lies, and the connected pieces that it falls into."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..volumes.slabs import SLAB_VOXELS, Box
+
+_MOST_SAMPLES = 1_500_000
+"""The size of a coarse copy: every fourth voxel or so, on each axis of a standard scan."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +51,15 @@ def find_pieces(labels: NDArray[Any]) -> Pieces:
         for sums, middles in zip(index_sums, (x + (lengths - 1) / 2, y, z), strict=True):
             np.add.at(sums, found, np.multiply(middles, lengths, dtype=np.float64))
     return Pieces(numbers, class_ids, sizes, (index_sums / np.maximum(sizes, 1)).T)
+
+
+def coarse_steps(shape: tuple[int, ...], affine: NDArray[np.float64]) -> list[int]:
+    """The step on each axis for a copy whose pieces are quick to find, as even in millimetres as it can be."""
+    spacing = np.linalg.norm(affine[:3, :3], axis=0)
+    steps = [1, 1, 1]
+    while math.prod(shape) / math.prod(steps) > _MOST_SAMPLES:
+        steps[int(np.argmin(spacing * steps))] += 1
+    return steps
 
 
 def locate_labels(labels: NDArray[Any]) -> dict[int, tuple[int, Box]]:

@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from ..common.atomic import replacing, write_json
 from ..common.errors import InputError
 from ..volumes.dicom.series import Series
-from ..volumes.slabs import Box
-from .pieces import Pieces, find_pieces
-from .segments import box_shape, enclosing_box
+from .cut_off import find_cut_off
+from .segments import enclosing_box
 from .structures import Labelled, Structure
 
 _VERSION = 1
@@ -35,7 +34,7 @@ def measure(scan: Labelled) -> dict[str, Any]:
     cut_off: set[int] = set()
     for level, layer in scan.layers.arrays.items():
         structures = [structure for structure in scan.structures if structure.level == level]
-        cut_off |= _cut_off(layer, structures)
+        cut_off |= find_cut_off(layer, structures, volume.affine)
         if scan.hu:
             densities |= _densities(layer, structures, volume.voxels)
 
@@ -121,29 +120,6 @@ def _densities(
         variance = max(squares[structure.class_id] / structure.voxels - mean**2, 0)
         densities[structure.class_id] = round(mean, 6), round(math.sqrt(variance), 6)
     return densities
-
-
-def _cut_off(layer: NDArray[Any], structures: Sequence[Structure]) -> set[int]:
-    """The ids, among one layer's structures, whose largest piece reaches an outer face of the array."""
-    suspects = [structure for structure in structures if _outer_faces(structure.box, layer.shape)]
-    if sum(math.prod(box_shape(structure.box)) for structure in suspects) <= layer.size:
-        return {each.class_id for each in suspects if _reaches(find_pieces(each.mask), 1, each.box, layer.shape)}
-    # Scattered specks have made the boxes so large that one pass over the whole layer is quicker.
-    pieces = find_pieces(layer)
-    whole = tuple(slice(0, size) for size in layer.shape)
-    return {each.class_id for each in suspects if _reaches(pieces, each.class_id, whole, layer.shape)}
-
-
-def _reaches(pieces: Pieces, class_id: int, box: Box, shape: tuple[int, ...]) -> bool:
-    """Whether an id's largest piece reaches an outer face of an array of this shape. `pieces` cover `box` of it."""
-    largest = pieces.of(class_id)[0]
-    return any(pieces.reaches(largest, axis, index) for axis, index in _outer_faces(box, shape))
-
-
-def _outer_faces(box: Box, shape: tuple[int, ...]) -> list[tuple[int, int]]:
-    """The faces of a box that lie on a face of the array, as the axis and 0 or -1."""
-    faces = [(axis, 0) for axis, span in enumerate(box) if span.start == 0]
-    return faces + [(axis, -1) for axis, span in enumerate(box) if span.stop == shape[axis]]
 
 
 def _as_text(cell: Any) -> Any:

@@ -1,5 +1,6 @@
 # Every key is also an option: --set trt=false, --set infer#output_path=DIR.
-# "@key" stands for another key's value, and text that starts with $ is a Python expression.
+# "@key" stands for another key's value. Text that starts with $ is an expression of literals, references, joined
+# paths and dtype names. Any other Python runs only with --set trust_config=true.
 
 trt: true                  # TensorRT engines wherever they can run, and PyTorch elsewhere
 device: auto               # auto, cpu, cuda or cuda:N

@@ -31,5 +31,6 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_json(document: Mapping[str, Any], path: Path) -> None:
+    """Write a JSON file atomically."""
     with replacing(path) as temporary:
         temporary.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")

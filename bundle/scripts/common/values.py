@@ -1,4 +1,4 @@
-"""Typed values from what users give: Python objects, config values, or the bare text of a flag.
+"""Make typed values from what users give: Python objects, config values, or the bare text of a flag.
 
 Each function takes the name of the setting or argument, so that its refusal can say which one is wrong.
 """
@@ -7,6 +7,7 @@ import ast
 import difflib
 import math
 import os
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no"
 
 
 def refusal(name: str, wanted: str, value: object) -> InputError:
+    """The error for a value that is not what the setting `name` wants."""
     return InputError(f"{name} must be {wanted}, not {value!r}.")
 
 
@@ -33,8 +35,9 @@ def nearest(word: str, valid: Iterable[str]) -> str | None:
 
 
 def suggestion(word: str, valid: Iterable[str], form: str = "{!r}") -> str:
-    """A question, after a space, or nothing if no valid word is near."""
-    return f" Did you mean {form.format(near)}?" if (near := nearest(word, valid)) else ""
+    """The sentence " Did you mean ...?" for a misspelt word, or an empty string if no valid word is near."""
+    near = nearest(word, valid)
+    return f" Did you mean {form.format(near)}?" if near else ""
 
 
 def setting_key(name: str) -> str:
@@ -43,16 +46,20 @@ def setting_key(name: str) -> str:
 
 
 def is_unset(value: object) -> bool:
+    """Whether a value is None, or text that stands for it."""
     return value is None or (isinstance(value, str) and value.strip() in ("None", "null"))
 
 
 def boolean(name: str, value: object) -> bool:
-    if (truth := _TRUTH.get(str(value).strip().lower())) is None:
+    """True or false, from any usual spelling."""
+    truth = _TRUTH.get(str(value).strip().lower())
+    if truth is None:
         raise refusal(name, "true or false", value)
     return truth
 
 
 def number(name: str, value: Any) -> float:
+    """A finite number."""
     try:
         result = float(value)
     except (TypeError, ValueError):
@@ -63,21 +70,41 @@ def number(name: str, value: Any) -> float:
 
 
 def integer(name: str, value: object) -> int:
-    if not (result := number(name, value)).is_integer():
+    """A whole number, which may be written as 2.0."""
+    result = number(name, value)
+    if not result.is_integer():
         raise refusal(name, "a whole number", value)
     return int(result)
 
 
 def index(name: str, value: object) -> int:
-    if (result := integer(name, value)) < 0:
+    """A whole number from 0 on."""
+    result = integer(name, value)
+    if result < 0:
         raise refusal(name, "0 or more", value)
     return result
 
 
 def text(name: str, value: object) -> str:
+    """Text that is not empty, from a string, a path or a whole number."""
     if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike) or value == "":
         raise refusal(name, "a name or a path", value)
     return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def file_name(name: str, value: object) -> str:
+    """Text that the file system can take as a path, or as part of one."""
+    result = text(name, value)
+    if "\0" in result:
+        raise refusal(name, "a path without a null character", value)
+    try:
+        os.fsencode(result)
+    except UnicodeEncodeError:
+        raise InputError(
+            f"{name} is {result!r}, which file names cannot hold in this locale's encoding, "
+            f"{sys.getfilesystemencoding()}. Set the environment variable PYTHONUTF8=1, or use a UTF-8 locale."
+        ) from None
+    return result
 
 
 def path(name: str, value: object) -> Path:
@@ -91,7 +118,8 @@ def location(name: str, value: object) -> Path:
     """An absolute local path, or the `Url` of something in object storage."""
     if is_url(value):
         return parse_url(str(value))
-    return Path(os.path.expanduser(text(name, value))).absolute()  # noqa: PTH111 - Path's raises on a file named ~x
+    expanded = os.path.expanduser(file_name(name, value))  # noqa: PTH111 - Path's raises on a file named ~x
+    return Path(expanded).absolute()
 
 
 def scan_path(value: object, image_key: str) -> Path:
@@ -107,6 +135,7 @@ def scan_path(value: object, image_key: str) -> Path:
 
 
 def choice(name: str, value: object, valid: Collection[_Choice]) -> _Choice:
+    """The one of the `valid` words that the value spells, in any letter case."""
     for option in valid:
         if option.lower() == str(value).strip().lower():
             return option
@@ -125,11 +154,12 @@ def items(value: Any) -> list[Any]:
     if not isinstance(value, Iterable):
         return [value]
     found = list(value)
-    return items(found[0]) if len(found) == 1 and isinstance(found[0], list | tuple) else found
+    is_wrapped = len(found) == 1 and isinstance(found[0], list | tuple)
+    return items(found[0]) if is_wrapped else found
 
 
 def words(name: str, value: object) -> tuple[str, ...]:
-    """A set of keywords, in lower case and in order."""
+    """A list of keywords, in lower case, sorted and without repeats."""
     return tuple(sorted({text(name, item).strip().lower() for item in items(value)}))
 
 
@@ -138,7 +168,9 @@ def triple(name: str, value: object) -> tuple[float, float, float]:
     found = items(value)
     if len(found) not in (1, 3):
         raise refusal(name, "three numbers separated by commas, or one for all axes", value)
-    x, y, z = (number(name, item) for item in found * (3 // len(found)))
+    if len(found) == 1:
+        found *= 3
+    x, y, z = (number(name, item) for item in found)
     return x, y, z
 
 

@@ -1,7 +1,8 @@
-"""Config files, as flat mappings whose keys read like flags: `infer#output_path`."""
+"""Read config files as flat mappings, whose keys read like flags: `infer#output_path`."""
 
 import json
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,10 @@ from ..common import values
 from ..common.errors import InputError
 from ..common.paths import CONFIGS
 
+MAX_VALUES = 50_000
+"""How many values a config may expand to. Aliases or references could make billions of a few lines."""
 SECTIONS = ("infer", "huggingface", "rewrites")
+"""The keys that hold further settings."""
 # YAML would read a folder called 007 as the number 7, and one called `no` as false.
 _TEXT_KEYS = (
     *("bundle_root", "weights_dir", "engine_cache", "series", "output_dir", "output_postfix", "huggingface#revision"),
@@ -24,8 +28,10 @@ def find_configs(config_file: object) -> list[Path]:
     """The files that `config_file` names."""
     if values.is_unset(config_file):
         return []
-    single = isinstance(config_file, os.PathLike) or (isinstance(config_file, str) and os.path.exists(config_file))  # noqa: PTH110 - Path's raises on a long list
-    return [find_file("config_file", name) for name in ([config_file] if single else values.items(config_file))]
+    # An existing file's name may hold commas. Path.exists would raise on a long list of names.
+    is_one_name = isinstance(config_file, str) and os.path.exists(config_file)  # noqa: PTH110
+    names = [config_file] if is_one_name else values.items(config_file)
+    return [find_file("config_file", name) for name in names]
 
 
 def find_file(setting: str, name: object) -> Path:
@@ -37,16 +43,18 @@ def find_file(setting: str, name: object) -> Path:
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    """Read a YAML or JSON config. Its references and expressions are left as they are."""
+    is_json = path.suffix.lower() == ".json"
     try:
         source = path.read_bytes()
-        is_json = path.suffix.lower() == ".json"
         content = parse_json(source) if is_json else yaml.load(source, _Loader)
+        _check_size(content)
         flat = flatten(content) if isinstance(content, dict) else None
     except OSError as error:
         raise InputError(f"Cannot read the config {path}: {error.strerror}. Check config_file.") from error
     except InputError as error:
         raise InputError(f"The config {path}: {error}") from None
-    except (ValueError, yaml.YAMLError) as error:
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise InputError(f"The config {path} is not valid UTF-8 YAML or JSON: {cause}") from error
     if content is None and source.strip():  # Every line is a comment.
@@ -72,11 +80,25 @@ def flatten(settings: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def parse_json(source: bytes) -> Any:
+    """Parse JSON, and refuse a key that is given twice."""
     return json.loads(source, object_pairs_hook=_once_each)
 
 
+def _check_size(content: Any) -> None:
+    """Refuse content whose aliases expand to too many values, or contain themselves."""
+    pending = [content]
+    count = 0
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict | list):
+            count += len(node)
+            pending += node.values() if isinstance(node, dict) else node
+        if count > MAX_VALUES:
+            raise InputError(f"it expands to more than {MAX_VALUES:,} values.")
+
+
 def _once_each(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    """JSON's and YAML's parsers would keep the last value of a key, and drop the others without a word."""
+    """Make a mapping, and refuse a key with two values. The parsers would keep the last one without a word."""
     mapping: dict[Any, Any] = {}
     for key, value in pairs:
         if key in mapping and mapping[key] != value:
@@ -86,9 +108,11 @@ def _once_each(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 class _Loader(yaml.SafeLoader):
+    """YAML's safe loader, which also refuses a key that is given twice."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        # Before `<<` is merged in, whose keys a mapping may well override. Only repeated keys are worth building twice.
-        names = [str(key.value) for key, _ in node.value]
-        repeated = [(key.value, value) for key, value in node.value if names.count(key.value) > 1]
+        # This comes before `<<` is merged in, whose keys a mapping may well override.
+        counts = Counter(str(key.value) for key, _ in node.value)
+        repeated = [(str(key.value), value) for key, value in node.value if counts[str(key.value)] > 1]
         _once_each((key, yaml.serialize(value)) for key, value in repeated)
         return super().construct_mapping(node, deep)

@@ -1,4 +1,4 @@
-"""Config files and flags, as one checked `Settings`."""
+"""Load config files and flags into one checked `Settings`."""
 
 import copy
 import functools
@@ -16,6 +16,8 @@ from ..common import values
 from ..common.errors import InputError
 from ..common.logs import log
 from ..common.paths import CONFIGS, DEMO_CHECKPOINT, INSTALLED
+from ..common.urls import is_url, without_secrets
+from .expressions import UntrustedError, check_imports
 from .files import find_configs, find_file, flatten, read_config
 from .layers import Given, Layers, referenced_keys
 from .settings import (
@@ -33,7 +35,9 @@ from .transforms import build_transforms, is_same_list
 
 _PRECISIONS: tuple[Literal["fp32", "bf16"], ...] = ("fp32", "bf16")
 _DTYPES = ("uint8", "uint16", "int16", "int32", "float32", "float64")
-# Keys that users' files hold and that set nothing.
+_TRUST = "trust_config"
+_LOG_SUFFIXES = (".log", ".txt")
+# Keys that upstream's files hold and that set nothing.
 _INERT = ("fold", "huggingface#download_counter_file", "sw_batch_size", "imports", "run", "_meta_")
 # The values that the shipped configs give these keys. Only weights in such a place are ever downloaded.
 _SHIPPED_FOLDERS = {
@@ -45,59 +49,90 @@ _CTMR_CHECKPOINT = "$@weights_dir + '/model_ctmr.pt'"
 
 
 def load_settings(config_file: object, overrides: Mapping[str, Any], *, demo: bool = False) -> Settings:
-    """The packaged infer.yaml, overridden by each config file and then by `overrides`, whose text is taken literally.
+    """Load the packaged infer.yaml, override it by each config file and then by `overrides`, and check the result.
 
-    With `demo`, the demo's own config and weights come last.
+    The text of an override is taken literally. With `demo`, the demo's own config and weights come last.
     """
-    layers = Layers(copy.deepcopy(_defaults()))
-    cache = Given(str(user_cache_path("vista3d-trt", appauthor=False) / "models"))
+    flags = flatten(overrides)
+    layers = Layers(copy.deepcopy(_defaults()), trusted=values.boolean(_TRUST, flags.get(_TRUST, False)))
     if INSTALLED:
-        layers.add({"bundle_root": cache, "infer#output_path": "./prediction"}, "in the defaults")
-
-    files = [(path, read_config(path)) for path in find_configs(config_file)]
-    helpers = {key for _, layer in files for key in referenced_keys(layer)}
-    for path, layer in files:
-        layers.add(layer, f"in {path}", allowed=helpers)
-    layers.add({key: _given(value) for key, value in flatten(overrides).items()}, "among the flags")
+        layers.add({"bundle_root": Given(_weights_cache()), "infer#output_path": "./prediction"}, "in the defaults")
+    _add_files(layers, find_configs(config_file))
+    layers.add({key: _given(value) for key, value in flags.items()}, "among the flags")
     if demo:
         own = {"transforms_infer": _defaults()["transforms_infer"], "infer#ckpt_name": Given(DEMO_CHECKPOINT)}
         layers.add(read_config(CONFIGS / "demo.yaml") | own, "in demo.yaml")
+    if not layers.trusted:
+        _check_untrusted(layers)
 
-    named = [key for key, usual in _SHIPPED_FOLDERS.items() if layers.raw[key] not in usual]
-    folders = [values.path(key, layers.get(key)) for key in named if layers.raw[key] is not cache]
-    settings = _checked(layers, () if demo else tuple(folders))
-    if not demo and os.path.realpath(settings.model.checkpoint) == os.path.realpath(DEMO_CHECKPOINT):
+    model = _model_settings(layers, () if demo else _named_folders(layers))
+    if not demo and os.path.realpath(model.checkpoint) == os.path.realpath(DEMO_CHECKPOINT):
         log.warning("infer#ckpt_name is the demo model, which knows only phantoms and is of no use on a patient.")
+    table_file = layers.read_optional(find_file, "class_table")
+    class_table = read_class_table(table_file, model.ctmr) if table_file else None
+    settings = Settings(model, _scan_settings(layers), _output_settings(layers), class_table)
     return _with_transforms(settings, layers)
 
 
 def setting_names() -> list[str]:
+    """The key of every setting."""
     return list(_defaults())
 
 
 @functools.cache
 def _defaults() -> dict[str, Any]:
     rewrites = {f"rewrites#{name}": True for name in REWRITES}
-    return dict.fromkeys(_INERT) | rewrites | read_config(CONFIGS / "infer.yaml")
+    return dict.fromkeys(_INERT) | rewrites | {_TRUST: False} | read_config(CONFIGS / "infer.yaml")
+
+
+def _weights_cache() -> str:
+    return str(user_cache_path("vista3d-trt", appauthor=False) / "models")
 
 
 def _given(value: Any) -> Given:
     return Given(str(value) if isinstance(value, Path) else value)
 
 
-def _checked(layers: Layers, required_folders: tuple[Path, ...]) -> Settings:
-    def read(convert: Any, key: str, *options: Any) -> Any:
-        return convert(key, layers.get(key), *options)
+def _add_files(layers: Layers, paths: list[Path]) -> None:
+    """Add config files in order. They may define keys of their own, if any of them refers to those."""
+    files = [(path, read_config(path)) for path in paths]
+    own_keys = {key for _, layer in files for key in referenced_keys(layer)}
+    for path, layer in files:
+        if layer.get(_TRUST) and not layers.trusted:
+            raise UntrustedError(f"{path} sets {_TRUST}, but a config cannot trust itself.")
+        layers.add(layer, f"in {path}", allowed=own_keys)
 
-    def optional(convert: Any, key: str, *options: Any) -> Any:
-        return None if values.is_unset(layers.get(key)) else read(convert, key, *options)
 
+def _check_untrusted(layers: Layers) -> None:
+    """Refuse the plain settings through which a config file could run code, or send results away."""
+    check_imports(layers.imports())
+    if not layers.is_given("infer#log_output_file"):
+        # The log is appended to, so a shell's start-up file could be made to hold a command.
+        log_file = layers.read_optional(values.path, "infer#log_output_file")
+        if log_file and log_file.suffix.lower() not in _LOG_SUFFIXES and str(log_file) != os.devnull:
+            raise UntrustedError(f"The config would append its log to {log_file}, which does not end in .log or .txt.")
+    output = layers.get("infer#output_path")
+    flags = [str(value.value) for value in layers.raw.values() if isinstance(value, Given)]
+    if is_url(output) and not any(is_url(flag) and str(output).startswith(flag) for flag in flags):
+        raise UntrustedError(f"The config would send results to {without_secrets(output)}.")
+
+
+def _named_folders(layers: Layers) -> tuple[Path, ...]:
+    """The folders for the weights that the user has named, and that must therefore exist."""
+    named = []
+    for key, shipped in _SHIPPED_FOLDERS.items():
+        if layers.raw[key] not in (*shipped, Given(_weights_cache())):
+            named.append(layers.read(values.path, key))
+    return tuple(named)
+
+
+def _model_settings(layers: Layers, required_folders: tuple[Path, ...]) -> ModelSettings:
+    read = layers.read
     architecture = read(values.choice, "model", PATCH_MULTIPLES)
     pipeline = read(values.choice, "pipeline", PIPELINES)
     if read(values.integer, "input_channels") != 1:
         raise values.refusal("input_channels", "1", layers.get("input_channels"))
-
-    model = ModelSettings(
+    return ModelSettings(
         trt=read(values.boolean, "trt"),
         amp=read(values.boolean, "amp"),
         cpu_precision=read(values.choice, "cpu_precision", _PRECISIONS),
@@ -107,31 +142,35 @@ def _checked(layers: Layers, required_folders: tuple[Path, ...]) -> Settings:
         overlap=read(values.number, "overlap"),
         pipeline=pipeline,
         rewrites=frozenset(name for name in REWRITES if read(values.boolean, f"rewrites#{name}")),
-        engine_cache=optional(values.path, "engine_cache"),
+        engine_cache=layers.read_optional(values.path, "engine_cache"),
         architecture=architecture,
         checkpoint=read(values.path, "infer#ckpt_name"),
         hub_file=_hub_file(layers, architecture, pipeline),
         required_folders=required_folders,
     )
-    scan = ScanSettings(
-        modality=optional(values.choice, "modality", EVERYTHING),
-        series=optional(values.text, "series"),
-        hu_offset=read(values.number, "hu_offset"),
-        check_hu=read(values.boolean, "check_hu"),
-        image_key=read(values.text, "image_key"),
+
+
+def _scan_settings(layers: Layers) -> ScanSettings:
+    return ScanSettings(
+        modality=layers.read_optional(values.choice, "modality", EVERYTHING),
+        series=layers.read_optional(values.text, "series"),
+        hu_offset=layers.read(values.number, "hu_offset"),
+        check_hu=layers.read(values.boolean, "check_hu"),
+        image_key=layers.read(values.text, "image_key"),
     )
-    output = OutputSettings(
-        path=read(values.location, "infer#output_path"),
-        postfix=optional(_postfix, "output_postfix") or "",
-        ext=read(_word, "output_ext"),
-        dtype=optional(_dtype, "output_dtype"),
-        separate_folder=read(values.boolean, "separate_folder"),
-        outputs=optional(values.words, "outputs") or (),
-        clean=read(values.boolean, "clean"),
-        log_file=optional(values.path, "infer#log_output_file"),
+
+
+def _output_settings(layers: Layers) -> OutputSettings:
+    return OutputSettings(
+        path=layers.read(values.location, "infer#output_path"),
+        postfix=layers.read_optional(_postfix, "output_postfix") or "",
+        ext=layers.read(_word, "output_ext"),
+        dtype=layers.read_optional(_dtype, "output_dtype"),
+        separate_folder=layers.read(values.boolean, "separate_folder"),
+        outputs=layers.read_optional(values.words, "outputs") or (),
+        clean=layers.read(values.boolean, "clean"),
+        log_file=layers.read_optional(values.path, "infer#log_output_file"),
     )
-    table_file = optional(find_file, "class_table")
-    return Settings(model, scan, output, read_class_table(table_file, model.ctmr) if table_file else None)
 
 
 def _hub_file(layers: Layers, model: str, pipeline: str) -> HubFile | None:
@@ -149,15 +188,17 @@ def _hub_file(layers: Layers, model: str, pipeline: str) -> HubFile | None:
 
 
 def _with_transforms(settings: Settings, layers: Layers) -> Settings:
+    """Add the config's `transforms_infer` to the settings, unless it is the stock list."""
     model = settings.model
     # A flag's value is still text, and the list may refer to it.
     typed = {"resample_to_spacing": Given(list(model.spacing)), "patch_size": Given(list(model.patch_size))}
-    own = Layers(layers.raw | typed)
+    own = Layers(layers.raw | typed, trusted=layers.trusted)
     stock = Layers(own.raw | {"transforms_infer": _defaults()["transforms_infer"]})
-    described = own.get("transforms_infer", evaluate=False)
-    if is_same_list(described, stock.get("transforms_infer", evaluate=False)):
+    described = own.get("transforms_infer", compute=False)
+    if is_same_list(described, stock.get("transforms_infer", compute=False)):
         return settings
-    edited = EditedTransforms(build_transforms(own.get("transforms_infer")), settings.scan.image_key, repr(described))
+    compose = build_transforms(own.get("transforms_infer"), trusted=own.trusted or own.is_given("transforms_infer"))
+    edited = EditedTransforms(compose, settings.scan.image_key, repr(described))
     return replace(settings, model=replace(model, transforms=edited))
 
 
@@ -170,7 +211,7 @@ def _sizes(name: str, value: object) -> tuple[int, ...]:
 
 
 def _postfix(name: str, value: object) -> str:
-    return "" if value == "" else values.text(name, value)
+    return "" if value == "" else values.file_name(name, value)
 
 
 def _dtype(name: str, value: object) -> str:

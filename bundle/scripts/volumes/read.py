@@ -17,7 +17,7 @@ from .formats import DICOM_START_BYTES, METAIMAGE, NIFTI, NRRD, SCAN_SUFFIXES, Z
 from .geometry import RawVolume
 from .nifti import read_nifti
 from .values import AIR, to_voxels
-from .volume import Source, Volume
+from .volume import DicomSource, Source, Volume
 
 __all__ = ["NoVolumeError", "data_files", "read_volume", "stem_of", "survey"]
 
@@ -188,4 +188,5 @@ def _read_series(
         series = choose_series(path, whole, series, modality)
     from .dicom.volume import read_dicom
 
-    return read_dicom(path, series, fs, modality, air)
+    scan = read_dicom(path, series, fs, modality, air)
+    return scan.raw, DicomSource(path, series=series, planes=scan.planes, tags=scan.tags)

@@ -2,17 +2,16 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from pydicom import Dataset
 
 from ...common.errors import InputError
 from ..filesystem import FileSystem
 from ..geometry import RawVolume, checked_shape
 from ..parallel_gzip import usable_cores
-from ..values import AIR
-from ..volume import DicomSource
 from .grid import find_grid
 from .headers import read_dataset
 from .odd_slices import oddness
@@ -23,9 +22,17 @@ from .stacks import grouped
 _MAX_THREADS = 8
 
 
-def read_dicom(
-    path: Path, series: Series, fs: FileSystem, modality: str, air: float = AIR
-) -> tuple[RawVolume, DicomSource]:
+class DicomScan(NamedTuple):
+    """A series that has been read."""
+
+    raw: RawVolume
+    planes: tuple[int, ...]
+    """For each slice, the nearest index on the grid's last axis."""
+    tags: Dataset
+    """The first slice's header."""
+
+
+def read_dicom(path: Path, series: Series, fs: FileSystem, modality: str, air: float) -> DicomScan:
     """Read the pixels of `series`. `modality` is what the model expects, and `air` the value for padding pixels."""
     affine, indices, warnings = find_grid(path, series.places)
     shape = checked_shape(path, (*series.facts.size, round(indices[-1]) + 1))
@@ -40,8 +47,8 @@ def read_dicom(
 
     with fs.open(series.places[0][0].path) as stream:
         tags = read_dataset(stream, pixels=False)
-    source = DicomSource(path, series=series, planes=tuple(np.rint(indices).astype(int).tolist()), tags=tags)
-    return RawVolume(values, affine, (*series.notes, *warnings)), source
+    planes = tuple(np.rint(indices).astype(int).tolist())
+    return DicomScan(RawVolume(values, affine, (*series.notes, *warnings)), planes, tags)
 
 
 def _read_slices(series: Series, fs: FileSystem, air: float) -> tuple[NDArray[Any], list[tuple[int, Frame]]]:

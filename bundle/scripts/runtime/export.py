@@ -1,0 +1,37 @@
+"""Save outputs for labels that were made or edited elsewhere. Runs no network."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from ..common.logs import log
+from ..config.settings import Settings
+from ..outputs.destination import record_path
+from ..outputs.given import given_result
+from ..outputs.record import is_of_scan
+from ..outputs.record_file import read_record
+from ..outputs.result import Result
+from .job import Job, check_job, save_timed
+from .reading import ScanInput, read_scan
+
+
+def export_labels(job: Job, labels: Path, names: Mapping[int, str] | None, settings: Settings) -> Result:
+    """Read the job's scan and a file of its labels, and save them as the job's result. The job's prompt is not used."""
+    began = time.perf_counter()
+    job = check_job(job)
+    assert job.label_map is not None
+    output = job.output or settings.output
+    volume, origin, _ = read_scan(ScanInput(job.image, job.name, job.series, identity=job.identity), settings)
+    result = given_result(volume, origin, labels, names)
+    if output.clean:
+        result = result.cleaned()
+
+    # Two scans can share a grid, so only the record can show that the labels are another's.
+    record = read_record(record_path(labels)) or {}
+    if "input" in record and record["input"].get("path") and not is_of_scan(record, origin.scan, settings.scan.series):
+        warning = f"{labels} was made from other data, {record['input']['path']}. Check that this is the same scan."
+        result = replace(result, warnings=(*result.warnings, warning))
+    for warning in result.warnings:
+        log.warning("%s: %s", volume, warning)
+    return save_timed(result, job.label_map, output, began)

@@ -25,6 +25,8 @@ class Wanted:
     settings: Mapping[str, Any]
     """As `describe_settings` gives them."""
     weights_sha256: Callable[[], str | None]
+    own_settings: frozenset[str] = frozenset()
+    """The settings that may differ from scan to scan, as the classes of exported labels do."""
 
 
 def decide(entries: Sequence[Entry], wanted: Wanted) -> dict[Entry, Outcome]:

@@ -27,7 +27,8 @@ def proven_record(entry: Entry, outcome: Outcome, wanted: Wanted) -> Record:
             f"While the cohort ran, the result of another scan, {made.get('path')}, took the place of "
             f"{entry.label_map}. Give each cohort an output folder of its own, or segment both in one command."
         )
-    if differences(record, wanted.settings) or record["weights"].get("sha256") != wanted.weights_sha256():
+    changed = set(differences(record, wanted.settings)) - wanted.own_settings
+    if changed or record["weights"].get("sha256") != wanted.weights_sha256():
         raise InputError(f"While the cohort ran, {entry.label_map} was made with other settings or weights. Run again.")
     return record
 

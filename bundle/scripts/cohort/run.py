@@ -135,7 +135,7 @@ class _Run:
 
         def finish(entry: Entry, outcome: Outcome) -> None:
             self.finished[entry] = outcome
-            _log_outcome(f"[{next(counter)}/{len(entries)}]", entry, outcome)
+            log_outcome(f"[{next(counter)}/{len(entries)}]", entry, outcome)
 
         if self._ray_address is None:
             _segment_here(entries, self._prompt, self._model, finish)
@@ -166,7 +166,7 @@ class _Run:
                 outcome = Outcome("not run", "the run was interrupted")
             final[entry] = replace(outcome, reason=outcome.reason or planned.reason)
         summary = self._tables.write(final, self._backends, time.perf_counter() - self._began)
-        _log_end(summary, self.summary_path)
+        log_end(summary, self.summary_path)
         return summary
 
     def conclude_among(self, ranks: Ranks) -> Summary:
@@ -207,7 +207,7 @@ def _segment_here(
     run_pipelined(run, entries)
 
 
-def _log_outcome(position: str, entry: Entry, outcome: Outcome) -> None:
+def log_outcome(position: str, entry: Entry, outcome: Outcome) -> None:
     if outcome.has_result:
         log.info("%s %s, %.2f s", position, entry.label_map, outcome.seconds["total"])
     elif str(entry.scan.path) in outcome.reason:
@@ -216,7 +216,7 @@ def _log_outcome(position: str, entry: Entry, outcome: Outcome) -> None:
         log.error("%s %s: %s", position, entry.scan.path, outcome.reason)
 
 
-def _log_end(summary: Summary, path: Path) -> None:
+def log_end(summary: Summary, path: Path) -> None:
     for backend in summary.document["backends"]:
         log.info("Backend: %s", backend)
     log.info("Scans: %s, in %.1f s. Summary: %s", summary.counts, summary.document["seconds"], path)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,6 +15,9 @@ from ..common.imports import import_nibabel
 from ..common.paths import CONFIGS
 from ..config.load import load_settings, setting_names
 from ..config.settings import Settings
+
+if TYPE_CHECKING:
+    from ..runtime.job import ModelLike
 
 
 class UsageError(InputError):
@@ -68,6 +71,10 @@ Names = Annotated[
         "or a file of names and ids.",
     ),
 ]
+Server = Annotated[
+    str | None,
+    typer.Option(metavar="URL", help="Run the network on this `vista3d serve`; by default on VISTA3D_SERVER, if set."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the summary as JSON, in place of paths.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only errors.")]
 
@@ -115,6 +122,14 @@ def load(config: Sequence[Path] | None, assignments: Sequence[str] | None, **opt
         settings = load_settings(config, overrides(assignments, **options))
         check_settings(settings.output)
     return settings
+
+
+def model(settings: Settings, server: str | None) -> "ModelLike":
+    """The model in this process, or on the server. A server's model has that server's settings."""
+    from ..connect import model_for
+
+    with usage():
+        return model_for(settings, server)
 
 
 def joined(value: object) -> str:

@@ -57,7 +57,7 @@ def load_settings(config_file: object, overrides: Mapping[str, Any], *, demo: bo
     layers = Layers(copy.deepcopy(_defaults()), trusted=values.boolean(_TRUST, flags.get(_TRUST, False)))
     if INSTALLED:
         layers.add({"bundle_root": Given(_weights_cache()), "infer#output_path": "./prediction"}, "in the defaults")
-    _add_files(layers, find_configs(config_file))
+    file_keys = _add_files(layers, find_configs(config_file))
     layers.add({key: _given(value) for key, value in flags.items()}, "among the flags")
     if demo:
         own = {"transforms_infer": _defaults()["transforms_infer"], "infer#ckpt_name": Given(DEMO_CHECKPOINT)}
@@ -71,7 +71,7 @@ def load_settings(config_file: object, overrides: Mapping[str, Any], *, demo: bo
     table_file = layers.read_optional(find_file, "class_table")
     class_table = read_class_table(table_file, model.ctmr) if table_file else None
     settings = Settings(model, _scan_settings(layers), _output_settings(layers), class_table)
-    return _with_transforms(settings, layers)
+    return _with_transforms(replace(settings, given=frozenset({*flags, *file_keys})), layers)
 
 
 def setting_names() -> list[str]:
@@ -93,14 +93,15 @@ def _given(value: Any) -> Given:
     return Given(str(value) if isinstance(value, Path) else value)
 
 
-def _add_files(layers: Layers, paths: list[Path]) -> None:
-    """Add config files in order. They may define keys of their own, if any of them refers to those."""
+def _add_files(layers: Layers, paths: list[Path]) -> set[str]:
+    """Add config files in order, and return their keys. They may define new keys, if any of them refers to those."""
     files = [(path, read_config(path)) for path in paths]
     own_keys = {key for _, layer in files for key in referenced_keys(layer)}
     for path, layer in files:
         if layer.get(_TRUST) and not layers.trusted:
             raise UntrustedError(f"{path} sets {_TRUST}, but a config cannot trust itself.")
         layers.add(layer, f"in {path}", allowed=own_keys)
+    return {key for _, layer in files for key in layer}
 
 
 def _check_untrusted(layers: Layers) -> None:

@@ -159,6 +159,8 @@ class Settings:
     output: OutputSettings = field(default_factory=OutputSettings)
     class_table: ClassTable | None = None
     """The classes of a fine-tuned checkpoint. None means VISTA3D's own."""
+    given: frozenset[str] = field(default=frozenset(), compare=False)
+    """The keys that the user set, in a file or a flag. A server may choose the others."""
 
     def __post_init__(self) -> None:
         if not self.model.ctmr and not self.scan.expects_hu:

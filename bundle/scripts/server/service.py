@@ -14,6 +14,7 @@ from ..common.errors import DeviceError
 from ..runtime.model import Model
 from .data_folder import DataFolder
 from .forms import Form, read_form
+from .held_scans import HeldScans
 from .monitoring import Metrics
 from .options import ServerOptions
 from .stored_scans import StoredScans
@@ -34,6 +35,7 @@ class Service(StoredScans):
         self.clicks = WorkQueue("clicks", options.queue)
         self.metrics = Metrics([self.scans, self.clicks], self.open_bytes)
         self.tickets = Tickets()
+        self.held = HeldScans(lambda: options.memory_bytes - self.open_bytes())
         self.failure: DeviceError | None = None
         """Set once the GPU has failed. The server then stops."""
         self._cancels: set[threading.Event] = set()

@@ -1,0 +1,176 @@
+"""The bytes that `--server` sends, in both directions. All numbers are little-endian.
+
+    message = size (uint32), that many bytes of JSON, then the slabs of each array in turn
+    JSON    = an object. Its field `arrays` lists each array's `shape` (X, Y, Z) and `dtype`
+    slab    = size (uint32), then that many bytes of raw deflate; or 0, then the slab as it is
+
+An array's bytes, with X running fastest, are cut into slabs of `SLAB_BYTES`; the last may be shorter. Slabs are
+compressed apart from each other, so that several threads can work on one array while it is being sent.
+"""
+
+import json
+import math
+import os
+import struct
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from isal import isal_zlib
+from numpy.typing import NDArray
+
+from ..common.errors import InputError
+
+PROTOCOL = 1
+"""Goes up whenever a client and a server of different releases could misread each other."""
+MEDIA_TYPE = "application/x-vista3d"
+SLAB_BYTES = 1 << 21
+"""Large enough that a thread's hand-over costs nothing, and small enough that a scan keeps eight threads busy."""
+
+_SIZE = struct.Struct("<I")
+_MAX_JSON_BYTES = 1 << 20
+_DTYPES = {"uint8": "u1", "uint16": "<u2", "int16": "<i2", "float32": "<f4"}
+_RAW_DEFLATE = -15
+_threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "vista3d-wire")
+
+
+class WireError(InputError):
+    """The bytes are not a message."""
+
+
+@dataclass(frozen=True, eq=False)
+class Message:
+    """Fields that JSON can hold, and the (X, Y, Z) arrays that they refer to by index."""
+
+    fields: Mapping[str, Any]
+    arrays: Sequence[NDArray[Any]] = ()
+
+
+def encode(message: Message, *, wait: bool = True) -> Iterator[bytes | memoryview]:
+    """Yield the pieces of a message.
+
+    Without `wait`, a slab that no thread has begun to compress when its turn comes goes as it is. The threads start
+    from the last slab, so a slow link gets nearly all of them compressed, and a fast one never waits for that.
+    """
+    listed = [{"shape": array.shape, "dtype": array.dtype.name} for array in message.arrays]
+    text = json.dumps({**message.fields, "arrays": listed}).encode()
+    yield _SIZE.pack(len(text)) + text
+
+    stored = (np.asarray(array, _DTYPES[array.dtype.name], order="F") for array in message.arrays)
+    slabs = [slab for array in stored for slab in _slabs(array)]
+    order = range(len(slabs)) if wait else reversed(range(len(slabs)))
+    compressed = {index: _threads.submit(isal_zlib.compress, slabs[index], 1, _RAW_DEFLATE) for index in order}
+    try:
+        for index, slab in enumerate(slabs):
+            future = compressed.pop(index)
+            if (not wait and future.cancel()) or len(future.result()) >= len(slab):
+                yield _SIZE.pack(0)
+                yield slab
+            else:
+                yield _SIZE.pack(len(future.result())) + future.result()
+    finally:
+        for future in compressed.values():
+            future.cancel()
+
+
+class Decoder:
+    """Reads one message, without copying what came uncompressed more than once.
+
+    Write the next bytes into `space`, and say with `advance` how many they were, until `space` is empty. Then call
+    `finish`. A message whose arrays would take more than `max_bytes` is refused before any is allocated.
+    """
+
+    def __init__(self, max_bytes: float = math.inf) -> None:
+        self._max_bytes = max_bytes
+        self._fields: dict[str, Any] = {}
+        self._arrays: list[NDArray[Any]] = []
+        self._inflating: list[Future[None]] = []
+        self.nbytes = 0
+        """Of the arrays, as far as they have been filled."""
+        self._spaces = self._read()
+        self.space = next(self._spaces)
+
+    def advance(self, count: int) -> None:
+        self.space = self.space[count:]
+        if not self.space:
+            self.space = next(self._spaces, memoryview(b""))
+
+    def feed(self, chunk: bytes) -> None:
+        """Take the next bytes, where they cannot be read straight into `space`."""
+        rest = memoryview(chunk)
+        while rest:
+            if not self.space:
+                raise WireError("There are bytes after the end of the message.")
+            count = min(len(rest), len(self.space))
+            self.space[:count] = rest[:count]
+            rest = rest[count:]
+            self.advance(count)
+
+    def finish(self) -> Message:
+        """Wait for the last slabs to be inflated, and return the message."""
+        if self.space:
+            raise WireError("The message is cut short.")
+        for future in self._inflating:
+            future.result()
+        return Message(self._fields, self._arrays)
+
+    def _read(self) -> Iterator[memoryview]:
+        """Yield each buffer that is to be filled next."""
+        size = yield from _read_size(_MAX_JSON_BYTES)
+        text = bytearray(size)
+        if size:
+            yield memoryview(text)
+        self._allocate(text)
+        for slab in (slab for array in self._arrays for slab in _slabs(array)):
+            size = yield from _read_size(len(slab))
+            if size:
+                deflated = bytearray(size)
+                yield memoryview(deflated)
+                self._inflating.append(_threads.submit(_inflate, deflated, slab))
+            else:
+                yield slab
+            self.nbytes += len(slab)
+
+    def _allocate(self, text: bytearray) -> None:
+        try:
+            self._fields = dict(json.loads(text))
+            forms = [(array["shape"], np.dtype(_DTYPES[array["dtype"]])) for array in self._fields.pop("arrays")]
+            if not all(len(shape) == 3 and all(type(n) is int and n >= 0 for n in shape) for shape, _ in forms):
+                raise ValueError("an array's shape is not three sizes")
+            total = sum(math.prod(shape) * dtype.itemsize for shape, dtype in forms)
+            if total > self._max_bytes:
+                raise WireError(
+                    f"The scan takes {total / 1e9:.3g} GB, above the server's limit of {self._max_bytes / 1e9:.3g} GB. "
+                    "Crop it, or start the server with a higher --memory."
+                )
+            self._arrays = [np.empty(shape, dtype, order="F") for shape, dtype in forms]
+        except (ValueError, LookupError, TypeError, RecursionError, OverflowError) as error:
+            raise WireError(f"The message has no valid header ({str(error)[:80]}).") from error
+
+
+def _read_size(limit: int) -> Generator[memoryview, None, int]:
+    buffer = bytearray(_SIZE.size)
+    yield memoryview(buffer)
+    (size,) = _SIZE.unpack(buffer)
+    if size > limit:
+        raise WireError(f"A part of the message claims {size} bytes, where at most {limit} can stand.")
+    return int(size)
+
+
+def _slabs(array: NDArray[Any]) -> list[memoryview]:
+    """Views of the bytes of an array in Fortran order."""
+    content = array.reshape(-1, order="F").view(np.uint8).data
+    return [content[start : start + SLAB_BYTES] for start in range(0, len(content), SLAB_BYTES)]
+
+
+def _inflate(deflated: bytearray, slab: memoryview) -> None:
+    inflater = isal_zlib.decompressobj(_RAW_DEFLATE)
+    try:
+        content = inflater.decompress(deflated, len(slab) + 1)
+    except isal_zlib.error as error:
+        raise WireError("A slab of the message is damaged.") from error
+    if len(content) != len(slab) or not inflater.eof:
+        raise WireError("A slab of the message has the wrong size.")
+    np.copyto(np.asarray(slab), np.frombuffer(content, np.uint8))  # NumPy copies without holding the GIL.

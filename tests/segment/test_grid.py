@@ -12,9 +12,10 @@ from vista3d_trt.scripts.config.settings import EditedTransforms, ModelSettings
 from vista3d_trt.scripts.segment import resample
 from vista3d_trt.scripts.segment.geometry import covering_grid
 from vista3d_trt.scripts.segment.grid import prepare
+from vista3d_trt.scripts.verify.stock import preparation
 from vista3d_trt.scripts.volumes.read import read_volume
 
-from benchmarks.stock import Stock, preparation
+from benchmarks.stock import Stock
 from tests.networks import agreement, save_scan
 
 CPU = torch.device("cpu")

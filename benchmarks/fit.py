@@ -1,4 +1,4 @@
-"""Full-size weights for timing. Random ones give noisy labels, which slow the stock writer and flatter every ratio."""
+"""Fits full-size weights for timing. Random ones give noisy labels, which slow stock's writer and flatter ratios."""
 
 import time
 from pathlib import Path
@@ -16,7 +16,7 @@ WINDOW = 128
 
 
 def centre_click_logits(network: Any) -> None:
-    """A random click head gives every voxel one sign. Without its offset, masks have shapes and pieces."""
+    """Remove a random click head's offset, which gives every voxel one sign. Masks then have shapes and pieces."""
     last = network.point_head.output_upscaling[-1]
     last.weight.data -= last.weight.data.mean(1, keepdim=True)
     last.bias.data.zero_()
@@ -37,7 +37,8 @@ def fit(scan: Path, truth: Path, seconds: float, checkpoint: Path) -> int:
     weights = list(dict.fromkeys([*net.parameters(), *network.class_head.parameters()]))
     rates = [0.03 * (float(weight.detach().std()) or 0.1) for weight in weights]
     optimizer = torch.optim.Adam([{"params": [weight]} for weight in weights], fused=True)
-    began, steps = time.perf_counter(), 0
+    began = time.perf_counter()
+    steps = 0
     while (done := (time.perf_counter() - began) / seconds) < 1:
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * min(1, (steps + 1) / 10, 3 * (1 - done))
@@ -54,5 +55,7 @@ def fit(scan: Path, truth: Path, seconds: float, checkpoint: Path) -> int:
         steps += 1
     network.image_encoder.up_layers.load_state_dict(network.image_encoder.up_layers_auto.state_dict())
     centre_click_logits(network)
-    torch.save(network.cpu().state_dict(), checkpoint)
+    unfinished = checkpoint.with_suffix(".part")  # A later run reuses whatever has the final name.
+    torch.save(network.cpu().state_dict(), unfinished)
+    unfinished.rename(checkpoint)
     return steps

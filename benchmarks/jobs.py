@@ -1,12 +1,10 @@
-"""What is measured of each pipeline. A job takes the work and a pipeline's name, and returns figures."""
+"""What is measured of a pipeline inside its own process. Each job returns a dict of figures."""
 
 import platform
 import shutil
 import statistics
-import subprocess
-import sys
 import threading
-import uuid
+import traceback
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -15,35 +13,28 @@ from typing import Any
 import monai
 import numpy as np
 import torch
-from vista3d_trt.scripts.network import advice
 from vista3d_trt.scripts.segment.windows import window_boxes
 
 from trt_wrapper import EngineError
 from trt_wrapper.backends import BACKENDS
 
-from . import workload
-from .contenders import CONTENDERS, STOCK, TRUTH, Baseline, Product, Work
+from . import clicks, stages, workload
+from .contenders import CONTENDERS, DEFAULT, ENGINE, STOCK, UPSTREAM, Baseline, Product, Work
 from .timer import GpuMemory, milliseconds, seconds, timed
 
 Figures = dict[str, Any]
 
-OURS = ("trt: true", "trt: false")
-COHORT, CLICKS = 20, 6
-
-
-def _open(work: Work, name: str) -> Baseline | Product:
-    return CONTENDERS[work.device][name](work, work.folder / "results" / uuid.uuid4().hex)
-
-
-def _unseen(work: Work, folder: str = "copies") -> Path:
-    (work.folder / folder).mkdir(exist_ok=True)
-    suffix = ".nii.gz" if work.scan.suffix.lower() == ".gz" else ".nii"
-    return Path(shutil.copyfile(work.scan, work.folder / folder / f"{uuid.uuid4().hex}{suffix}"))
+COHORT_SCANS = 20
 
 
 def describe(device: str) -> dict[str, str]:
-    setup = {"device": torch.cuda.get_device_name() if device == "cuda" else f"the CPU ({platform.machine()})"}
-    setup |= {"CPU threads": str(torch.get_num_threads()), "PyTorch": torch.__version__, "MONAI": monai.__version__}
+    """The hardware, and the versions of the libraries."""
+    setup = {
+        "device": torch.cuda.get_device_name() if device == "cuda" else f"the CPU ({platform.machine()})",
+        "CPU threads": str(torch.get_num_threads()),
+        "PyTorch": torch.__version__,
+        "MONAI": monai.__version__,
+    }
     if device == "cuda":
         setup["cuDNN"] = str(torch.backends.cudnn.version())  # type: ignore[no-untyped-call]
         try:
@@ -54,51 +45,65 @@ def describe(device: str) -> dict[str, str]:
 
 
 def warm_up(work: Work, name: str) -> Figures:
-    """Fill the caches on disk."""
-    with work.cache(name):  # A plan that is measured beside other work is worth nothing.
+    """Fill a rival's caches on disk, and time its first window."""
+    with work.cache(name):  # Nothing that is autotuned beside other work may reach the timed runs.
         return {"cold_start_s": seconds(partial(_open(work, name).window, work.window()))}
 
 
-def plan(work: Work, name: str) -> Figures:
-    """Make the plan, with the GPU to itself."""
+def label_untimed(work: Work, name: str) -> Figures:
+    """Only a pipeline's label map, for the agreement."""
     contender = _open(work, name)
-    assert isinstance(contender, Product)
-    contender.model._model.build()
-    return {"plan": advice.describe(contender.model._model.settings.model)}
+    return {"labels": str(contender.segment(work.scan)[0]), "backend": contender.backend}
 
 
-def truth(work: Work) -> Figures:
-    """The labels that all others are compared with."""
-    contender = _open(work, TRUTH)
-    shutil.copyfile(contender.segment(work.scan)[0], work.folder / "truth.nii.gz")
-    return {}
+def measure(work: Work, name: str, interactive: bool, everything: bool) -> Figures:
+    """Time a pipeline with its model loaded. `interactive` adds clicks, and `everything` a long scan and a cohort."""
+    with work.cache_of(name):
+        memory = GpuMemory() if work.device == "cuda" else None
+        contender = _open(work, name)
+        figures: Figures = {"warm_start_s": seconds(partial(contender.window, work.window()))}
+        contender.segment(work.folder / "small.nii.gz")
+        figures |= _file_to_file(work, contender, repeats=1 if name == UPSTREAM else work.repeats)
+        window_seconds = figures["seconds"]["windows"]
+
+        if memory:
+            figures["blended_ms"] = 1000 * window_seconds / _window_count(work, work.scan)
+            figures["memory_gib"] = memory.peak_gib()
+            calls = 5 if isinstance(contender, Baseline) else 40
+            figures["window_ms"] = milliseconds(partial(contender.window, work.window()), calls)
+        if isinstance(contender, Product) and name == DEFAULT:
+            if memory and everything:
+                figures |= _long_scan(work, contender, window_seconds)
+                figures["long_memory_gib"] = memory.peak_gib()
+                figures |= _cohort(work, contender, window_seconds)
+            if interactive:
+                figures |= clicks.time_corrections(work, contender)
+            if work.stages:
+                figures["stages"] = _stages(work, contender)
+        if interactive and name in (STOCK, DEFAULT, ENGINE):
+            figures |= clicks.time_infer(work, contender)
+        return figures | {"backend": contender.backend, "engines": [asdict(engine) for engine in contender.engines()]}
 
 
-def measure(work: Work, name: str, extras: bool) -> Figures:
-    memory = GpuMemory() if work.device == "cuda" else None
-    contender = _open(work, name)
-    figures: Figures = {"warm_start_s": seconds(partial(contender.window, work.window()))}
-    contender.segment(work.folder / "small.nii.gz")
+def _open(work: Work, name: str) -> Baseline | Product:
+    return CONTENDERS[work.device][name](work, work.new_output())
 
+
+def _file_to_file(work: Work, contender: Baseline | Product, repeats: int) -> Figures:
+    """Each stage's median seconds, on new copies of the scan, and the path of a label map."""
     runs = []
-    for _ in range(work.repeats):
-        total, (written, stages) = timed(partial(contender.segment, _unseen(work)))
-        runs.append({**stages, "total": total})
-    figures["runs"] = runs
-    figures["seconds"] = {stage: statistics.median(run[stage] for run in runs) for stage in runs[0]}
-    figures["labels"] = str(written)
-    if memory:
-        figures["blended_ms"] = 1000 * figures["seconds"]["windows"] / _window_count(work, work.scan)
-        figures["memory_gib"] = memory.peak_gib()
-        figures["window_ms"] = milliseconds(
-            partial(contender.window, work.window()), 5 if isinstance(contender, Baseline) else 40
-        )
-    if memory and extras and isinstance(contender, Product) and name in OURS:
-        figures |= _long_scan(work, contender, figures["seconds"]["windows"]) | {"long_memory_gib": memory.peak_gib()}
-        figures |= _cohort(work, contender, figures["seconds"]["windows"])
-    if memory and extras and name in (STOCK, *OURS):
-        figures |= _clicks(work, contender)
-    return figures | {"backend": contender.backend, "engines": [asdict(engine) for engine in contender.engines()]}
+    for _ in range(repeats):
+        total, (written, stage_seconds) = timed(partial(contender.segment, work.new_copy()))
+        runs.append({**stage_seconds, "total": total})
+    medians = {stage: statistics.median(run[stage] for run in runs) for stage in runs[0]}
+    return {"runs": runs, "seconds": medians, "labels": str(written)}
+
+
+def _stages(work: Work, contender: Product) -> list[str]:
+    try:
+        return stages.profile(work, contender)
+    except Exception:  # It reaches into private names, and must not cost the figures.
+        return traceback.format_exc().splitlines()
 
 
 def _window_count(work: Work, scan: Path) -> int:
@@ -107,62 +112,31 @@ def _window_count(work: Work, scan: Path) -> int:
 
 
 def _long_scan(work: Work, contender: Product, window_seconds: float) -> Figures:
+    """The time per window on a scan ten times as long, divided by that on the usual one."""
     long = work.folder / "long.nii.gz"
-    counts = [_window_count(work, scan) for scan in (work.scan, long)]
-    stages = contender.segment(long)[1]
-    per_window = (stages["windows"] / counts[1]) / (window_seconds / counts[0])
-    return {"windows": counts[0], "long_windows": counts[1], "long_seconds": stages, "long_per_window": per_window}
+    count = _window_count(work, work.scan)
+    long_count = _window_count(work, long)
+    _, stage_seconds = contender.segment(long)
+    ratio = (stage_seconds["windows"] / long_count) / (window_seconds / count)
+    return {"windows": count, "long_windows": long_count, "long_seconds": stage_seconds, "long_per_window": ratio}
 
 
 def _cohort(work: Work, contender: Product, window_seconds: float) -> Figures:
+    """A cohort's time, and the host's peak memory in each quarter of it."""
     import psutil
 
-    folder = work.folder / "cohort"
-    for _ in range(COHORT):
-        _unseen(work, folder.name)
-    resident, done = [], threading.Event()
+    for _ in range(COHORT_SCANS):
+        folder = work.new_copy("cohort").parent
+    resident_gib = []
+    done = threading.Event()
 
     def watch() -> None:
         while not done.wait(0.05):
-            resident.append(psutil.Process().memory_info().rss / 2**30)
+            resident_gib.append(psutil.Process().memory_info().rss / 2**30)
 
     threading.Thread(target=watch, daemon=True).start()
     total = seconds(partial(contender.model.batch_infer_everything, input_dir=folder))
     done.set()
     shutil.rmtree(folder)
-    quarters = [float(part.max()) for part in np.array_split(np.array(resident), 4)]
-    return {"cohort_s": total, "cohort_ratio": total / (COHORT * window_seconds), "cohort_host_gib": quarters}
-
-
-def _clicks(work: Work, contender: Baseline | Product) -> Figures:
-    """Positive clicks around the scan's middle, one more each call. The first two warm up."""
-    shape = np.array(workload.shape(work.scan))
-    points = (shape // 2 + np.random.default_rng(0).uniform(-0.08, 0.08, (CLICKS, 3)) * shape).astype(int).tolist()
-    times = []
-    for count in range(1, CLICKS + 1):
-        elapsed, labels = timed(partial(contender.click, work.scan, points[:count]))
-        times.append(elapsed)
-    mask = labels.cpu().float().nan_to_num(-1).char().numpy()  # Stock has NaN outside its first click's window.
-    np.save(kept := work.folder / f"{uuid.uuid4().hex}.npy", mask)
-    return {
-        "click_ms": 1000 * statistics.median(times[2:]),
-        "click_mask": str(kept),
-        "click_voxels": int((mask > 0).sum()),
-    }
-
-
-def command(work: Work, name: str, key: str = "command_s", runs: int = 1) -> Figures:
-    """The whole command, from the start of its process."""
-
-    def run() -> float:
-        output, scan = work.folder / "results" / uuid.uuid4().hex, _unseen(work)
-        if name == STOCK:
-            words = ["-m", "benchmarks.stock", work.checkpoint, scan, output]
-        else:
-            flags = [f"--set={key}={value}" for key, value in work.settings(output, trt=name == "trt: true").items()]
-            entry = "from vista3d_trt.scripts.cli import main; main()"  # All that the `vista3d` script holds.
-            words = ["-c", entry, "segment", scan, *flags]
-        launch = [sys.executable, *map(str, words)]
-        return seconds(lambda: subprocess.run(launch, check=True, stdout=sys.stderr))
-
-    return {key: statistics.median(run() for _ in range(runs))}
+    quarters = [float(part.max()) for part in np.array_split(np.array(resident_gib), 4)]
+    return {"cohort_s": total, "cohort_ratio": total / (COHORT_SCANS * window_seconds), "cohort_host_gib": quarters}

@@ -19,6 +19,7 @@ WHOLE_ENGINE = "One engine, none of our kernels"
 
 
 def build_whole_engine(work: Work) -> None:
+    """Build the engine that `measure` needs, beside other untimed work."""
     with work.cache("whole engine"):
         Product(work, work.folder / "results", **PATHS[WHOLE_ENGINE]).window(work.window())
 
@@ -27,7 +28,8 @@ def measure(work: Work) -> dict[str, Any]:
     """Each path's time, and its features' relative L2 distance from FP32. This process can reach no compiler."""
     os.environ["PATH"] = os.environ["CC"] = ""
     sys.modules["triton"] = None  # type: ignore[assignment]
-    window, figures = work.window(), {}
+    window = work.window()
+    figures = {}
     with work.cache("paths"), torch.no_grad():
         exact = Product(work, work.folder / "results", trt=False).segmenter.features.exact(window)
         for name, settings in PATHS.items():

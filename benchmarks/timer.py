@@ -21,7 +21,7 @@ class Worker:
         self._pool.submit(exec, "import benchmarks.jobs")
 
     def run(self, job: Callable[..., T], *args: Any) -> Future[T]:
-        """The result is ready once the process has ended, and so has left the GPU."""
+        """Start `job`. Its result is ready once the process has ended, and so has left the GPU."""
 
         def wait() -> T:
             with self._pool:
@@ -36,7 +36,9 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def timed(work: Callable[[], T]) -> tuple[float, T]:
-    began, result = _now(), work()
+    """The wall time of `work`, with the GPU idle at both ends, and its result."""
+    began = _now()
+    result = work()
     return _now() - began, result
 
 
@@ -57,7 +59,7 @@ def milliseconds(call: Callable[[], object], calls: int = 10, rounds: int = 5) -
 
 
 class GpuMemory:
-    """The most that the driver has seen in use, beyond what was in use at the start. Create it before any CUDA call.
+    """Watches the GPU memory that the driver reports, beyond its level at the start. Create it before any CUDA call.
 
     That counts the CUDA context, PyTorch's cache and TensorRT's own allocations. Nothing else may use the GPU.
     """

@@ -19,7 +19,7 @@ WARM_UP_SIDE = 32
 
 
 def measure(side: int) -> dict[str, Any]:
-    """Each side's seconds from a window to its 117 logits in FP32, and our logits' relative L2 distance from stock's."""
+    """Stock's seconds and ours from a window to 117 logits in FP32, and the logits' relative L2 distance."""
     torch.manual_seed(0)
     network = vista3d132().eval()
     vectors = class_vectors(network, EVERYTHING)

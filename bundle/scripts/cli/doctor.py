@@ -3,7 +3,7 @@
 import platform
 from importlib import metadata
 
-from ..common.errors import Vista3dError
+from ..common.errors import DeviceError, Vista3dError
 from ..config.settings import Settings
 from ..network.download import check_weights
 from ..outputs.destination import check_destination
@@ -38,8 +38,19 @@ def examine(settings: Settings) -> Answer:
 
 
 def _device(settings: Settings) -> list[str]:
-    from ..network.advice import describe
+    import torch
 
+    from ..network.advice import describe
+    from ..segment.device import missing_gpu_code
+
+    name = settings.model.device
+    index = int(name.partition(":")[2] or 0)
+    if name != "cpu" and torch.cuda.is_available() and index < torch.cuda.device_count():
+        problem = missing_gpu_code(index)
+        if problem and name == "auto":
+            return [f"Device: the CPU. {problem} To use the GPU, install a build of PyTorch for it."]
+        if problem:
+            raise DeviceError(f"{problem} Install a build of PyTorch for that GPU, or use `--device cpu`.")
     return describe(settings.model)
 
 

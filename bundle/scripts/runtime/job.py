@@ -165,8 +165,16 @@ def save_timed(result: Result, label_map: Path, output: OutputSettings, began: f
 
 
 def _open(model: ModelLike, job: Job, output: OutputSettings) -> OpenScan:
+    for_classes = isinstance(job.prompt, Prompt) and job.prompt.clicks is None
     try:
-        return model.open(job.image, name=job.name, series=job.series, affine=job.affine, identity=job.identity)
+        return model.open(
+            job.image,
+            name=job.name,
+            series=job.series,
+            affine=job.affine,
+            identity=job.identity,
+            for_classes=for_classes,
+        )
     except InputError:
         if job.label_map is not None and job.identity is not None:
             set_aside_stale(job.label_map, job.identity, output)

@@ -15,6 +15,7 @@ from ..kernels import driver
 from ..network.checkpoint import Checkpoint
 from ..network.download import check_weights, download
 from .device import device_for_rank, rank_from_environment
+from .early_start import EarlyStart
 from .local_scan import LocalScan
 from .reading import ScanInput, read_scan
 from .worker import Worker
@@ -107,7 +108,10 @@ class Model:
             volume, origin, seconds["read"] = reading.result()
         else:
             seconds = {}
-            volume, origin, seconds["read"] = read_scan(source, self.settings)
+            loaded = self.segmenter()
+            starts_early = source.for_classes and loaded.can_start_early
+            on_planes = EarlyStart(loaded, self._worker, self.settings) if starts_early else None
+            volume, origin, seconds["read"] = read_scan(source, self.settings, on_planes)
 
         with self._lock:  # So that the hash is of the segmenter's own weights.
             segmenter = self.segmenter()

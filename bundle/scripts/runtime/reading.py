@@ -15,6 +15,7 @@ from ..outputs.record import Origin
 from ..volumes.dicom.series import Series
 from ..volumes.identity import ScanIdentity, identify_scan, identify_voxels
 from ..volumes.memory import volume_from
+from ..volumes.nifti import OnPlanes
 from ..volumes.read import read_volume
 from ..volumes.volume import Volume
 
@@ -33,6 +34,8 @@ class ScanInput:
     """4x4, from the indices of a bare array to RAS millimetres."""
     identity: ScanIdentity | None = None
     """Of the files at the path, once `identified` has looked at them."""
+    for_classes: bool = False
+    """Whether classes will be segmented at once, so that their first windows may start during the reading."""
 
     def __post_init__(self) -> None:
         name = self.name
@@ -62,7 +65,7 @@ class Reading(NamedTuple):
     seconds: float
 
 
-def read_scan(source: ScanInput, settings: Settings) -> Reading:
+def read_scan(source: ScanInput, settings: Settings, on_planes: OnPlanes | None = None) -> Reading:
     """Read a scan, and start to hash its files for the record."""
     began = time.perf_counter()
     source = source.identified()
@@ -72,7 +75,12 @@ def read_scan(source: ScanInput, settings: Settings) -> Reading:
     if source.path is not None and source.identity is not None:
         series = source.series if isinstance(source.series, Series) else scan.series
         volume = read_volume(
-            source.path, series=series, expect_hu=scan.expects_hu, hu_offset=scan.hu_offset, check_hu=scan.check_hu
+            source.path,
+            series=series,
+            expect_hu=scan.expects_hu,
+            hu_offset=scan.hu_offset,
+            check_hu=scan.check_hu,
+            on_planes=on_planes,
         )
         identity = source.identity.of_series(volume.series)
         in_background(identity.sha256)

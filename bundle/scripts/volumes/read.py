@@ -15,7 +15,7 @@ from .dicom.survey import choose_series, make_survey
 from .filesystem import FileSystem, ZipFileSystem, open_filesystem
 from .formats import DICOM_START_BYTES, METAIMAGE, NIFTI, NRRD, SCAN_SUFFIXES, ZIP, named_like_slices, starts_like_dicom
 from .geometry import RawVolume
-from .nifti import read_nifti
+from .nifti import OnPlanes, read_nifti
 from .values import AIR, to_voxels
 from .volume import DicomSource, Source, Volume
 
@@ -32,19 +32,21 @@ def read_volume(
     expect_hu: bool = True,
     hu_offset: float = 0,
     check_hu: bool = True,
+    on_planes: OnPlanes | None = None,
 ) -> Volume:
     """Read a NIfTI, NRRD or MetaImage file, a DICOM folder or multi-frame file, or a zip of any of these.
 
     `series` picks one of several DICOM volumes: by number, UID or part of its description, or as `survey` found it.
     `expect_hu` is false for MR and label maps, whose values are left as they are. A CT gets `hu_offset` added to its
     values, and is refused if they then do not look like HU, unless `check_hu` is false.
+    `on_planes` follows the reading of a NIfTI file.
     """
     with _reading(path) as fs:
         file = None if isinstance(series, Series) else _one_file(path, fs)
         if file is None:
             raw, source = _read_series(path, fs, series, "CT" if expect_hu else "MR", air=AIR - hu_offset)
         else:
-            raw = _read_file(file, fs)
+            raw = _read_file(file, fs, on_planes)
             source = Source(path, raw.header)
         return to_volume(raw, stem_of(path), source, expect_hu=expect_hu, hu_offset=hu_offset, check_hu=check_hu)
 
@@ -144,10 +146,10 @@ def _is_dicom(file: Path, fs: FileSystem) -> bool:
         return starts_like_dicom(stream.read(DICOM_START_BYTES))
 
 
-def _read_file(file: Path, fs: FileSystem) -> RawVolume:
+def _read_file(file: Path, fs: FileSystem, on_planes: OnPlanes | None) -> RawVolume:
     name = file.name.lower()
     if name.endswith(NIFTI):
-        return read_nifti(file, fs)
+        return read_nifti(file, fs, on_planes)
     if name.endswith(NRRD):
         return nrrd.read_nrrd(file, fs)
     return metaimage.read_metaimage(file, fs)

@@ -6,4 +6,4 @@ _BUNDLE = Path(__file__).parents[2]
 CONFIGS = _BUNDLE / "configs"
 DEMO_CHECKPOINT = _BUNDLE / "models" / "demo.pt"
 INSTALLED = not __name__.startswith("scripts.")
-"""False when the code runs from the bundle's folder, as `python -m scripts.infer`."""
+"""Whether the code runs as the installed package, and not from the bundle's folder as `python -m scripts.infer`."""

@@ -1,4 +1,4 @@
-"""Copying large arrays in Fortran order. What takes the time is touching new memory, so several threads do it."""
+"""Copy large arrays in Fortran order, in several threads: what takes the time is touching new memory."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from .parallel_gzip import usable_cores
 
 Box = tuple[slice, ...]
+"""A part of an array: one slice for each axis."""
 
 SLAB_VOXELS = 1 << 20
 
 
 def copy_into(target: NDArray[Any], source: NDArray[Any]) -> NDArray[Any]:
+    """Copy an (X, Y, Z) array into one of the same shape, and return that."""
     step = max(SLAB_VOXELS * source.shape[2] // max(source.size, 1), 1)
     slabs = [np.s_[:, :, start : start + step] for start in range(0, source.shape[2], step)]
     list(thread_pool().map(lambda slab: np.copyto(target[slab], source[slab]), slabs))
@@ -23,6 +25,7 @@ def copy_into(target: NDArray[Any], source: NDArray[Any]) -> NDArray[Any]:
 
 
 def copied(source: NDArray[Any]) -> NDArray[Any]:
+    """A copy of an (X, Y, Z) array, in Fortran order."""
     return copy_into(np.empty(source.shape, source.dtype, order="F"), source)
 
 
@@ -33,5 +36,5 @@ def thread_pool() -> ThreadPoolExecutor:
 
 @cache
 def _threads(process: int) -> ThreadPoolExecutor:
-    """Starting them would cost a click 2 ms. A forked process needs its own."""
+    """The threads of one process. They are kept, since starting them takes 2 ms, but a fork needs its own."""
     return ThreadPoolExecutor(min(usable_cores(), 8), "vista3d-copy")

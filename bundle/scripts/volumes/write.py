@@ -39,13 +39,16 @@ def write_labels(
     if labels.shape != volume.voxels.shape:
         raise ValueError(f"Labels of shape {labels.shape} do not lie on the scan's grid, {volume.voxels.shape}.")
     stored = np.dtype(labels.dtype if dtype is None else dtype).newbyteorder("<")
-    if not np.can_cast(labels.dtype, stored) and np.array(top := labels.max()).astype(stored) != top:
-        raise InputError(f"Cannot write {path}: label {top} does not fit in {stored}. Choose a wider type.")
+    if not np.can_cast(labels.dtype, stored):
+        highest = labels.max()
+        if np.array(highest).astype(stored) != highest:
+            raise InputError(f"Cannot write {path}: label {highest} does not fit in {stored}. Choose a wider type.")
 
     with replacing(path) as temporary, temporary.open("wb") as file:
         if name.endswith(NIFTI):
             header = _nifti_header(volume, stored)
-            file.writelines((_gzipped if name.endswith(".gz") else _uncompressed)(labels, stored, header))
+            encode = _gzipped if name.endswith(".gz") else _uncompressed
+            file.writelines(encode(labels, stored, header))
         elif name.endswith(".nrrd"):
             # The pairs are for 3D Slicer, which shows a scan with its shear.
             affine = volume.affine if nrrd_pairs else volume.itk_affine
@@ -63,7 +66,8 @@ def _nifti_header(volume: Volume, stored: np.dtype[Any]) -> bytes:
     header.set_data_dtype(stored)
     header.set_slope_inter(1, 0)
     header.set_data_offset(header.single_vox_offset)
-    header.write_to(stream := io.BytesIO())
+    stream = io.BytesIO()
+    header.write_to(stream)
     return stream.getvalue()
 
 
@@ -74,12 +78,14 @@ def _chunks(labels: NDArray[Any]) -> list[NDArray[Any]]:
 
 
 def _uncompressed(labels: NDArray[Any], stored: np.dtype[Any], header: bytes = b"") -> Iterator[bytes | memoryview]:
+    """Yield the header, and then the labels as the type `stored`."""
     yield header
     for chunk in _chunks(labels):
         yield chunk.astype(stored, copy=False).data
 
 
 def _zlib_stream(labels: NDArray[Any], stored: np.dtype[Any]) -> Iterator[bytes]:
+    """Yield the labels as the zlib stream that MetaImage holds."""
     deflater = isal_zlib.compressobj(1)
     yield from map(deflater.compress, _uncompressed(labels, stored))
     yield deflater.flush()

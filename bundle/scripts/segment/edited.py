@@ -1,4 +1,4 @@
-"""An edited `transforms_infer`, which runs and is undone through MONAI. Nothing else here imports it."""
+"""Runs a user's edited `transforms_infer` through MONAI, and undoes it. Only this module here imports MONAI."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -28,9 +28,10 @@ class _Inverse:
         return np.linalg.solve(self.prepared.affine.cpu().numpy(), self.volume.affine).astype(np.float64)
 
     def restore(self, labels: Patch) -> Patch:
-        pair: dict[Any, Any] = {self.invert.orig_keys[0]: self.prepared}
-        pair[self.invert.keys[0]] = MetaTensor(labels.whole().cpu().float()[None])
-        restored: MetaTensor = self.invert(pair)[self.invert.keys[0]]
+        image_key = self.invert.orig_keys[0]
+        labels_key = self.invert.keys[0]
+        data: dict[Any, Any] = {image_key: self.prepared, labels_key: MetaTensor(labels.whole().cpu().float()[None])}
+        restored: MetaTensor = self.invert(data)[labels_key]
         in_place = np.allclose(restored.affine.numpy(), self.volume.affine, atol=0.01)
         if restored.shape[1:] != self.volume.voxels.shape or not in_place:
             raise InputError(
@@ -41,6 +42,7 @@ class _Inverse:
 
 
 def through_monai(volume: Volume, edited: EditedTransforms) -> tuple[Tensor, _Inverse]:
+    """The (X, Y, Z) image that the transforms make of a volume, and the step that maps labels back."""
     transforms: Any = edited.compose
     key = edited.key
     voxels = torch.tensor(volume.voxels, dtype=torch.float32)[None]

@@ -1,4 +1,4 @@
-"""The steps from a file's grid to the working grid. Each takes points forward and labels back."""
+"""The geometric steps from a file's grid to the working grid. Each maps points forward, and labels back."""
 
 import itertools
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ MAX_SKEW = 0.01
 
 
 class Step(Protocol):
+    """One change of grid."""
+
     @property
     def forward(self) -> Matrix:
         """4x4, from voxel indices before the step to those after it."""
@@ -31,13 +33,17 @@ class Reorient:
     """Flips and swaps axes to the nearest of right, anterior, superior."""
 
     order: tuple[int, ...]
+    """For each new axis, the old one that it was."""
     flips: tuple[int, ...]
+    """The old axes that are reversed."""
     backward: Matrix
+    """4x4, from new voxel indices to old ones."""
 
     @classmethod
     def to_ras(cls, affine: Matrix, shape: Shape) -> Self:
         axes = orientations.io_orientation(affine)
-        order, flips = np.argsort(axes[:, 0]), np.flatnonzero(axes[:, 1] < 0)
+        order = np.argsort(axes[:, 0])
+        flips = np.flatnonzero(axes[:, 1] < 0)
         return cls(tuple(order.tolist()), tuple(flips.tolist()), orientations.inv_ornt_aff(axes, shape))
 
     @property
@@ -49,7 +55,8 @@ class Reorient:
 
     def restore(self, labels: Patch) -> Patch:
         axes = np.argsort(self.order).tolist()
-        shape, box = tuple(labels.shape[axis] for axis in axes), [labels.box[axis] for axis in axes]
+        shape = tuple(labels.shape[axis] for axis in axes)
+        box = [labels.box[axis] for axis in axes]
         start = (shape[axis] - span.stop if axis in self.flips else span.start for axis, span in enumerate(box))
         return Patch(self._flip(labels.values.permute(axes)), tuple(start), shape)
 
@@ -57,8 +64,8 @@ class Reorient:
         return tensor.flip(self.flips) if self.flips else tensor
 
 
-def _squared(affine: Matrix) -> Matrix:
-    """The voxel sizes alone, if the axes are all but orthogonal.
+def _without_rotation(affine: Matrix) -> Matrix:
+    """A diagonal affine of the voxel sizes, if the axes are all but orthogonal. Otherwise `affine` itself.
 
     MONAI aligns an exactly orthogonal grid by its corner and any other by its centre, and rounds sizes that may fall on
     a half. Without this, the last digit of a header would move the grid, and so the labels.
@@ -70,14 +77,17 @@ def _squared(affine: Matrix) -> Matrix:
         return affine
     # Sizes that came through a rotation, a skew or another unit go back to what a plain NIfTI header would hold.
     noisy = (sizes != sizes.astype(np.float32)) & np.isclose(sizes, sizes.round(4), rtol=3e-7 + skew**2, atol=0)
-    return np.diag([*np.where(noisy, sizes.round(4), sizes).astype(np.float32), 1.0]).astype(np.float64)
+    sizes = np.where(noisy, sizes.round(4), sizes).astype(np.float32)
+    return np.diag([*sizes, 1.0]).astype(np.float64)
 
 
 def covering_grid(shape: Shape, affine: Matrix, spacing: Matrix) -> tuple[NDArray[np.int_], Matrix]:
     """The sizes and affine of an orthogonal grid over a scan. To the last bit, they are MONAI's."""
-    axes, target = affine[:3, :3], np.eye(4)
+    axes = affine[:3, :3]
+    target = np.eye(4)
     target[:3, :3] = axes @ np.linalg.inv(np.linalg.cholesky(axes.T @ axes).T) @ np.diag(spacing)
-    corners = np.array([*zip(*itertools.product(*((0.0, size - 1.0) for size in shape), [1.0]), strict=True)])
+    ends = [(0.0, size - 1.0) for size in shape]
+    corners = np.ascontiguousarray(np.array(list(itertools.product(*ends, [1.0]))).T)  # (4, 8)
     inside = (np.linalg.solve(target, affine) @ corners)[:3]
     sizes = np.round(np.ptp(inside, axis=1) + 1)
     # It starts at the corner that is first along every axis. A sheared scan has none, and the centres coincide.
@@ -91,22 +101,25 @@ def covering_grid(shape: Shape, affine: Matrix, spacing: Matrix) -> tuple[NDArra
 
 @dataclass(frozen=True, eq=False)
 class Respace:
-    """The grid that MONAI's `Spacing` makes; for an oblique scan, the one that it would make without the rotation."""
+    """Resamples to the grid that MONAI's `Spacing` makes. An oblique scan gets the grid that it would get upright."""
 
     source_shape: Shape
     shape: Shape
     affine: Matrix
+    """4x4, from the new grid's indices to RAS millimetres."""
     forward: Matrix
+    """4x4, from old voxel indices to new ones. `backward` is its inverse."""
     backward: Matrix
 
     @classmethod
     def to(cls, spacing: tuple[float, ...], affine: Matrix, shape: Shape) -> Self:
-        real, affine = affine, _squared(affine)
+        """The step to `spacing`, in millimetres, from a grid of `shape` with `affine`."""
+        real = affine
+        affine = _without_rotation(affine)
         # MONAI leaves alone an axis, and then a grid, that is within a tolerance of what is asked.
         present = np.sqrt(np.square(affine[:3, :3]).sum(0))
-        sizes, target = covering_grid(
-            shape, affine, np.where(np.abs(present - spacing) <= AFFINE_TOL, present, spacing)
-        )
+        wanted = np.where(np.abs(present - spacing) <= AFFINE_TOL, present, spacing)
+        sizes, target = covering_grid(shape, affine, wanted)
         backward = np.linalg.solve(affine, target).astype(np.float64)
         same = np.allclose(backward, np.eye(4), atol=AFFINE_TOL) or np.allclose(affine, target, atol=AFFINE_TOL)
         if same and tuple(sizes) == shape:
@@ -120,6 +133,8 @@ class Respace:
 
 @dataclass(frozen=True, eq=False)
 class Crop:
+    """Cuts a box, whose first voxel is `start`, from a grid of `source_shape`."""
+
     source_shape: Shape
     start: Shape
 

@@ -123,10 +123,11 @@ def nearest(source: Patch, matrix: Matrix, shape: Shape, box: Box) -> Patch:
     ]
     sides = [side for pair in reversed(borders) for side in pair]
     values = (functional.pad(source.values, sides) if any(sides) else source.values).contiguous()
-    firsts = [start - before for start, (before, _) in zip(source.start, borders, strict=True)]
+    origin = [start - before for start, (before, _) in zip(source.start, borders, strict=True)]
 
-    back = torch.from_numpy(np.linalg.inv(_normalising(shape).numpy()))
-    rows = (_normalising(source.shape) @ torch.from_numpy(matrix)[None] @ back)[0, :3].numpy()
+    # `rows` takes the normalised coordinates x, y and z of the result to those of the source.
+    to_indices = torch.from_numpy(np.linalg.inv(_normalising(shape).numpy()))
+    rows = (_normalising(source.shape) @ torch.from_numpy(matrix)[None] @ to_indices)[0, :3].numpy()
     x, y, z = (
         (torch.linspace(-1, 1, n, dtype=torch.float64) * (n - 1) / n)[span].to(values.device)
         for n, span in zip(shape, box, strict=True)
@@ -136,7 +137,7 @@ def nearest(source: Patch, matrix: Matrix, shape: Shape, box: Box) -> Patch:
         offsets = []
         for axis, row in enumerate(rows):
             unit = _dot(row[[2, 1, 0, 3]], [z[planes, None, None], y[:, None], x]) + 1
-            index = ((unit * source.shape[axis] - 1) / 2).round_().sub_(firsts[axis])
+            index = ((unit * source.shape[axis] - 1) / 2).round_().sub_(origin[axis])
             offsets.append(index.clamp_(0, values.shape[axis] - 1).long() * values.stride(axis))
         result[planes] = values.take(offsets[0] + offsets[1] + offsets[2])
     return Patch(result.permute(2, 1, 0), tuple(span.start for span in box), shape)

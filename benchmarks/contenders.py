@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from vista3d_trt import InferClass
 from vista3d_trt.scripts.common.paths import CONFIGS
-from vista3d_trt.scripts.kernels.values import Features
 from vista3d_trt.scripts.network.features import FeatureNet, InstanceNorm, placed
 from vista3d_trt.scripts.network.runner import FeatureRunner
+from vista3d_trt.scripts.network.window import Features
 
 from trt_wrapper import status, trt_wrap
 

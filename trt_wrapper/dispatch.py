@@ -41,6 +41,7 @@ class Dispatcher:
     """Stands in for a module's `forward`, with the same signature, and answers its calls from engines where it can."""
 
     __slots__ = (
+        "_backend",
         "_fallback",
         "_in_place",
         "_lock",
@@ -68,6 +69,7 @@ class Dispatcher:
         self._signature: inspect.Signature | None = None
         self._padded: list[Route] = []  # the latest calls, while they all take one padded route
         self._reason: str | None = "It has not been called yet."
+        self._backend = options.backend  # that of the latest engine
         self._warned: set[str] = set()
 
     @staticmethod
@@ -113,7 +115,7 @@ class Dispatcher:
 
     def status(self, name: str) -> Status:
         reason = self._reason
-        backend = "pytorch" if reason else self.options.backend
+        backend = "pytorch" if reason else self._backend
         return Status(name, backend, reason, self.options.precision, self._router.statuses())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -225,6 +227,7 @@ class Dispatcher:
             _require_no_gradients(self._monitor.watch.tensors)
         route = self._router.route(call, runnable, may_pad)
         if isinstance(route, Route):
+            self._backend = route.engine.status.backend
             self._fallback.reset()  # its copy of the module would stay on the GPU
         return route
 
@@ -240,6 +243,7 @@ class Dispatcher:
         if route.engine.interface.stores and (watch := self._monitor.watch):
             watch.snapshot.retake()
         self._reason = None
+        self._backend = route.engine.status.backend
         return result
 
     def _capture(self, call: Call, route: Route | Refusal | None) -> Any:

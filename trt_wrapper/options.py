@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 Shape = tuple[int, ...]
-BACKEND_NAMES = ("tensorrt", "onnxruntime", "tvm")
+BACKEND_NAMES = ("auto", "kernels", "tensorrt", "onnxruntime", "tvm")
 
 
 class Precision(NamedTuple):
@@ -44,7 +44,7 @@ class Options:
 
     cache_dir: str | os.PathLike[str] | None = None
     precision: str = "fp16"
-    backend: str = "tensorrt"
+    backend: str = "auto"
     fallback: bool = True
     shapes: Mapping[str, Sequence[Sequence[int]]] = field(default_factory=dict)
     max_engines: int = 8

@@ -13,16 +13,13 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from .backends import BACKENDS
 from .calls import samples
 from .calls.arguments import Call
-from .engines import padding
+from .engines import choice, padding
 from .engines.engine import Engine
 from .engines.key import Request
-from .engines.obtain import obtain
-from .engines.partition import obtain_partitioned
 from .engines.route import Route
-from .errors import EngineError, InputOverflowError, LastingError, MismatchError, UnsupportedError
+from .errors import EngineError, InputOverflowError, LastingError, MismatchError
 from .modules import reference
 from .modules.checksum import all_finite
 from .modules.measure import mismatch
@@ -99,7 +96,7 @@ class Router:
 
     def require(self, call: Call) -> None:
         """Raise what can be known to rule an engine out before the module is run."""
-        BACKENDS[self._options.backend].require(call.device)
+        choice.require(self._module, call.device, self._options)
         call.ranges(self._options)
         if all(signature.form != call.form for signature in self._engines) and (obstacle := self.obstacle()):
             raise obstacle
@@ -212,7 +209,7 @@ class Router:
         engine = self._revive(signature, request, weights)
         if engine is None:
             try:
-                engine = self._obtain(request, start)
+                engine = choice.choose_engine(request, start)
             except LastingError as error:
                 self._refusals[signature] = Refusal(type(error), str(error))
                 raise
@@ -235,20 +232,14 @@ class Router:
             earlier.engine.update_weights(self._module)
         return earlier.engine
 
-    def _obtain(self, request: Request, start: float) -> Engine:
-        try:
-            return obtain(request, start)
-        except UnsupportedError:
-            if not self._options.partition:
-                raise
-        return obtain_partitioned(request, start)
-
     def _judge_speed(self, signature: _Signature, engine: Engine) -> None:
         if engine.status.speedup >= 1:
             return
         finding = f"is slower than the module, at {engine.status.speedup:.2f} times its speed"
-        if self._options.keep == "faster":
-            refusal = Refusal(EngineError, f"Its engine {finding}, and keep='faster'.", status=engine.status)
+        options = self._options
+        if options.keep == "faster" or (options.backend == "auto" and options.fallback):
+            cause = "keep='faster'" if options.keep == "faster" else "backend='auto' keeps the faster"
+            refusal = Refusal(EngineError, f"Its engine {finding}, and {cause}.", status=engine.status)
             self._refusals[signature] = refusal
             raise refusal.error()
         if self._options.fallback:  # without it, the caller has ruled PyTorch out

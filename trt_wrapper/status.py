@@ -1,11 +1,19 @@
 """What `status` reports."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Part(NamedTuple):
+    """A part of a fused network, and what runs it."""
+
+    name: str  #: Such as "3x3x3 convolution, 32 to 32 channels on 128x128x128, after a norm".
+    runs_on: str  #: Such as "our marching kernel", "cuDNN", "PyTorch" or "TensorRT-RTX 1.4.0.76".
 
 
 @dataclass(frozen=True)
 class EngineStatus:
-    """One checked engine, or the engines of one partitioned call."""
+    """What serves one kind of call: an engine, the engines of a partitioned call, or a fused network."""
 
     signature: str  #: The calls that it serves.
     library: str  #: Such as "TensorRT-RTX 1.4.0.76".
@@ -18,6 +26,8 @@ class EngineStatus:
     refitted: bool = False  #: Whether it came from an earlier engine, by a change of weights.
     pieces: int = 1  #: How many engines a partitioned call runs.
     pytorch_operators: tuple[str, ...] = ()  #: The operators that PyTorch runs between them.
+    backend: str = ""  #: "kernels" for a fused network, or else the engines' backend.
+    parts: tuple[Part, ...] = ()  #: Of a fused network, in order.
 
 
 @dataclass(frozen=True)
@@ -25,7 +35,7 @@ class Status:
     """One wrapper. The properties sum up its engines."""
 
     name: str  #: Its path in the model; "" for the model itself.
-    backend: str  #: What ran the latest call: "tensorrt", "onnxruntime", "tvm" or "pytorch".
+    backend: str  #: What ran the latest call: "kernels", "tensorrt", "onnxruntime", "tvm" or "pytorch".
     reason: str | None  #: Why that was PyTorch; None when it was an engine.
     precision: str
     engines: tuple[EngineStatus, ...]

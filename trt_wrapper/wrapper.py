@@ -27,7 +27,8 @@ class TRTWrapper(nn.Module):
         cache_dir: Where engines are kept; by default, in the user's cache. An engine is code: use only folders
             that you trust.
         precision: "fp16" (the default), "bf16", "tf32" or "fp32". Results keep the module's own dtypes.
-        backend: "tensorrt" (the default), "onnxruntime" or "tvm".
+        backend: "auto" (the default) for the fastest of our kernels, TensorRT and the module itself. Or one of
+            "kernels", "tensorrt", "onnxruntime" and "tvm".
         fallback: Whether a call that no engine can serve goes to PyTorch (the default) or raises `EngineError`.
         shapes: `{argument: (min, opt, max)}`, for one engine over a range of shapes. Name a nested tensor by its
             path, such as "batch.image". Other tensors get one engine per shape.

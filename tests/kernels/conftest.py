@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from vista3d_trt.scripts.kernels import launch
-from vista3d_trt.scripts.kernels.nvrtc import SOURCES
+
+from trt_wrapper.kernels import launch
+from trt_wrapper.kernels.nvrtc import SOURCES
+from trt_wrapper.kernels.structs import to_c
 
 HEADER = Path(__file__).with_name("ptx_on_cpu.h")
 
@@ -36,11 +38,11 @@ def emulated(tmp_path_factory):
         return ctypes.CDLL(path)
 
     def load(program, name, device):
-        def run(grid, threads, shared_bytes, *arguments):
+        def run(grid, threads, shared_bytes, arguments):
             assert shared_bytes <= program.shared_bytes
-            packed = launch.packed(arguments)
-            ctypes.c_char_p.in_dll(code, "arguments").value = packed
-            assert code.run_grid(code[f"start_{name}"], *(*grid, 1)[:2], threads, shared_bytes) & 1
+            structure = to_c(arguments)
+            ctypes.c_void_p.in_dll(code, "arguments").value = ctypes.addressof(structure)
+            assert code.run_grid(code[f"start_{name}"], *(*grid, 1, 1)[:3], threads, shared_bytes) & 1
 
         code = library(program)
         return run
@@ -54,5 +56,5 @@ def device(request, monkeypatch):
     if torch.cuda.is_available():
         return torch.device("cuda", 0)
     monkeypatch.setattr(launch, "load", request.getfixturevalue("emulated"))
-    monkeypatch.setattr(launch, "processors", lambda device: 2)
+    monkeypatch.setattr(launch, "multiprocessors", lambda device: 2)
     return torch.device("cpu")

@@ -2,9 +2,9 @@
 
 import torch
 from torch.nn import functional
-from vista3d_trt.scripts.kernels.values import Norm
 
 from tests.networks import relative_error
+from trt_wrapper.kernels.operands import Norm
 
 
 def random(device, *shape, scale=1.0):
@@ -32,11 +32,12 @@ def last(x):
     return x[0].permute(1, 2, 3, 0)
 
 
-def norm_of(x, slope=0.1):
-    gamma, beta = random(x.device, 2, x.shape[3]).float()
-    return Norm(moments_of(x), gamma, beta, slope=slope)
+def norm_of(x, group_channels=1, prelu=False):
+    gamma, beta, slopes = random(x.device, 3, x.shape[3]).float()
+    return Norm(moments_of(x), gamma, beta, 2 * slopes if prelu else None, slope=0.1, group_channels=group_channels)
 
 
-def normalised(x, norm, skip=0):
-    normed = functional.instance_norm(first(x), weight=norm.gamma.double(), bias=norm.beta.double())
-    return functional.leaky_relu(last(normed) + skip, norm.slope)
+def normalised(x, norm, residual=0):
+    groups = x.shape[3] // norm.group_channels
+    total = last(functional.group_norm(first(x), groups, norm.gamma.double(), norm.beta.double())) + residual
+    return torch.where(total < 0, total * (norm.slope if norm.slopes is None else norm.slopes), total)

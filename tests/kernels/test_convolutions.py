@@ -1,105 +1,157 @@
 """Each convolution, against float64."""
 
-from functools import partial
+import math
+from dataclasses import replace
 
 import pytest
 import torch
-from torch.nn import functional
-from vista3d_trt.scripts.kernels import plain
-from vista3d_trt.scripts.kernels.marching import Marching, marches_for
-from vista3d_trt.scripts.kernels.tiled import Tiled, tiles_for
-from vista3d_trt.scripts.kernels.values import IDENTITY, Norm
 
 from tests.kernels.tensors import assert_moments, first, last, norm_of, normalised, random, zero_moments
+from trt_wrapper.fusion.operators import Operators
+from trt_wrapper.kernels import marching, pointwise, stem, tiled
+from trt_wrapper.kernels.convolution import DOWN, POINTWISE, POINTWISE_UP, SAME, UP, Filter, Geometry, Problem
+from trt_wrapper.kernels.operands import Norm, Operand
 
-HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-KINDS = ("same", "down", "up")
-TILES = {tile for kind in KINDS for n in (48, 96) for own in (False, True) for tile in tiles_for(kind, 48, n, own)}
-SCALES = pytest.mark.parametrize("scale", [None, 60000.0], ids=["alone", "with norm and sum, near the limit"])
-needs_hopper = pytest.mark.skipif(not HOPPER, reason="needs an H100 or an H200")
+KINDS = {"same": SAME, "down": DOWN, "up": UP}
+NEAR_THE_LIMIT = 60000.0
+LARGE_SIZES = [(1, 1, 1), (8, 8, 8), (37, 23, 5), (9, 50, 95)]
 
 
 def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
-def check(make, device, kind, size, inputs, outputs, scale):
-    normalises = scale and kind == "same" and size != (1, 1, 1)
-    x = random(device, *size, inputs, scale=scale if normalises else 1)
-    weight = (random(device, *((inputs, outputs) if kind == "up" else (outputs, inputs)), 3, 3, 3) - 0.25) / inputs**0.5
-    norm = norm_of(x) if normalises else IDENTITY
-    source = first(normalised(x, norm) if normalises else x)
-    if kind == "up":
-        expected = last(functional.conv_transpose3d(source, weight.double(), None, 2, 1, 1))
-    else:
-        expected = last(functional.conv3d(source, weight.double(), None, 1 + (kind == "down"), 1))
-    skip = scale and random(device, *expected.shape, scale=scale)
-    expected += 0 if skip is None else skip
-    result = make(weight)(x, norm, skip, moments := zero_moments(outputs, device))
+def convolved(x, geometry, weights):
+    bias = None if weights.bias is None else weights.bias.double()
+    settings = geometry.stride, geometry.padding, geometry.dilation, geometry.transposed, geometry.output_padding
+    return last(torch.convolution(first(x), weights.weight.double(), bias, *settings, geometry.groups))
+
+
+def check(convolve, problem, device, with_residual):
+    """A problem that normalises gets values near FP16's limit, with a group norm on its second operand."""
+    inputs, outputs, scale = sum(problem.inputs), problem.outputs, NEAR_THE_LIMIT if problem.normalises else 1
+    tensors = [random(device, *problem.size, channels, scale=scale) for channels in problem.inputs]
+    operands, sources = list(map(Operand, tensors)), tensors
+    if problem.normalises:
+        groups = [4 if math.prod(problem.size) == 1 else 1, 8]
+        operands = [Operand(x, norm_of(x, group, problem.prelu)) for x, group in zip(tensors, groups, strict=False)]
+        sources = [normalised(operand.values, operand.norm) for operand in operands]
+    weight = (random(device, *problem.geometry.weight_shape(inputs, outputs)) - 0.25) / inputs**0.5
+    head = Filter((random(device, outputs, outputs, 1, 1, 1) - 0.25) / 4, random(device, outputs))
+    weights = Filter(weight, random(device, outputs) if problem.bias else None, head if problem.head else None)
+
+    expected = convolved(torch.cat(sources, dim=3), problem.geometry, weights)
+    residual = random(device, *expected.shape, scale=1 if problem.head else scale) if with_residual else None
+    if with_residual:
+        expected += residual
+    if problem.head:
+        expected = convolved(expected, POINTWISE, head)
+    moments = None if problem.head or problem.planar else zero_moments(outputs, device)
+    result = convolve(operands, convolve.pack(weights), residual, moments, residual)
+    if problem.planar:
+        assert (result.dtype, result.is_contiguous()) == (problem.planar, True)
+        result = result.permute(1, 2, 3, 0)
     torch.testing.assert_close(result.double(), expected, atol=5e-3, rtol=2e-3)
-    assert_moments(moments, result)
+    if moments is not None:
+        assert_moments(moments, result)
 
 
-@pytest.mark.parametrize("tile", sorted(TILES, key=repr), ids=lambda tile: "-".join(map(str, vars(tile).values())))
-@pytest.mark.parametrize(
-    ("size", "inputs", "groups"),
-    [
-        ((5, 9, 3), 32, 1),
-        ((1, 2, 17), 16, 2),
-        ((2, 1, 3), 64, 1),
-        on_gpu((1, 1, 1), 48, 1),
-        on_gpu((8, 8, 8), 768, 4),
-        on_gpu((37, 23, 5), 96, 2),
-        on_gpu((9, 50, 95), 48, 1),
-    ],
-)
-@SCALES
-def test_the_tiled_convolution(device, tile, size, inputs, groups, scale):
-    if device.type == "cuda" and not tile.program.runs_on(torch.cuda.get_device_capability()):
-        pytest.skip("this GPU lacks its instructions")
-    check(
-        lambda weight: Tiled(tile, weight), device, tile.kind, size, inputs, groups * tile.columns >> tile.pairs, scale
-    )
+def check_all(variants, problem, device):
+    """Each variant on the problem as it is, and with a norm before and a residual after."""
+    assert variants
+    if device.type == "cuda":
+        variants = [variant for variant in variants if variant.program.runs_on(torch.cuda.get_device_capability())]
+        if not variants:
+            pytest.skip("this GPU lacks the instructions")
+    for variant in variants:
+        plain = replace(problem, prelu=False)
+        check(variant.load(plain, device), plain, device, with_residual=False)
+        full = replace(problem, normalises=sum(problem.inputs) >= 16)
+        check(variant.load(full, device), full, device, with_residual=not problem.planar)
 
 
-@needs_hopper
-@pytest.mark.parametrize("march", marches_for(48) + marches_for(96), ids=repr)
-@pytest.mark.parametrize("size", [(1, 1, 1), (2, 8, 16), (7, 9, 17), (37, 23, 5), (9, 100, 190), (64, 64, 64)])
-@SCALES
-def test_the_marching_convolution(device, march, size, scale):
-    check(partial(Marching, march), device, "same", size, march.channels, march.channels, scale)
-
-
-@needs_hopper
-@pytest.mark.parametrize("size", [(1, 1, 1), (7, 9, 17), (37, 23, 5)])
-@pytest.mark.parametrize("march", marches_for(48, head=True), ids=repr)
-def test_the_marching_convolution_with_the_head(device, march, size):
-    (x, skip), weight = random(device, 2, *size, 48), (random(device, 48, 48, 3, 3, 3) - 0.25) / 8
-    head = (random(device, 48, 48, 1, 1, 1) - 0.25) / 4, random(device, 48)
-    summed = functional.conv3d(first(x), weight.double(), padding=1) + first(skip)
-    expected = last(functional.conv3d(summed, *(tensor.double() for tensor in head)))
-    result = Marching(march, weight, *head)(x, IDENTITY, skip, None)
-    torch.testing.assert_close(result.double(), expected, atol=5e-3, rtol=2e-3)
-
-
+@pytest.mark.parametrize("hopper", [False, True], ids=["mma.sync", "wgmma"])
 @pytest.mark.parametrize("kind", KINDS)
-@SCALES
-def test_the_twin(device, kind, scale):
-    check(lambda weight: plain.Library(kind, weight, plain.Sums()), device, kind, (5, 9, 3), 16, 8, scale)
+@pytest.mark.parametrize(
+    ("size", "inputs", "outputs", "extras"),
+    [
+        ((5, 9, 3), (16, 32), 48, True),
+        ((1, 2, 17), (3,), 48, False),
+        ((2, 1, 3), (64,), 48, True),
+        ((9, 2, 3), (16,), 16, False),
+        ((1, 3, 2), (32,), 192, True),
+        *(on_gpu(size, (32, 32), n, n % 64 == 0) for size in LARGE_SIZES for n in (32, 48, 64, 96)),
+        on_gpu((8, 8, 8), (768,), 384, False),
+        on_gpu((8, 7, 8), (512, 512), 320, True),
+    ],
+)
+def test_the_tiled_convolution(device, hopper, kind, size, inputs, outputs, extras):
+    problem = Problem(KINDS[kind], size, inputs, outputs, bias=extras, prelu=extras)
+    check_all(tiled.variants(problem, hopper), problem, device)
+
+
+MARCHES = [((48,), 48, False), ((48,), 48, True), ((32, 32), 32, False), ((96,), 48, False)]
+MORE_MARCHES = [((16,), 16, True), ((32,), 32, False), ((64,), 64, False), ((48, 32), 32, False), ((32,), 96, False)]
 
 
 @pytest.mark.parametrize(
-    "make",
+    ("size", "inputs", "outputs", "head"),
     [
-        lambda weight: plain.Library("same", weight, plain.Sums()),
-        lambda weight: Tiled(tiles_for("same", 48, 48, False)[0], weight),
-        *(pytest.param(partial(Marching, march), marks=needs_hopper) for march in marches_for(48)),
+        *(((3, 9, 5), *march) for march in MARCHES),
+        *(on_gpu(size, *march) for size in [*LARGE_SIZES, (64, 64, 64)] for march in MARCHES + MORE_MARCHES),
     ],
-    ids=["twin", "tiled", "marching", "winograd"],
 )
-def test_an_overflow_spoils_all_that_follows(device, make):
-    x, convolve = random(device, 4, 8, 8, 48), make(random(device, 48, 48, 3, 3, 3))
-    x[2, 3, 4] = 60000
-    y = convolve(x, IDENTITY, None, moments := zero_moments(48, device))
-    assert y.isinf().any()
-    assert convolve(y, Norm(moments, slope=0.0), None, None).isnan().all()
+def test_the_marching_convolution(device, size, inputs, outputs, head):
+    problem = Problem(SAME, size, inputs, outputs, head=head)
+    check_all(marching.variants(problem), problem, device)
+
+
+@pytest.mark.parametrize("size", [(5, 7, 9), (2, 2, 3), on_gpu((65, 47, 52))])
+@pytest.mark.parametrize(
+    ("geometry", "inputs", "outputs", "planar"),
+    [
+        (POINTWISE, (32, 16), 48, None),
+        (POINTWISE, (32,), 25, torch.float16),
+        (POINTWISE, (16,), 105, torch.float32),
+        (POINTWISE_UP, (32,), 16, None),
+        (POINTWISE_UP, (16,), 48, None),
+        on_gpu(POINTWISE, (256,), 128, None),
+        on_gpu(POINTWISE, (32,), 2, torch.float16),
+    ],
+)
+def test_the_pointwise_convolution(device, size, geometry, inputs, outputs, planar):
+    problem = Problem(geometry, size, inputs, outputs, bias=outputs != 16, prelu=outputs == 48, planar=planar)
+    check_all(pointwise.variants(problem), problem, device)
+
+
+@pytest.mark.parametrize(("size", "outputs"), [((5, 7, 9), 48), ((3, 1, 35), 16), on_gpu((65, 47, 51), 32)])
+def test_the_first_convolution(device, size, outputs):
+    problem = Problem(SAME, size, (1,), outputs, bias=outputs < 48)
+    check_all(stem.variants(problem), problem, device)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(SAME, (5, 9, 3), (16,), 8, head=True),
+        Problem(DOWN, (5, 9, 3), (8, 16), 5, normalises=True, prelu=True, bias=True),
+        Problem(UP, (5, 9, 3), (16,), 8, normalises=True),
+        Problem(POINTWISE, (5, 9, 3), (16,), 3, planar=torch.float32),
+        Problem(Geometry((1, 3, 3), (1, 2, 1), (0, 2, 2), (1, 2, 2), groups=2), (5, 9, 3), (16,), 8),
+    ],
+    ids=str,
+)
+def test_the_reference(device, problem):
+    check(Operators(device, torch.float16).convolution(problem), problem, device, with_residual=not problem.planar)
+
+
+def test_an_overflow_spoils_all_that_follows(device):
+    problem = Problem(SAME, (2, 4, 4), (48,), 48, normalises=True)
+    variants = [tiled.variants(problem, hopper=False)[0], *marching.variants(problem)]
+    usable = [v for v in variants if device.type == "cpu" or v.program.runs_on(torch.cuda.get_device_capability())]
+    for convolve in [Operators(device, torch.float16).convolution(problem), *(v.load(problem, device) for v in usable)]:
+        x, packed = random(device, 2, 4, 4, 48), convolve.pack(Filter(random(device, 48, 48, 3, 3, 3)))
+        x[1, 2, 3] = NEAR_THE_LIMIT
+        y = convolve([Operand(x)], packed, None, moments := zero_moments(48, device))
+        assert y.isinf().any()
+        assert convolve([Operand(y, Norm(moments, slope=0.0))], packed).isnan().all()

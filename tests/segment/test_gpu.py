@@ -11,9 +11,6 @@ import pytest
 import torch
 from vista3d_trt.scripts.anatomy.prompts import Clicks
 from vista3d_trt.scripts.config.settings import REWRITES, ModelSettings
-from vista3d_trt.scripts.kernels import launch, passes
-from vista3d_trt.scripts.kernels.nvrtc import KernelError
-from vista3d_trt.scripts.network import planned
 from vista3d_trt.scripts.network.advice import describe
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.segment.windows import Sweep
@@ -30,11 +27,15 @@ from tests.networks import (
     shared_network,
 )
 from trt_wrapper import EngineError, TRTWrapper, status
+from trt_wrapper.fusion import operators
+from trt_wrapper.kernels import launch
+from trt_wrapper.kernels.elementwise import ElementwiseKernels
+from trt_wrapper.kernels.nvrtc import KernelError
 
 pytestmark = pytest.mark.gpu
 
 IDS = [1, 3, 4, 6]
-WAYS = {
+BACKENDS = {
     "TensorRT with fused kernels on cuda:0, FP16": {},
     "TensorRT on cuda:0, FP16": {"rewrites": REWRITES - {"kernels"}},
     "TensorRT on cuda:0, FP32": {"amp": False},
@@ -50,7 +51,7 @@ def settings(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     base = tmp_path_factory.getbasetemp()
     engines = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "engines"
-    return ModelSettings(architecture=SMALL, patch_size=(32, 24, 16), engine_cache=engines)
+    return ModelSettings(trt=True, architecture=SMALL, patch_size=(32, 24, 16), engine_cache=engines)
 
 
 @pytest.fixture
@@ -73,16 +74,16 @@ def warnings(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_classes_and_clicks(settings, volume, way, caplog):
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_classes_and_clicks(settings, volume, backend, caplog):
     network = shared_network()
-    segmenter, result = run(replace(settings, **WAYS[way]), network, volume)
+    segmenter, result = run(replace(settings, **BACKENDS[backend]), network, volume)
     assert_as_on_the_cpu(result, settings, network, volume)
     clicks, masks = Clicks(((9, 9, 9), (30, 12, 40)), (1, 0), class_id=3), []
     for each in (segmenter, Segmenter(replace(settings, trt=False, device="cpu"), network)):
         masks.append(each.click(each.prepare(volume), clicks).labels)
     assert agreement(*masks) > 0.98
-    assert (segmenter.backend, warnings(caplog)) == (way, [])
+    assert (segmenter.backend, warnings(caplog)) == (backend, [])
     assert {parameter.device.type for parameter in network.parameters()} == {"cpu"}
 
 
@@ -104,17 +105,17 @@ def test_no_prompt_builds_an_engine_and_other_weights_do(settings, volume, tmp_p
     assert not warnings(caplog)
 
 
-@pytest.mark.parametrize("way", [way for way in WAYS if way.endswith("FP16")])
-def test_an_overflow_is_redone_in_fp32(settings, tmp_path, way, caplog):
+@pytest.mark.parametrize("backend", [backend for backend in BACKENDS if backend.endswith("FP16")])
+def test_an_overflow_is_redone_in_fp32(settings, tmp_path, backend, caplog):
     hu = np.random.default_rng(0).integers(-960, -860, (32, 24, 48), dtype=np.int16)
     hu[..., 40:] += 1800
     nib.save(nib.Nifti1Image(hu, np.diag([1.5, 1.5, 1.5, 1])), tmp_path / "bright.nii")
     network, volume = overflowing_network(), read_volume(tmp_path / "bright.nii")
-    segmenter, result = run(replace(settings, **WAYS[way]), network, volume)
+    segmenter, result = run(replace(settings, **BACKENDS[backend]), network, volume)
     assert_as_on_the_cpu(result, settings, network, volume)
     assert not warnings(caplog)
     assert "redone in FP32" in result.warnings[0]
-    assert segmenter.backend == way
+    assert segmenter.backend == backend
 
 
 def test_an_engine_that_fails_leaves_the_kernels_with_one_warning(settings, volume, monkeypatch, caplog):
@@ -145,15 +146,15 @@ def failing(monkeypatch, *names):
     load = launch.load
 
     def unless_named(program, name, device):
-        if program.name in names:
+        if program.file.stem in names:
             raise KernelError("NVRTC was not found")
         return load(program, name, device)
 
     monkeypatch.setattr(launch, "load", unless_named)
 
 
-@pytest.mark.parametrize(("names", "kernels"), [(["ring"], " with fused kernels"), (["ring", "norm"], "")])
-def test_kernels_that_fail_leave_their_twins_with_one_warning(settings, volume, monkeypatch, caplog, names, kernels):
+@pytest.mark.parametrize(("names", "kernels"), [(["blend"], " with fused kernels"), (["blend", "elementwise"], "")])
+def test_kernels_that_fail_leave_pytorch_with_one_warning(settings, volume, monkeypatch, caplog, names, kernels):
     failing(monkeypatch, *names)
     segmenter, result = run(replace(settings, trt=False), shared_network(), volume)
     assert_as_on_the_cpu(result, settings, shared_network(), volume)
@@ -163,7 +164,7 @@ def test_kernels_that_fail_leave_their_twins_with_one_warning(settings, volume, 
 
 
 def test_a_kernel_with_a_wrong_result_is_not_chosen(settings, volume, monkeypatch, caplog):
-    monkeypatch.setattr(passes.Sums, "normalise", lambda self, x, norm, skip, out: out.copy_(x))
+    monkeypatch.setattr(ElementwiseKernels, "normalise", lambda self, operand, *_: operand.values.clone())
     assert_as_on_the_cpu(
         run(replace(settings, trt=False), shared_network(), volume)[1], settings, shared_network(), volume
     )
@@ -173,7 +174,7 @@ def test_a_kernel_with_a_wrong_result_is_not_chosen(settings, volume, monkeypatc
 def test_a_stored_plan_times_nothing_and_gives_the_same_labels(settings, volume, monkeypatch):
     settings = replace(settings, trt=False)
     segmenter, first = run(settings, shared_network(), volume)
-    monkeypatch.setattr(planned, "milliseconds", timed := Mock(side_effect=planned.milliseconds))
+    monkeypatch.setattr(operators, "milliseconds", timed := Mock(side_effect=operators.milliseconds))
     assert torch.equal(run(settings, shared_network(), volume)[1].labels, first.labels)
     assert not timed.called
     assert "Blend and labels on 32x24x16x8" in "\n".join(describe(settings))
@@ -200,3 +201,36 @@ def test_out_of_memory_moves_the_blend_to_the_host(settings, volume, monkeypatch
     _, result = run(replace(settings, trt=False), shared_network(), volume)
     assert_as_on_the_cpu(result, settings, shared_network(), volume)
     assert "host memory" in result.warnings[0]
+
+
+def engine_count(settings):
+    return len(list(settings.engine_cache.glob("*.engine")))
+
+
+def test_trt_true_builds_one_engine_and_build_tries_more(settings, volume, tmp_path):
+    settings = replace(settings, engine_cache=tmp_path / "own", pipeline="ctmr")
+    segmenter, _ = run(settings, shared_network(), volume)
+    assert engine_count(settings) == 1
+    segmenter.build()
+    assert engine_count(settings) == 3
+    assert segmenter.backend.startswith("TensorRT")
+
+
+def test_trt_auto_builds_nothing_where_our_kernels_convolve(settings, tmp_path, caplog):
+    settings = ModelSettings(patch_size=(64, 64, 64), engine_cache=tmp_path / "own")
+    segmenter = Segmenter(settings, shared_network(FULL))
+    segmenter.features.prime()
+    assert (segmenter.backend, warnings(caplog)) == ("PyTorch with fused kernels on cuda:0, FP16", [])
+    assert not settings.engine_cache.exists()
+
+
+def test_trt_auto_measures_engines_elsewhere_and_keeps_its_choice(settings, volume, monkeypatch, caplog):
+    settings = replace(settings, trt="auto", rewrites=REWRITES - {"kernels"})
+    segmenter, result = run(settings, shared_network(), volume)
+    assert_as_on_the_cpu(result, settings, shared_network(), volume)
+    (decision,) = (each for each in segmenter._backend.autotuner.decisions.values() if "no engine" in each.milliseconds)
+    assert len(decision.milliseconds) == 2
+    assert segmenter.backend.startswith("PyTorch" if decision.winner == "no engine" else "TensorRT")
+    monkeypatch.setattr("vista3d_trt.scripts.network.engines.milliseconds", None)
+    assert run(settings, shared_network(), volume)[0].backend == segmenter.backend
+    assert not warnings(caplog)

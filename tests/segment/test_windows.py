@@ -8,16 +8,16 @@ import torch
 from monai.inferers import sliding_window_inference
 from vista3d_trt.scripts.common.errors import Vista3dError
 from vista3d_trt.scripts.config.settings import ModelSettings
-from vista3d_trt.scripts.kernels.values import Features
 from vista3d_trt.scripts.network.backend import Backend
-from vista3d_trt.scripts.network.operations import Operations
 from vista3d_trt.scripts.network.runner import FeatureRunner
+from vista3d_trt.scripts.network.window import Features
 from vista3d_trt.scripts.segment.grid import pad_to_window
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.segment.windows import Sweep
 from vista3d_trt.scripts.volumes.read import read_volume
 
 from tests.networks import SMALL, agreement, fresh_network, overflowing_network, save_scan, shared_network, smooth_noise
+from trt_wrapper.fusion.operators import Operators
 
 CPU = torch.device("cpu")
 SETTINGS = ModelSettings(architecture=SMALL, trt=False, device="cpu", patch_size=(16, 16, 16))
@@ -51,7 +51,7 @@ def test_any_grid_is_blended_as_monai_blends_it(seed):
     padded = pad_to_window(image, patch, replicate=pipeline == "zoo")
     inner = padded.inner
     settings = ModelSettings(architecture=SMALL, patch_size=patch, overlap=overlap, pipeline=pipeline)
-    sweep = Sweep(padded.image, TOY, Backend(Operations(CPU, torch.float32)), settings)
+    sweep = Sweep(padded.image, TOY, Backend(Operators(CPU, torch.float32)), settings)
     expected = torch.where(logits.amax(0) > 0, torch.tensor(IDS)[logits.argmax(0)], 0)
     assert agreement(sweep.labels([(vectors, torch.tensor(IDS, dtype=torch.uint8))])[0][inner], expected) >= 0.999
     torch.testing.assert_close(sweep.logits(vectors[0])[inner], logits[0], atol=1e-5, rtol=1e-4)
@@ -63,7 +63,7 @@ def test_progress_counts_every_window_and_can_end_the_sweep():
         if done == stop:
             raise KeyboardInterrupt
 
-    sweep = Sweep(smooth_noise((16, 22, 22)), TOY, Backend(Operations(CPU, torch.float32)), SETTINGS, progress)
+    sweep = Sweep(smooth_noise((16, 22, 22)), TOY, Backend(Operators(CPU, torch.float32)), SETTINGS, progress)
     calls, stop = [], None
     sweep.logits(torch.ones(3))
     assert calls == [(1, 4), (2, 4), (3, 4), (4, 4)]
@@ -79,7 +79,7 @@ def test_windows_that_overflow_fp16_are_redone_in_fp32():
     vectors, ids = torch.randn(4, 8), torch.tensor(IDS, dtype=torch.uint8)
     sweeps = []
     for dtype in (torch.float16, torch.float32):
-        backend = Backend(Operations(CPU, dtype))
+        backend = Backend(Operators(CPU, dtype))
         sweeps.append(Sweep(image, FeatureRunner(network, "classes", SETTINGS, backend), backend, SETTINGS))
     assert agreement(*(sweep.labels([(vectors, ids)])[0] for sweep in sweeps)) > 0.99
     assert [sweep.overflowed for sweep in sweeps] == [2, 0]

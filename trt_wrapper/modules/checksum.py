@@ -1,10 +1,14 @@
 """The two checks that read whole tensors on each call. On a GPU, neither waits for its result."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
 import xxhash
+
+from ..kernels import checksum as kernels
+from ..kernels import launch
 
 _ROW = 4096  # words that are summed together first
 _BATCH_BYTES = 2**26  # how much is gathered at a time on a GPU
@@ -19,7 +23,11 @@ class Checksum:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._device = tensors[0].device
         spans = [_bytes_of(tensor) for tensor in tensors]
-        if self._device.type == "cpu":
+        self._kernel: kernels.ChecksumKernel | None = None
+        if _has_kernels(self._device):
+            self._spans = spans
+            self._kernel = kernels.ChecksumKernel(spans)
+        elif self._device.type == "cpu":
             self._arrays = list(map(np.from_dlpack, spans))  # `.numpy()` would forbid resizing the tensors
         else:
             self._batches = _batches(spans)
@@ -29,6 +37,8 @@ class Checksum:
             self._column_factors, self._row_factors = factors.to(self._device).split([_ROW, rows])
 
     def __call__(self) -> torch.Tensor:
+        if self._kernel:
+            return self._kernel()
         if self._device.type == "cpu":
             digest = xxhash.xxh3_64()
             for array in self._arrays:
@@ -67,7 +77,24 @@ def _batches(spans: list[torch.Tensor]) -> list[list[torch.Tensor]]:
 def all_finite(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """Whether tensors on one device hold no NaN and no infinity, as a tensor of one element there."""
     floats = [tensor for tensor in tensors if tensor.is_floating_point() and tensor.numel()]
-    if not floats:
-        return torch.ones(1, dtype=torch.bool, device=tensors[0].device)
+    device = tensors[0].device
+    if not floats or (_has_kernels(device) and all(map(kernels.can_check, floats))):
+        finite = torch.ones(1, dtype=torch.bool, device=device)
+        for tensor in floats:
+            kernels.check_finite(tensor, finite)
+        return finite
     extremes = [extreme for tensor in floats for extreme in torch.aminmax(tensor)]
     return torch.stack(extremes).isfinite().all().view(1)
+
+
+@cache
+def _has_kernels(device: torch.device) -> bool:
+    """Whether our kernels for these checks run on the device. They read each tensor once, in one launch."""
+    if device.type != "cuda" or not torch.version.cuda or not kernels.PROGRAM.runs_on(launch.capability(device)):
+        return False
+    try:
+        for name in ("checksum", "check_finite"):
+            launch.load(kernels.PROGRAM, name, device)
+    except RuntimeError:
+        return False
+    return True

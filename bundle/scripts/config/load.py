@@ -81,12 +81,22 @@ def setting_names() -> list[str]:
 
 @functools.cache
 def _defaults() -> dict[str, Any]:
+    """The packaged infer.yaml, but for `trt`: that is true, as upstream has it, only where the file is named."""
     rewrites = {f"rewrites#{name}": True for name in REWRITES}
-    return dict.fromkeys(_INERT) | rewrites | {_TRUST: False} | read_config(CONFIGS / "infer.yaml")
+    return dict.fromkeys(_INERT) | rewrites | {_TRUST: False} | read_config(CONFIGS / "infer.yaml") | {"trt": "auto"}
 
 
 def _weights_cache() -> str:
     return str(user_cache_path("vista3d-trt", appauthor=False) / "models")
+
+
+def _trt(name: str, value: object) -> bool | Literal["auto"]:
+    if str(value).strip().lower() == "auto":
+        return "auto"
+    try:
+        return values.boolean(name, value)
+    except InputError:
+        raise values.refusal(name, "true or false, or auto", value) from None
 
 
 def _given(value: Any) -> Given:
@@ -134,7 +144,7 @@ def _model_settings(layers: Layers, required_folders: tuple[Path, ...]) -> Model
     if read(values.integer, "input_channels") != 1:
         raise values.refusal("input_channels", "1", layers.get("input_channels"))
     return ModelSettings(
-        trt=read(values.boolean, "trt"),
+        trt=read(_trt, "trt"),
         amp=read(values.boolean, "amp"),
         cpu_precision=read(values.choice, "cpu_precision", _PRECISIONS),
         device=read(_word, "device"),

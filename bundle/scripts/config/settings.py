@@ -42,7 +42,8 @@ class EditedTransforms:
 class ModelSettings:
     """All that lies between a volume and its labels."""
 
-    trt: bool = True
+    trt: bool | Literal["auto"] = "auto"
+    """Whether a TensorRT engine runs a part of the network. With "auto", only where that has been measured to gain."""
     amp: bool = True
     """FP16 on CUDA."""
     cpu_precision: Literal["fp32", "bf16"] = "fp32"

@@ -11,37 +11,52 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..kernels.values import IDENTITY, Convolution, Norm, size_after
+from trt_wrapper.fusion.operators import Operators
+from trt_wrapper.kernels.convolution import DOWN, SAME, UP, Filter, Geometry, Problem, Size
+from trt_wrapper.kernels.operands import Norm, Operand
+
 from .architecture import HEADS, LAST_SUPPORTED
-from .operations import Operations, Size
 from .tensors import Network, Weights
+
+
+class _ConvolutionAndNorm:
+    """A convolution that keeps the channels, and then an instance norm, which takes the convolution's bias away."""
+
+    def __init__(self, geometry: Geometry, weight: Tensor, size: Size, operators: Operators) -> None:
+        channels = len(weight)
+        self._convolve = operators.convolution(Problem(geometry, size, (channels,), channels))
+        self._packed = self._convolve.pack(Filter(weight))
+        self._elementwise = operators.elementwise
+
+    def __call__(self, x: Tensor) -> Tensor:
+        moments = x.new_zeros(2, x.shape[3], dtype=torch.float64)
+        y = self._convolve([Operand(x)], self._packed, moments=moments)
+        return self._elementwise.normalise(Operand(y, Norm(moments)), out=y)
 
 
 class ClickHead:
     """The point head for windows of one size, in two parts: `embed` needs no points, and `predict` does the rest."""
 
-    def __init__(self, network: Network, size: Size, operations: Operations) -> None:
+    def __init__(self, network: Network, size: Size, operators: Operators) -> None:
         own = Weights.of(network) / "point_head"
-        head = Weights({key: tensor.detach().to(operations.device) for key, tensor in own.tensors.items()})
+        head = Weights({key: tensor.detach().to(operators.device) for key, tensor in own.tensors.items()})
         self._head = head
         self._size = size
-        self._sums = operations.sums
-        coarse = size_after("down", size)
-        # Each is followed by an instance norm, which takes its bias away.
-        self._down = operations.convolution("down", head["feat_downsample.0.weight"], size)
-        self._same = operations.convolution("same", head["feat_downsample.3.weight"], coarse)
-        self._up = operations.convolution("up", head["output_upscaling.0.weight"], coarse)
+        coarse = DOWN.size_after(size)
+        self._down = _ConvolutionAndNorm(DOWN, head["feat_downsample.0.weight"], size, operators)
+        self._same = _ConvolutionAndNorm(SAME, head["feat_downsample.3.weight"], coarse, operators)
+        self._up = _ConvolutionAndNorm(UP, head["output_upscaling.0.weight"], coarse, operators)
         self._transformer = head / "transformer"
         self._layers = head.numbered("transformer.layers")
 
-        centres = ((torch.arange(side, device=operations.device) + 0.5) / side for side in coarse)
+        centres = ((torch.arange(side, device=operators.device) + 0.5) / side for side in coarse)
         self._voxel_positions = self._positional_encoding(torch.cartesian_prod(*centres))
         ordinary = torch.cat([head["point_embeddings.0.weight"], head["point_embeddings.1.weight"]])
         self._label_embeddings = torch.cat([ordinary, ordinary + head["special_class_embed.weight"]])
 
     def embed(self, features: Tensor) -> Tensor:
         """A window's (X, Y, Z, C) features, at the half size that the transformer attends to."""
-        return self._normalised(self._same, functional.gelu(self._normalised(self._down, features)))
+        return self._same(functional.gelu(self._down(features)))
 
     def predict(
         self, embedding: Tensor, places: Sequence[Sequence[float]], labels: Sequence[int], prompt_class: int | None
@@ -60,19 +75,13 @@ class ClickHead:
         token, voxels = self._two_way_transformer(tokens, embedding.flatten(0, 2).float())
         for layer in range(3):
             token = head.linear(f"output_hypernetworks_mlps.layers.{layer}", token.relu() if layer else token)
-        fine = functional.gelu(self._normalised(self._up, voxels.to(embedding.dtype).view(embedding.shape)))
+        fine = functional.gelu(self._up(voxels.to(embedding.dtype).view(embedding.shape)))
         return self._last_convolution(fine, token)
 
     def _positional_encoding(self, fractions: Tensor) -> Tensor:
         """Fourier features of (N, 3) places, given as fractions of the window."""
         angles = 2 * math.pi * ((2 * fractions - 1) @ self._head["pe_layer.positional_encoding_gaussian_matrix"])
         return torch.cat([angles.sin(), angles.cos()], dim=1)
-
-    def _normalised(self, convolve: Convolution, x: Tensor) -> Tensor:
-        """A convolution, and then an instance norm."""
-        moments = x.new_zeros(2, x.shape[3], dtype=torch.float64)
-        y = convolve(x, IDENTITY, None, moments)
-        return self._sums.normalise(y, Norm(moments), None, y)
 
     def _two_way_transformer(self, prompt: Tensor, voxels: Tensor) -> tuple[Tensor, Tensor]:
         """Attend between (tokens, C) and (voxels, C). Returns the mask's token and the voxels.

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from trt_wrapper.kernels.reference import as_channels_last, as_planar
+
 from .features import Conv, FeatureNet, InstanceNorm, placed
 
 NORM_EPS = 1e-5
@@ -39,7 +41,7 @@ class _Convolution(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         large = x.shape[1] > 1 and x.shape[2:].numel() >= WINOGRAD_MIN_VOXELS and x.shape[2] % TILE == 0
         if large and self.direct.kind == "same" and x.dtype == torch.float32:
-            return _as_channels_first(_winograd(_as_voxels(x), self.direct.weight))
+            return as_planar(_winograd(as_channels_last(x), self.direct.weight))
         y: Tensor = self.direct(x)
         return y.contiguous(memory_format=torch.channels_last_3d)
 
@@ -97,7 +99,7 @@ class _InstanceNorm(nn.Module):
         self.norm = norm
 
     def forward(self, x: Tensor) -> Tensor:
-        values = _as_voxels(x)
+        values = as_channels_last(x)
         parts = torch.split(values.flatten(0, 2), VOXELS_AT_ONCE)
         count = values.shape[:3].numel()
         mean = torch.stack([part.sum(0, dtype=torch.float32) for part in parts]).sum(0) / count
@@ -108,14 +110,4 @@ class _InstanceNorm(nn.Module):
         shift = -mean * scale
         if self.norm.bias is not None:
             shift += self.norm.bias
-        return _as_channels_first(torch.addcmul(shift, values, scale, out=torch.empty_like(values)))
-
-
-def _as_voxels(x: Tensor) -> Tensor:
-    """(1, C, X, Y, Z) as contiguous (X, Y, Z, C). It is a view if `x` is channels last."""
-    return x[0].permute(1, 2, 3, 0).contiguous()
-
-
-def _as_channels_first(x: Tensor) -> Tensor:
-    """A view of (X, Y, Z, C) as (1, C, X, Y, Z)."""
-    return x[None].permute(0, 4, 1, 2, 3)
+        return as_planar(torch.addcmul(shift, values, scale, out=torch.empty_like(values)))

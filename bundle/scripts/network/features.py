@@ -13,23 +13,26 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..common.errors import ResourceError
-from ..kernels.values import Kind
 from .tensors import Network, Weights
 
 Branch = Literal["classes", "clicks"]
+Kind = Literal["same", "down", "up"]
+"""A 3x3x3 convolution with padding 1: of stride 1, of stride 2, or transposed and of stride 2."""
 LEAK = 0.01
 
 
 def shared(tensor: Tensor) -> nn.Parameter:
+    """The tensor as a parameter, in the same memory."""
     return tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, requires_grad=False)
 
 
 class Conv(nn.Module):
-    """3x3x3, with no bias."""
+    """A 3x3x3 convolution with no bias."""
 
     def __init__(self, weight: Tensor, kind: Kind = "same") -> None:
         super().__init__()
-        self.weight, self.kind = shared(weight), kind
+        self.weight = shared(weight)
+        self.kind = kind
 
     def forward(self, x: Tensor) -> Tensor:
         if self.kind == "up":
@@ -96,7 +99,7 @@ class Level(nn.Module):
 
 
 class FeatureNet(nn.Module):
-    """(1, 1, X, Y, Z) to (1, C, X, Y, Z). It shares the network's tensors."""
+    """One branch of VISTA3D, from (1, 1, X, Y, Z) to (1, C, X, Y, Z) features. It shares the network's tensors."""
 
     def __init__(self, network: Network, branch: Branch) -> None:
         super().__init__()
@@ -140,7 +143,7 @@ def placed(module: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Mo
 
 
 def class_vectors(network: Network, class_ids: Sequence[int]) -> Tensor:
-    """(classes, C) float32, whose products with the features are the logits."""
+    """The classes' vectors, (classes, C) float32, whose products with the features are the logits."""
     head = Weights.of(network) / "class_head"
     hidden = head.linear("mlp.0", head["class_embeddings.weight"][list(class_ids)])
     vectors = head.linear("mlp.3", functional.gelu(functional.layer_norm(hidden, hidden.shape[1:])))

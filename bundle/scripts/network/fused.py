@@ -1,95 +1,91 @@
-"""The feature network as a run of fused operations, channels last in FP16 throughout."""
+"""The feature network in `trt_wrapper`'s fused steps. Its graph is written out here, so no export delays the start."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..kernels.values import IDENTITY, Features, Norm, size_after
-from .features import LEAK, FeatureNet, InstanceNorm, Level
-from .operations import Operations, Size
+from trt_wrapper.fusion import graph
+from trt_wrapper.fusion.executor import Executor
+from trt_wrapper.fusion.fuse import fuse
+from trt_wrapper.fusion.operators import Operators
+from trt_wrapper.fusion.steps import Sample
+from trt_wrapper.kernels.convolution import DOWN, POINTWISE, SAME, UP, Size
+from trt_wrapper.kernels.operands import Norm
+
+from .features import LEAK, Conv, FeatureNet, Level
+from .window import Features
 
 Engines = Mapping[Level, Callable[[Tensor], Tensor]]
-Buffers = Iterator[Tensor]
-"""Zeros, enough for the moments of any one norm."""
+"""Functions of (X, Y, Z, C) that stand in for inner levels of the U, whose weights then stay off the device."""
 
-
-def _moments(buffers: Buffers, channels: int) -> Tensor:
-    return next(buffers)[: 2 * channels].view(2, channels)
-
-
-class _Blocks:
-    """A run of `Block`s, which works in place, and then the `head` if there is one."""
-
-    def __init__(self, blocks: Any, size: Size, operations: Operations, head: Sequence[Tensor] = ()) -> None:
-        def norm(module: Any) -> Norm:
-            gamma, beta = (p.detach().to(operations.device) for p in module.parameters())
-            return Norm(None, gamma, beta, slope=0.0)
-
-        pairs = [pair for block in blocks for pair in ((block.norm1, block.conv1), (block.norm2, block.conv2))]
-        convolutions = [operations.convolution("same", conv.weight, size) for _, conv in pairs[: -1 if head else None]]
-        convolutions += [operations.headed(pairs[-1][1].weight, head, size)] if head else []
-        self._units = [(norm(before), convolve) for (before, _), convolve in zip(pairs, convolutions, strict=True)]
-
-    def __call__(self, x: Tensor, moments: Tensor | None, buffers: Buffers) -> Tensor:
-        for index in range(0, len(self._units), 2):
-            (norm1, conv1), (norm2, conv2) = self._units[index : index + 2]
-            y = conv1(x, norm1.by(moments), None, between := _moments(buffers, x.shape[3]))
-            moments = _moments(buffers, x.shape[3]) if index + 2 < len(self._units) else None
-            x = conv2(y, norm2.by(between), x, moments)
-            del y
-        return x
-
-
-class _Level:
-    def __init__(self, level: Level, size: Size, operations: Operations, engines: Engines, *head: Tensor) -> None:
-        self._encode, self._bottom = _Blocks(level.encode, size, operations), level.bottom
-        if not self._bottom:
-            coarse = size_after("down", size)
-            self._down = operations.convolution("down", level.down.weight, size)
-            self._inner = (
-                engines[level.inner] if level.inner in engines else _Level(level.inner, coarse, operations, engines)
-            )
-            self._up = operations.convolution("up", level.up.weight, coarse)
-            self._decode = _Blocks(level.decode, size, operations, head)
-
-    def __call__(self, x: Tensor, moments: Tensor, buffers: Buffers) -> Tensor:
-        x = self._encode(x, moments, buffers)
-        if self._bottom:
-            return x
-        if isinstance(self._inner, _Level):
-            moments = _moments(buffers, 2 * x.shape[3])
-            y = self._inner(self._down(x, IDENTITY, None, moments), moments, buffers)
-        else:
-            y = self._inner(self._down(x, IDENTITY, None, None)).contiguous()
-        x = self._up(y, IDENTITY, x, moments := _moments(buffers, x.shape[3]))
-        del y
-        return self._decode(x, moments, buffers)
+_GEOMETRIES = {"same": SAME, "down": DOWN, "up": UP}
 
 
 class FusedNet:
-    """A window of `size` to its features. `engines` stand in for inner levels, whose weights stay off the device."""
+    """Maps an (X, Y, Z) window of `size` to its features."""
 
-    def __init__(self, net: FeatureNet, size: Size, operations: Operations, engines: Engines) -> None:
-        self._channels, self._ends, self._sums = net.channels, operations.ends, operations.sums
-        self._stem = operations.placed(net.stem.weight)
-        self._top = _Level(net.top, size, operations, engines, net.head_weight, net.head_bias)
-        blocks: Any = net.refine
-        self._refine = [[operations.convolution("same", c.weight, size) for c in (b.conv1, b.conv2)] for b in blocks]
-        norms = [module for module in net.modules() if isinstance(module, InstanceNorm)]
-        self._buffers_shape = (len(norms), 2 * max(len(n.weight) for n in norms if n.weight is not None))
+    def __init__(self, net: FeatureNet, size: Size, operators: Operators, engines: Engines) -> None:
+        weights = dict(net.named_parameters())
+        layers = _Layers(weights, engines)
+        self._window = graph.Volume((), graph.Shape(1, tuple(size), 1))
+        x = layers.level(net.top, layers.conv(net.stem, self._window))
+        x = graph.conv(x, POINTWISE, net.channels, "head_weight", "head_bias")
+        if len(net.refine) == 0:
+            outputs, with_moments = [x], []
+        else:
+            # The last block's norm, sum and activation are left to the blend, which saves a pass over the features.
+            *earlier, last = net.refine
+            for block in earlier:
+                x = layers.refinement(block, x)
+            y = layers.refinement_convolutions(last, x)
+            outputs, with_moments = [y, x], [y]
+        self._executor = Executor(fuse(outputs, with_moments), outputs, operators, weights)
 
     def __call__(self, window: Tensor) -> Features:
-        buffers = iter(window.new_zeros(self._buffers_shape, dtype=torch.float64))
-        x = self._ends.stem(window, self._stem, moments := _moments(buffers, self._channels))
-        x = self._top(x, moments, buffers)
-        for block in self._refine:
-            between, after = (Norm(_moments(buffers, self._channels), slope=LEAK) for _ in block)
-            y = block[1](block[0](x, IDENTITY, None, between.moments), between, None, after.moments)
-            if block is self._refine[-1]:
-                # Whatever is not finite, anywhere in the network, has reached these moments.
-                assert after.moments is not None
-                return Features(y, after.moments.sum().float(), after, x)
-            x = self._sums.normalise(y, after, x, y)
-        return Features.of(x)
+        (result,), *residual = self._executor({self._window: [Sample(window[..., None])]})
+        if not residual:
+            return Features.of(result.values)
+        check = result.moments.sum().float()  # Whatever is not finite, anywhere in the network, has reached these.
+        return Features(result.values, check, Norm(result.moments, slope=LEAK), residual[0][0].values)
+
+
+class _Layers:
+    """Each module of features.py as nodes of a graph."""
+
+    def __init__(self, weights: Mapping[str, Tensor], engines: Engines) -> None:
+        self._names = {weight: name for name, weight in weights.items()}
+        self._engines = engines
+
+    def conv(self, conv: Conv, x: graph.Volume) -> graph.Volume:
+        channels = conv.weight.shape[1 if conv.kind == "up" else 0]
+        return graph.conv(x, _GEOMETRIES[conv.kind], channels, self._names[conv.weight])
+
+    def level(self, level: Level, x: graph.Volume) -> graph.Volume:
+        if level in self._engines:
+            return graph.OpaqueLayer((x,), x.shape, self._engines[level])
+        for block in level.encode:
+            x = self._block(block, x)
+        if level.bottom:
+            return x
+        coarse = self.level(level.inner, self.conv(level.down, x))
+        x = graph.Add((self.conv(level.up, coarse), x), x.shape)
+        for block in level.decode:
+            x = self._block(block, x)
+        return x
+
+    def refinement(self, block: Any, x: graph.Volume) -> graph.Volume:
+        normalised = graph.Normalisation((self.refinement_convolutions(block, x),), x.shape)
+        return graph.Activation((graph.Add((normalised, x), x.shape),), x.shape, LEAK)
+
+    def refinement_convolutions(self, block: Any, x: graph.Volume) -> graph.Volume:
+        """A `Refinement` up to its second norm."""
+        normalised = graph.Normalisation((self.conv(block.conv1, x),), x.shape)
+        return self.conv(block.conv2, graph.Activation((normalised,), x.shape, LEAK))
+
+    def _block(self, block: Any, x: graph.Volume) -> graph.Volume:
+        y = x
+        for norm, conv in ((block.norm1, block.conv1), (block.norm2, block.conv2)):
+            normalised = graph.Normalisation((y,), y.shape, self._names[norm.weight], self._names[norm.bias])
+            y = self.conv(conv, graph.Activation((normalised,), y.shape))
+        return graph.Add((y, x), x.shape)

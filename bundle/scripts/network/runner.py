@@ -1,4 +1,4 @@
-"""Runs a feature network. How is settled at set-up, and stays so: nothing steps down between two windows."""
+"""Runs a feature network. How it runs is decided at set-up, and never changes between two windows."""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -6,63 +6,65 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, nn
 
+from trt_wrapper.fusion.cuda_graph import CudaGraph
+
 from ..config.settings import ModelSettings
-from ..kernels.values import Features
 from .backend import Backend
 from .cpu import for_cpu
+from .engines import EngineChoice
 from .features import Branch, ChannelsLast, FeatureNet, placed
 from .fused import FusedNet
-from .graph import Graph
 from .tensors import Network
-
-Stage = Callable[[Tensor], Features]
+from .window import Features, WindowFunction
 
 
 class FeatureRunner:
-    """(X, Y, Z) windows to their features on the device, which are valid until the next ones are asked for.
+    """Maps (X, Y, Z) windows to their features on the device, which are valid until the next ones are asked for.
 
     The network stays on the CPU. Nothing reaches the device before the first call.
     """
 
     def __init__(self, network: Network, branch: Branch, settings: ModelSettings, backend: Backend) -> None:
         self._net = FeatureNet(network, branch)
-        self._settings, self._backend = settings, backend
-        self._stage: Stage | None = None
+        self._settings = settings
+        self._backend = backend
+        self._run: WindowFunction | None = None
+        self.channels = self._net.channels
         self.wrapped = nn.ModuleDict()
-        """The module that `trt_wrap` has replaced, for `trt_wrapper.status`."""
+        """The wrapper that holds the engine, if there is one, for `trt_wrapper.status`."""
 
     def __call__(self, window: Tensor) -> Tensor:
-        """Dense (X, Y, Z, C) features."""
-        return self._backend.operations.sums.dense(self.features(window))
+        """Return dense (X, Y, Z, C) features."""
+        return self.features(window).dense(self._backend.operators.elementwise)
 
     def features(self, window: Tensor) -> Features:
         return self.prime()(window)
 
-    def prime(self) -> Stage:
+    def prime(self) -> WindowFunction:
         """Set up, unless that is done."""
-        if self._stage is None:
-            stage, backend = self._build(), self._backend
+        if self._run is None:
+            function, backend = self._build(), self._backend
             staged = torch.zeros(self._settings.patch_size, dtype=backend.dtype, device=backend.device)
-            run: Callable[[], Features] = partial(stage, staged)
+            run_staged: Callable[[], Features] = partial(function, staged)
             if staged.is_cuda and self._settings.amp and "graph" in self._settings.rewrites:
-                run()
-                run = Graph(run)
+                run_staged()
+                run_staged = CudaGraph(run_staged)
 
-            def start(window: Tensor) -> Features:
+            def run(window: Tensor) -> Features:
                 staged.copy_(window)
-                return run()
+                return run_staged()
 
-            self._stage = start
-        return self._stage
+            self._run = run
+        return self._run
 
     def exact(self, window: Tensor) -> Tensor:
-        """Dense features in FP32, for a window that overflows."""
+        """Return dense features in FP32, for a window that overflows."""
         features: Tensor = self._exact(window.to(self._backend.device)[..., None])
         return features.contiguous()
 
     def release(self) -> None:
         """Give back the device's memory. The next call sets up again."""
-        self._stage = None
+        self._run = None
         self.wrapped.clear()
         self.__dict__.pop("_exact", None)
 
@@ -70,17 +72,17 @@ class FeatureRunner:
     def _exact(self) -> nn.Module:
         return ChannelsLast(placed(self._net, self._backend.device, torch.float32))
 
-    def _build(self) -> Stage:
-        backend = self._backend
-        if backend.engines:
-            from .engines import with_engine
+    def _build(self) -> WindowFunction:
+        if not self._backend.engines or self._backend.device.type != "cuda":
+            return self._without_engine()
+        return EngineChoice(self._net, self.wrapped, self._settings, self._backend, self._without_engine).set_up()
 
-            if stage := with_engine(self._net, self.wrapped, self._settings, backend):
-                return stage
-        if backend.device.type == "cuda" and backend.dtype == torch.float16:
-            return FusedNet(self._net, self._settings.patch_size, backend.operations, {})
+    def _without_engine(self) -> WindowFunction:
+        backend = self._backend
         if backend.device.type == "cpu":
             module = ChannelsLast(for_cpu(self._net, backend.dtype))
+        elif backend.dtype == torch.float16:
+            return FusedNet(self._net, self._settings.patch_size, backend.operators, {})
         else:
             module = ChannelsLast(placed(self._net, backend.device, backend.dtype))
         return lambda window: Features.of(module(window[..., None]).contiguous())

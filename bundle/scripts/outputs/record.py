@@ -109,9 +109,9 @@ def check_result(
 
 
 def differences(record: Record, settings: Mapping[str, Any]) -> list[str]:
-    """The settings in which a result falls short of these. It may have more outputs."""
+    """The settings in which a result falls short of these. It may have more outputs, and another `trt`."""
     made = record["settings"]
-    keys = [key for key in {**settings, **made} if made.get(key) != settings.get(key) and key != "series"]
+    keys = [key for key in {**settings, **made} if made.get(key) != settings.get(key) and key not in ("series", "trt")]
     return [key for key in keys if key != "outputs" or not {*settings[key]} <= {*made[key]}]
 
 

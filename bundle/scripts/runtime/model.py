@@ -8,10 +8,11 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from trt_wrapper.kernels import driver
+
 from ..common.background import in_background
 from ..common.logs import log
 from ..config.settings import Settings
-from ..kernels import driver
 from ..network.checkpoint import Checkpoint
 from ..network.download import check_weights, download
 from .device import device_for_rank, rank_from_environment

@@ -10,6 +10,7 @@ from ..network.backend import Backend
 from ..network.features import class_vectors
 from ..network.runner import FeatureRunner
 from ..network.tensors import Network
+from .blend import blend_program, fastest_blending
 from .grid import pad_to_window
 from .lru import LRUCache
 from .windows import Progress, Sweep
@@ -27,11 +28,12 @@ class ClassBranch:
         self._backend = backend
         self._logits: LRUCache[tuple[Tensor, int]] = LRUCache(3)
         self._started: Sweep | None = None
+        backend.operators.expect(programs=[blend_program(self.runner.channels)])
 
     def prime(self) -> None:
         """Set up now, and not with the first scan."""
         self.runner.prime()
-        self._backend.operations.blending  # noqa: B018 - reading it autotunes the blend
+        fastest_blending(self._backend.operators, self._settings.patch_size, self.runner.channels)
 
     def forget(self) -> None:
         """Empty the cache, and drop a sweep that was started early."""

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from trt_wrapper.fusion.operators import Operators
+
 from ..config.settings import ModelSettings
 from ..network.backend import Backend
 from ..network.click_head import ClickHead
-from ..network.operations import Operations
 from ..network.runner import FeatureRunner
 from ..network.tensors import Network
 from ..volumes.slabs import Box
@@ -113,6 +114,6 @@ class ClickBranch:
     def _head(self, dtype: torch.dtype) -> ClickHead:
         if dtype not in self._heads:
             backend = self._backend
-            operations = backend.operations if dtype == backend.dtype else Operations(backend.device, dtype)
-            self._heads[dtype] = ClickHead(self._network, self._patch, operations)
+            operators = backend.operators if dtype == backend.dtype else Operators(backend.device, dtype)
+            self._heads[dtype] = ClickHead(self._network, self._patch, operators)
         return self._heads[dtype]

@@ -51,7 +51,7 @@ class Segmenter:
         """`network` is on the CPU, where it stays. With `automatic_device`, an unusable GPU gives way to the CPU."""
         self.device = choose_device(settings.device, automatic_device)
         self._settings = settings
-        self._backend = Backend.available(settings, self.device, network)
+        self._backend = Backend.available(settings, self.device)
         self._classes = ClassBranch(network, settings, self._backend)
         self._clicks = ClickBranch(network, settings, self._backend)
         self._corrector = Corrector()
@@ -170,13 +170,16 @@ class Segmenter:
         return replace(bring_to_host([scan.grid.undo(labels)], began, warnings, self.device), logits=logits)
 
     def build(self) -> None:
-        """Autotune every part again and store the plan, with the engines of both branches if `trt` is on."""
+        """Autotune every part again and store the plan, and unless `trt` is false, try engines for both branches."""
         self._release()
         self._backend.forget_plan()
         self._prime()
 
     def build_engines(self) -> None:
-        """Build, check and cache the engines of both branches."""
+        """Build, check and cache the engines of both branches. From then on, `trt: auto` counts as true."""
+        if self._backend.engines == "auto":
+            self._release()
+            self._backend.require_engines()
         self._prime()
         if not self._backend.engines:
             raise DeviceError(f"No engines were built. {self._backend.engine_failure or 'Set `trt: true`.'}")

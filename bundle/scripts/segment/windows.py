@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ..common.errors import ResourceError
 from ..config.settings import ModelSettings
-from ..kernels.plain import Blending, around_ring
-from ..kernels.values import Features
 from ..network.backend import Backend
 from ..network.runner import FeatureRunner
+from ..network.window import Features
 from ..volumes.slabs import Box
+from .blend import Blending, around_ring, fastest_blending
 
 Progress = Callable[[int, int], None]
 """Called after each window with how many are done, and how many there are. What it raises ends the work."""
@@ -111,8 +111,10 @@ class Sweep:
 
     def _allocate_ring(self, channels: int) -> None:
         self._runner.prime()  # Setting up takes memory too, so it comes before the ring.
-        on_network_device = self.image.device.type == self._backend.device.type
-        self._blending = self._backend.operations.blending if on_network_device else Blending()
+        if self.image.device.type == self._backend.device.type:
+            self._blending = fastest_blending(self._backend.operators, self._patch, channels)
+        else:
+            self._blending = Blending()
         shape = list(self.image.shape)
         shape[self._axis] = self._patch[self._axis]
         self._ring = self.image.new_zeros(*shape, channels, dtype=self._blending.dtype)

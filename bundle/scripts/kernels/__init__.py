@@ -1,1 +1,0 @@
-"""Our CUDA kernels, compiled by NVRTC on first use, and their twins in plain PyTorch."""

@@ -1,0 +1,138 @@
+"""From an exported module's trace to a graph: the layers that can be fused, and stretches of all other operations."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..export.operations import Operation, Slot, Trace
+from . import aliases, graph
+from .layers import NoMatchError, recognise
+from .remainder import Stretch
+
+
+@dataclass(frozen=True)
+class Network:
+    """A trace as a graph. Its weights have the module's names, and its constants the trace's."""
+
+    inputs: list[graph.Node]
+    outputs: list[graph.Node]
+
+
+def convert(trace: Trace, device: torch.device) -> Network:
+    return _Converter(trace, device).run()
+
+
+class _Converter:
+    """Walks the trace once. A value changes its layout only where its reader needs the other one."""
+
+    def __init__(self, trace: Trace, device: torch.device) -> None:
+        self._trace = trace
+        self._device = device
+        self._unfusable = aliases.written_through_aliases(trace)
+        self._last_read = {
+            name: index for index, operation in enumerate(trace.operations) for name in operation.reads()
+        }
+        self._last_read |= dict.fromkeys(trace.outputs, len(trace.operations))
+        self._planar: dict[str, graph.Node] = {name: graph.Node(()) for name in trace.inputs}
+        self._volumes: dict[str, graph.Volume] = {}
+        self._converted: dict[str, graph.Volume] = {}  # The volumes that were made from planar values.
+        self._pending: list[Operation] = []  # The stretch so far.
+        self._position = 0
+        self._writers: list[graph.Node] = []  # Stretches that must run even if nobody reads their results.
+
+    def run(self) -> Network:
+        trace = self._trace
+        inputs = list(self._planar.values())
+        for self._position, operation in enumerate(trace.operations):
+            try:
+                self._volumes[operation.name] = self._layer(operation)
+            except NoMatchError:
+                self._pending.append(operation)
+        self._position = len(trace.operations)
+        self._end_stretch()
+
+        shared = aliases.shared_with_caller(trace)
+        outputs = []
+        for name in trace.outputs:
+            copy = name in shared and name not in self._volumes
+            outputs.append(graph.Opaque((self._as_planar(name), *self._writers), _copy_of_first if copy else _first))
+        return Network(inputs, outputs)
+
+    def _layer(self, operation: Operation) -> graph.Volume:
+        if operation.operator == "getitem" or not operation.operator.startswith("aten."):
+            raise NoMatchError
+        if self._unfusable & {operation.name, *operation.reads()}:
+            raise NoMatchError
+        return recognise(operation, self._volume_shape(operation.name), self)
+
+    def _volume_shape(self, name: str) -> graph.Shape:
+        kind = self._trace.types.get(name)
+        if kind is None or len(kind.shape) != 5 or 0 in kind.shape or kind.device != self._device.type:
+            raise NoMatchError
+        if kind.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+            raise NoMatchError
+        return graph.Shape(kind.shape[0], kind.shape[2:], kind.shape[1])
+
+    def is_volume(self, slot: Any) -> bool:
+        return isinstance(slot, Slot) and slot.name in self._volumes
+
+    def volume(self, slot: Any) -> graph.Volume:
+        if not isinstance(slot, Slot):
+            raise NoMatchError
+        if slot.name in self._volumes:
+            return self._volumes[slot.name]
+        if slot.name not in self._converted:
+            shape = self._volume_shape(slot.name)
+            if any(operation.name == slot.name for operation in self._pending):
+                self._end_stretch()
+            self._converted[slot.name] = graph.FromPlanar((self._as_planar(slot.name),), shape)
+        return self._converted[slot.name]
+
+    def weight(self, slot: Any) -> str:
+        if not isinstance(slot, Slot) or slot.name not in self._trace.weights:
+            raise NoMatchError
+        return self._trace.weights[slot.name][0]
+
+    def shape_of(self, slot: Any) -> tuple[int, ...]:
+        return self._trace.types[slot.name].shape
+
+    def _as_planar(self, name: str) -> graph.Node:
+        trace = self._trace
+        if name in self._planar:
+            return self._planar[name]
+        node: graph.Node
+        if name in self._volumes:
+            node = graph.ToPlanar((self._volumes[name],), trace.types[name].dtype, trace.types[name].strides)
+        elif name in trace.weights:
+            node = graph.Weight((), *trace.weights[name])
+        else:
+            node = graph.Weight((), name, trace.constants[name].dtype)
+        self._planar[name] = node
+        return node
+
+    def _end_stretch(self) -> None:
+        """Make one node of the pending operations. They keep their order, but layers may have passed them."""
+        operations, self._pending = self._pending, []
+        if not operations:
+            return
+        made = [operation.name for operation in operations]
+        read = dict.fromkeys(name for operation in operations for name in operation.reads())
+        inputs = [name for name in read if name not in made]
+        outputs = [name for name in made if self._last_read.get(name, -1) >= self._position]
+        node = graph.Opaque(tuple(map(self._as_planar, inputs)), Stretch(operations, inputs, outputs, self._device))
+        for index, name in enumerate(outputs):
+            self._planar[name] = graph.Opaque((node,), operator.itemgetter(index))
+        if any(
+            aliases.writes_in_place(operation) and self._unfusable & {*operation.reads()} for operation in operations
+        ):
+            self._writers.append(node)
+
+
+def _first(value: torch.Tensor, *_: Any) -> torch.Tensor:
+    return value
+
+
+def _copy_of_first(value: torch.Tensor, *_: Any) -> torch.Tensor:
+    return value.clone()

@@ -1,0 +1,162 @@
+"""The fusion pass: from a graph's nodes to steps.
+
+It goes backwards from the outputs. Each value that somebody needs in memory gets a step, which takes over as many of
+the nodes before it as its operator can. What that step reads is then needed in its turn.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from ..kernels.convolution import POINTWISE, SAME
+from . import graph
+from .steps import ConvolutionStep, NodeStep, NormStep, Source, Step, SumStep, UpsampleStep
+
+
+def fuse(outputs: Sequence[graph.Node], with_moments: Collection[graph.Node] = ()) -> list[Step]:
+    """The steps that compute `outputs`, in order. The volumes in `with_moments` come with their moments."""
+    nodes = _ancestors(outputs)
+    patterns = _Patterns(nodes, outputs)
+    needed = set(outputs)
+    need_moments = set(with_moments)
+    steps: list[Step] = []
+    for node in reversed(nodes):
+        if node not in needed:
+            continue
+        step = None if type(node) in (graph.Node, graph.Volume) else patterns.step_for(node, node in need_moments)
+        if node in need_moments:
+            assert isinstance(node, graph.Volume)
+            counter = step
+            if not isinstance(counter, SumStep) or isinstance(counter, NormStep):
+                counter = SumStep(node, (Source(node),))
+                steps.append(counter)
+            counter.makes_moments = True
+        if step is not None:
+            steps.append(step)
+            needed.update(step.reads)
+        if isinstance(step, SumStep):
+            need_moments.update(source.volume for source in step.sources if source.needs_moments)
+    return steps[::-1]
+
+
+def _ancestors(outputs: Sequence[graph.Node]) -> list[graph.Node]:
+    """The outputs and all that they depend on, in the order in which they run."""
+    found = set(outputs)
+    pending = list(outputs)
+    while pending:
+        new = set(pending.pop().inputs) - found
+        found |= new
+        pending += new
+    return sorted(found, key=lambda node: node.serial)
+
+
+class _Patterns:
+    """The groups of nodes that one operator can compute."""
+
+    def __init__(self, nodes: Sequence[graph.Node], outputs: Sequence[graph.Node]) -> None:
+        self._readers: dict[graph.Node, list[graph.Node | None]] = defaultdict(list)
+        for node in nodes:
+            for source in node.inputs:
+                self._readers[source].append(node)
+        for output in outputs:
+            self._readers[output].append(None)
+
+    def step_for(self, node: graph.Node, needs_moments: bool) -> Step:
+        match node:
+            case graph.Conv():
+                return (None if needs_moments else self._headed(node)) or self._convolution(node, node)
+            case graph.Upsample():
+                return _upsampling(node, node)
+            case graph.Add():
+                return self._sum(node)
+            case graph.Normalisation() | graph.Activation():
+                return self._norm_with_residual(node) or NormStep(node, (_split_norm(node),))
+            case graph.ToPlanar(inputs=(graph.Conv() as last,)) if self._is_planar_head(node, last):
+                return self._convolution(node, last)
+        return NodeStep(node)
+
+    def _has_one_reader(self, node: graph.Node) -> bool:
+        """Whether that reader may compute the node itself, and never store it."""
+        return len(self._readers[node]) == 1
+
+    def _convolution(
+        self, result: graph.Node, conv: graph.Conv, residual: graph.Volume | None = None
+    ) -> ConvolutionStep:
+        (x,) = conv.inputs
+        parts = x.inputs if isinstance(x, graph.Concat) and len(x.inputs) == 2 else (x,)
+        bias = None if all(map(_is_instance_norm, self._readers[conv])) else conv.bias  # The norm would subtract it.
+        return ConvolutionStep(result, tuple(map(_source, parts)), residual, conv=conv, bias=bias)
+
+    def _sum(self, node: graph.Add) -> SumStep:
+        """A sum goes into the later of its terms that can take a residual."""
+        earlier, later = sorted(node.inputs, key=lambda term: term.serial)
+        for term, other in ((later, earlier), (earlier, later)):
+            if isinstance(term, graph.Conv) and self._has_one_reader(term):
+                return self._convolution(node, term, other)
+            if isinstance(term, graph.Upsample) and self._has_one_reader(term):
+                return _upsampling(node, term, other)
+        return self._norm_with_residual(node) or SumStep(node, (Source(later),), earlier)
+
+    def _norm_with_residual(self, node: graph.Layer) -> NormStep | None:
+        """`norm(x) + residual`, with an activation after it or without."""
+        activation = node if isinstance(node, graph.Activation) else None
+        total = node.inputs[0] if activation else node
+        if not isinstance(total, graph.Add) or (activation and not self._has_one_reader(total)):
+            return None
+        for term, other in (total.inputs, total.inputs[::-1]):
+            if isinstance(term, graph.Normalisation) and self._has_one_reader(term):
+                return NormStep(node, (Source(term.inputs[0], term, activation),), other)
+        return None
+
+    def _headed(self, head: graph.Conv) -> ConvolutionStep | None:
+        """A residual block's last convolution and sum, and a 1x1x1 convolution that keeps their channels."""
+        (total,) = head.inputs
+        if head.geometry != POINTWISE or head.bias is None or head.shape != total.shape:
+            return None
+        if not isinstance(total, graph.Add) or not self._has_one_reader(total):
+            return None
+        step = self._sum(total)
+        if not isinstance(step, ConvolutionStep) or step.conv.geometry != SAME:
+            return None
+        step.result = step.head = head
+        return step
+
+    def _is_planar_head(self, node: graph.ToPlanar, last: graph.Conv) -> bool:
+        _, size, channels = last.shape
+        axes = (channels, *size)
+        contiguous = all(axes[i] == 1 or node.strides[i + 1] == math.prod(axes[i + 1 :]) for i in range(4))
+        dense_batch = node.strides[0] == math.prod(axes) or last.shape.batch == 1
+        return last.geometry == POINTWISE and self._has_one_reader(last) and contiguous and dense_batch
+
+
+def _source(volume: graph.Volume) -> Source:
+    """A volume as a convolution takes it: an activation, and a norm before that, cost nothing on the way in."""
+    if isinstance(volume, graph.Activation) and _follows_normalised_sum(volume):
+        return Source(volume)
+    return _split_norm(volume)
+
+
+def _split_norm(volume: graph.Volume) -> Source:
+    """Split a volume into its last activation, the norm before that, and what they are applied to."""
+    norm = activation = None
+    if isinstance(volume, graph.Activation):
+        activation = volume
+        (volume,) = volume.inputs
+    if isinstance(volume, graph.Normalisation):
+        norm = volume
+        (volume,) = volume.inputs
+    return Source(volume, norm, activation)
+
+
+def _follows_normalised_sum(activation: graph.Activation) -> bool:
+    """Whether the pass that makes the activation's input can apply it too."""
+    (total,) = activation.inputs
+    return isinstance(total, graph.Add) and any(isinstance(term, graph.Normalisation) for term in total.inputs)
+
+
+def _upsampling(result: graph.Node, node: graph.Upsample, residual: graph.Volume | None = None) -> UpsampleStep:
+    return UpsampleStep(result, (Source(node.inputs[0]),), residual, node.align_corners)
+
+
+def _is_instance_norm(node: graph.Node | None) -> bool:
+    return isinstance(node, graph.Normalisation) and node.running is None and node.group_channels == 1

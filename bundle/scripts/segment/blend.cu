@@ -45,7 +45,7 @@ struct BlendArguments {
   Extent size, ring_size, start;  // the window wraps round from its start in the ring
 };
 
-extern "CHANNELS" __global__ __launch_bounds__(THREADS) void blend(const BlendArguments a) {
+extern "C" __global__ __launch_bounds__(THREADS) void blend(const BlendArguments a) {
   SHARED_CELLS(cells);
   if (*a.check - *a.check != 0) return;  // It is not finite.
   Affine* const table = reinterpret_cast<Affine*>(cells);
@@ -81,7 +81,7 @@ struct ChooseArguments {
 };
 
 // Each voxel gets the id of its largest logit, the first on a tie, or 0 where none is above 0.
-extern "CHANNELS" __global__ __launch_bounds__(THREADS) void choose(const ChooseArguments a) {
+extern "C" __global__ __launch_bounds__(THREADS) void choose(const ChooseArguments a) {
   constexpr int OWN_VOXELS = 2;
   SHARED_CELLS(cells);
   float4* const vectors = reinterpret_cast<float4*>(cells);

@@ -82,7 +82,8 @@ def _one_for_each_structure(scan: "Labelled", folder: str, suffix: str) -> list[
     names = []
     for stem, structure in zip(stems, scan.structures, strict=True):
         distinct = stem if uses[stem.lower()] == 1 else f"{stem}-{structure.class_id}"
-        names.append(f"{scan.volume.name}_{folder}/{distinct}{suffix}")
+        file = values.file_name("A structure's file name", distinct + suffix)
+        names.append(f"{scan.volume.name}_{folder}/{file}")
     return names
 
 

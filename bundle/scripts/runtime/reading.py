@@ -39,8 +39,10 @@ class ScanInput:
 
     def __post_init__(self) -> None:
         name = self.name
-        if name is not None and (not name.strip(". ") or set(name) & {"/", os.sep, "\0"}):
-            raise values.refusal("name", "a file name without folders", name)
+        if name is not None:
+            if not name.strip(". ") or set(name) & {"/", os.sep, "\0"}:
+                raise values.refusal("name", "a file name without folders", name)
+            values.file_name("name", name)
         if self.path is not None and self.affine is not None:
             raise InputError("A file has its own geometry. Leave out affine, or give the bare array.")
 

@@ -125,7 +125,7 @@ def test_a_slicer_file_that_is_off_the_scans_voxels_is_refused(tmp_path, corner,
     with pytest.raises(InputError, match=message):
         MODEL.load_result(HU, path, affine=AFFINE)
     path.write_bytes(path.read_bytes()[:-20])
-    with pytest.raises(InputError, match="Cannot read"):
+    with pytest.raises(InputError, match="truncated"):
         MODEL.load_result(HU, path, affine=AFFINE)
 
 
@@ -202,3 +202,15 @@ def test_the_first_releases_results_keep_their_names():
     result = MODEL.load_result(cohort / "scans/site_a/ct.nii.gz", cohort / "out/site_a/ct/ct_seg.nii.gz")
     assert result.names == {1: "liver", 3: "spleen"}
     assert np.array_equal(result.mask("spleen"), nib.load(cohort / "out/site_a/ct/ct_masks/spleen.nii.gz").dataobj)
+
+
+def test_a_slicer_file_cannot_point_at_another_file_or_declare_endless_voxels(tmp_path):
+    path = slicer_file(tmp_path / "a.seg.nrrd", np.ones((3, 3, 3)), [{"Name": "liver", "LabelValue": 1}])
+    content = path.read_bytes()
+    for old, new, message in (
+        (b"encoding:", b"data file: a.seg.nrrd\nencoding:", "its own voxels"),
+        (b"sizes: 3 3 3", b"sizes: 3000 3000 3000", "declares"),
+    ):
+        path.write_bytes(content.replace(old, new))
+        with pytest.raises(InputError, match=message):
+            MODEL.load_result(HU, path, affine=AFFINE)

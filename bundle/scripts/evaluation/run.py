@@ -101,7 +101,7 @@ def _log_unpaired(evaluation: Evaluation) -> None:
 
 def _write(evaluation: Evaluation, sources: Mapping[str, str], folder: Path, access: Access) -> list[Path]:
     """Put the three files in place. They replace an evaluation of the same files, and set any other aside."""
-    pictures = {}
+    pictures: dict[int, str] = {}
     for result_path in {case.result_path for case in evaluation.worst}:
         cases = {index: case for index, case in enumerate(evaluation.worst) if case.result_path == result_path}
         grid = next(iter(cases.values())).grid

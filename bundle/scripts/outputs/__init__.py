@@ -1,1 +1,1 @@
-"""What is written beside a label map: its record, statistics and preview."""
+"""A result, the files that are written from it, and labels that are read back. Needs no torch."""

@@ -93,7 +93,8 @@ def _out_of_sequence(found: Mapping[int, _Found], absent: Mapping[int, str]) -> 
 def _split(found: Mapping[int, _Found], pieces: Pieces, sample_ml: float) -> list[str]:
     """A sentence for each single organ that has a second large piece."""
     findings = []
-    for organ in (found[class_id] for class_id in map(find_class, SINGLE_ORGANS) if class_id in found):
+    single = {find_class(name) for name in SINGLE_ORGANS}
+    for organ in (organ for class_id, organ in found.items() if class_id in single):
         volumes = pieces.sizes[organ.pieces] * sample_ml
         large = organ.pieces[volumes >= max(_SECOND_PIECE_SHARE * volumes[0], _SMALLEST_ML)]
         if len(large) > 1 and not _may_join_outside(pieces, large):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _REACH = 0.49
-"""From a pixel's centre, in pixels. Just short of its edge, so that a vertex rounds to a pixel of the mask."""
+"""How far an outline lies from a pixel's centre: just short of its edge, so that a vertex rounds to that pixel."""
 
 
 def trace(mask: NDArray[np.bool_]) -> list[NDArray[np.float64]]:
@@ -61,11 +61,16 @@ def fill(
 def _corners(padded: NDArray[np.bool_]) -> NDArray[np.intp]:
     """Where the outline turns, as sorted flat indices of a grid that has each pixel's four corners."""
     # Four pixels meet at a vertex. The outline turns there unless they form a straight edge or are all alike.
-    flat, width = padded.ravel(), padded.shape[1]
-    sideways, downward = flat[:-1] != flat[1:], flat[:-width] != flat[width:]
+    flat = padded.ravel()
+    width = padded.shape[1]
+    sideways = flat[:-1] != flat[1:]
+    downward = flat[:-width] != flat[width:]
     vertices = np.flatnonzero((sideways[:-width] | sideways[width:]) & (downward[:-1] | downward[1:]))
     own = flat[vertices + np.array([[0], [1], [width], [width + 1]])]
-    beside, across, opposite = own[[1, 0, 3, 2]], own[[2, 3, 0, 1]], own[::-1]
+    # `own` is (4, vertices): the pixels around each vertex. These are the neighbours of each among those four.
+    beside = own[[1, 0, 3, 2]]
+    across = own[[2, 3, 0, 1]]
+    opposite = own[::-1]
     turns = own & (beside == across) & ~(beside & opposite)
     first = 2 * vertices + 2 * width * (vertices // width + 1) + 1
     return np.sort((first + np.array([[0], [1], [2 * width], [2 * width + 1]]))[turns])
@@ -76,12 +81,14 @@ def _rings(corners: NDArray[np.intp], width: int) -> list[NDArray[np.intp]]:
     by_column = np.argsort(corners % width, kind="stable")
     partner = np.empty_like(by_column)
     partner[by_column] = by_column[np.arange(len(corners)) ^ 1]
-    following, seen, rings = partner.tolist(), bytearray(len(corners) // 2), []
+    following = partner.tolist()
+    seen = bytearray(len(corners) // 2)  # One for each edge along a row: corners 2n and 2n + 1.
+    rings = []
     while (edge := seen.find(0)) >= 0:
         ring: list[int] = []
         corner = 2 * edge
-        while not seen[corner >> 1]:
-            seen[corner >> 1] = 1
+        while not seen[corner // 2]:
+            seen[corner // 2] = 1
             ring += (corner, corner ^ 1)
             corner = following[corner ^ 1]
         rings.append(corners[ring])

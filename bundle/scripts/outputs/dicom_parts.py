@@ -34,9 +34,11 @@ EQUIPMENT: dict[str, Any] = {
     "device_serial_number": "0",
 }
 _LONG_STRING_BYTES = 64
+_ITEM_TAG = (0xFFFE, 0xE000)
 
 
 def dataset(**tags: Any) -> Dataset:
+    """A data set with these tags, by keyword."""
     item = Dataset()
     for keyword, value in tags.items():
         setattr(item, keyword, value)
@@ -45,7 +47,8 @@ def dataset(**tags: Any) -> Dataset:
 
 def identity(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
     """The scan's patient, study and frame of reference, as it spells them: a PACS files the result by these."""
-    tags, facts = source.tags, source.series.facts
+    tags = source.tags
+    facts = source.series.facts
     found = Dataset()
     for keyword in IDENTITY:
         if keyword in tags:
@@ -82,12 +85,12 @@ def algorithm_type(structure: Structure) -> str:
 
 
 def series_number(source: DicomSource, offset: int) -> int:
-    """One that sorts after the scanner's series, and shows which of them it is of."""
+    """A series number that sorts after the scanner's, and ends in that of the scan."""
     return offset + abs(source.series.number or 0) % 1000
 
 
 def label(structure: Structure) -> str:
-    """The name as a Long String can hold it: one short line without a backslash."""
+    """A structure's name as DICOM's Long String can hold it: one short line without a backslash."""
     words = "".join(letter if letter.isprintable() else " " for letter in structure.name.replace("\\", "/")).split()
     return " ".join(words).encode()[:_LONG_STRING_BYTES].decode(errors="ignore") or f"class {structure.class_id}"
 
@@ -111,6 +114,7 @@ def anatomy(found: ClassCodes) -> Dataset:
 
 
 def reference(frame: Frame, *, whole_file: bool = False) -> Dataset:
+    """The item that refers to one slice of the scan, or with `whole_file` to the file that holds it."""
     item = dataset(ReferencedSOPClassUID=frame.facts.sop_class, ReferencedSOPInstanceUID=frame.instance_uid)
     if frame.index is not None and not whole_file:
         item.ReferencedFrameNumber = frame.index + 1
@@ -118,14 +122,16 @@ def reference(frame: Frame, *, whole_file: bool = False) -> Dataset:
 
 
 def encoded(tags: Dataset, *, implicit: bool) -> bytes:
+    """The little-endian bytes of a data set. `implicit` leaves out each tag's type."""
     stream = DicomBytesIO()
-    stream.is_little_endian, stream.is_implicit_VR = True, implicit
+    stream.is_little_endian = True
+    stream.is_implicit_VR = implicit
     write_dataset(stream, tags)
     return bytes(stream.getvalue())
 
 
 def element_start(keyword: str, length: int, *, implicit: bool) -> bytes:
-    """What precedes a value. With an explicit type, only for sequences and pixels."""
+    """The bytes that precede a value of this length. With an explicit type, it must be a sequence or the pixels."""
     return _tag_and_type(keyword, implicit) + struct.pack("<I", length)
 
 
@@ -137,6 +143,6 @@ def _tag_and_type(keyword: str, implicit: bool) -> bytes:
 
 
 def sequence(keyword: str, items: Iterable[bytes], *, implicit: bool) -> bytes:
-    """From the encoded tags of each item, which must be in ascending order."""
-    value = b"".join(struct.pack("<HHI", 0xFFFE, 0xE000, len(item)) + item for item in items)
+    """Encode a sequence from its items, each of which is the bytes of its tags in ascending order."""
+    value = b"".join(struct.pack("<HHI", *_ITEM_TAG, len(item)) + item for item in items)
     return element_start(keyword, len(value), implicit=implicit) + value

@@ -26,6 +26,7 @@ from .dicom_source import REQUIRED_IDENTITY, dicom_source
 from .structures import Structure, overlapping
 
 _MAX_PIXEL_BYTES = 2**32 - 2
+_LOSSY_TAGS = ("LossyImageCompression", "LossyImageCompressionRatio", "LossyImageCompressionMethod")
 
 
 def write_dicom_seg(volume: Volume, structures: Sequence[Structure], path: Path) -> None:
@@ -56,12 +57,14 @@ def write_dicom_seg(volume: Volume, structures: Sequence[Structure], path: Path)
 
 
 def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
-    """Every tag before the frames' own. highdicom builds them for a slice with one pixel for each segment.
+    """Build every tag that precedes the frames' own.
 
-    Given the scan itself, it would compare every slice with every segment, and refuse a faulty or missing tag.
+    highdicom builds them for a stand-in slice with one pixel for each segment. Given the scan itself, it would
+    compare every slice with every segment, and refuse a faulty or missing tag.
     """
-    first, identity = source.series.places[0][0], parts.identity(source, structures)
-    spacing, gaps = np.linalg.norm(first.steps, axis=1), np.diff(heights(source.series.places))
+    first = source.series.places[0][0]
+    spacing = np.linalg.norm(first.steps, axis=1)
+    gaps = np.diff(heights(source.series.places))
     stand_in = dataset(
         **dict.fromkeys(REQUIRED_IDENTITY),
         SOPClassUID=uid.CTImageStorage,
@@ -93,12 +96,14 @@ def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
         **parts.EQUIPMENT,
     )
     del header.PerFrameFunctionalGroupsSequence, header.PixelData
-    header.update(identity)
+    header.update(parts.identity(source, structures))
     for item in (*header.DimensionOrganizationSequence, *header.DimensionIndexSequence):
         item.DimensionOrganizationUID = parts.repeatable_uid(digest, "SEG dimensions")
     header.Columns, header.Rows = first.facts.size
     if source.tags.get("LossyImageCompression") == "01":
-        header.update(source.tags.group_dataset(0x28)[0x00282110:0x00282115])
+        for keyword in _LOSSY_TAGS:
+            if keyword in source.tags:
+                header.add(source.tags[keyword])
     shared = header.SharedFunctionalGroupsSequence[0]
     shared.pop("SegmentIdentificationSequence", None)  # where highdicom puts a lone segment
     measures = shared.PixelMeasuresSequence[0]
@@ -118,6 +123,7 @@ def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
 
 
 def _segment(number: int, structure: Structure) -> hd.seg.SegmentDescription:
+    """One segment's name, codes and colour. Its description keeps the class id."""
     found = class_codes(structure.name)
     segment = hd.seg.SegmentDescription(
         segment_number=number,
@@ -149,12 +155,13 @@ def _frame_groups(source: DicomSource, frames: list[tuple[int, int]]) -> Iterato
         for index, frame in slices.items()
     }
     named = {number: group("SegmentIdentificationSequence", ReferencedSegmentNumber=number) for number in dict(frames)}
-    content = group("FrameContentSequence", DimensionIndexValues=[0, 0])[:-8]  # all but these two numbers
+    content = group("FrameContentSequence", DimensionIndexValues=[0, 0])[:-8]  # Each frame appends its own two numbers.
     for number, index in frames:
         yield derived[index] + content + struct.pack("<II", number, ranks[index]) + placed[index] + named[number]
 
 
 def _derivation(frame: Frame) -> dict[str, Any]:
+    """The tags that say which slice of the scan a frame was made from."""
     image = parts.reference(frame)
     image.SpatialLocationsPreserved = "YES"
     image.PurposeOfReferenceCodeSequence = [
@@ -176,4 +183,5 @@ def _bits(rows: int, columns: int, frames: list[tuple[Structure, int]]) -> Itera
 
 
 def _decimals(values: NDArray[np.float64]) -> list[str]:
+    """Numbers as DICOM's decimal strings, which have at most 16 characters."""
     return [format_number_as_ds(float(f"{value:.12g}")) for value in values]

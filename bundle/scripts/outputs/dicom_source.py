@@ -19,6 +19,7 @@ IDENTITY = (
 
 
 def dicom_source(volume: Volume) -> DicomSource:
+    """The scan's DICOM series. Raises if it came in another format."""
     if not isinstance(volume.source, DicomSource):
         raise InputError(
             f"{volume} is not DICOM, so dicom_seg and rtstruct have no slices to refer to. "

@@ -14,29 +14,41 @@ from PIL import Image, ImageDraw
 from ..common.atomic import replacing
 from ..volumes.volume import Volume
 from .lettering import drawable, load_font
+from .segments import box_corner
 from .structures import Labelled, Structure
 
-_LONGEST_SIDE, _MARGIN, _LINE, _FONT_SIZE = 360, 24, 20, 14  # pixels
+# Sizes are in pixels.
+_LONGEST_SIDE = 360
+_MARGIN = 24
+_LINE = 20
+_FONT_SIZE = 14
+
 _WINDOW_HU = (-200.0, 400.0)
 _OPACITY = 0.55
 _SAMPLES = 300  # voxels of each structure that place the planes
 
 
 class _Plane(NamedTuple):
+    """One of the three views."""
+
     title: str
     across: int
     """The RAS axis that falls from the picture's left to its right."""
     down: int
+    """The RAS axis that falls from its top to its bottom."""
 
 
 # As radiologists look at scans: from the feet, from the front, and from the patient's left.
 _PLANES = (_Plane("axial", 0, 1), _Plane("coronal", 0, 2), _Plane("sagittal", 1, 2))
 _SIDES = ("RL", "AP", "SI")
+"""For each RAS axis, the letters of its high and its low end."""
 
 
 def write_preview(scan: Labelled, path: Path) -> None:
     """Draw the patient's three planes, however the scan is stored. Each cuts as many structures as it can."""
-    labels, volume, structures = scan.labels, scan.volume, scan.structures
+    labels = scan.labels
+    volume = scan.volume
+    structures = scan.structures
     corners = apply_affine(volume.affine, list(itertools.product(*((-0.5, size - 0.5) for size in labels.shape))))
     low, high = corners.min(axis=0), corners.max(axis=0)
     pixel_mm = (high - low).max() / _LONGEST_SIDE
@@ -47,7 +59,8 @@ def write_preview(scan: Labelled, path: Path) -> None:
         palette[structure.class_id] = structure.colour
 
     centre = _busiest_point(labels, volume.affine, structures)
-    panels, shown = [], set()
+    panels = []
+    shown = set()
     for plane in _PLANES:
         points = np.tile(centre, (sizes[plane.down], sizes[plane.across], 1))
         points[..., plane.across] = high[plane.across] - (np.arange(sizes[plane.across]) + 0.5) * pixel_mm
@@ -57,21 +70,23 @@ def write_preview(scan: Labelled, path: Path) -> None:
         shown |= set(np.unique(ids).tolist())
 
     visible = [structure for structure in structures if structure.class_id in shown]
-    caption = f"In these planes: {len(visible)} of {len(structures)} structures"
-    caption = caption if structures else "The result is empty: no structure was found"
+    if structures:
+        caption = f"In these planes: {len(visible)} of {len(structures)} structures"
+    else:
+        caption = "The result is empty: no structure was found"
     picture = _compose(panels, visible, volume.name, caption)
     with replacing(path) as temporary:
         picture.save(temporary, "PNG")
 
 
 def _busiest_point(labels: NDArray[Any], affine: NDArray[np.float64], structures: Sequence[Structure]) -> NDArray[Any]:
-    """Per RAS axis, the position of a labelled voxel near the middle of many structures; large ones count for more."""
+    """The RAS point whose three planes pass near the middle of many structures. Large ones count for more."""
     if not structures:
         return np.asarray(apply_affine(affine, np.array(labels.shape) // 2))
     clouds = []
     for structure in structures:
         indices = np.argwhere(structure.mask.T)[:: structure.voxels // _SAMPLES + 1, ::-1]
-        clouds.append(apply_affine(affine, indices + np.array([span.start for span in structure.box])))
+        clouds.append(apply_affine(affine, indices + box_corner(structure.box)))
     candidates = np.concatenate(clouds)
     scores = np.zeros_like(candidates)
     for structure, cloud in zip(structures, clouds, strict=True):
@@ -98,6 +113,7 @@ def _overlay(grey: NDArray[Any], ids: NDArray[Any], palette: NDArray[Any]) -> Im
 
 
 def _compose(panels: Sequence[Image.Image], legend: Sequence[Structure], title: str, caption: str) -> Image.Image:
+    """Lay out the three panels side by side with their letters, and the legend in columns below."""
     font = load_font(_FONT_SIZE)
     names = [drawable(structure.name, font) for structure in legend]
     column = math.ceil(max(map(font.getlength, names), default=0)) + 2 * _LINE
@@ -109,7 +125,8 @@ def _compose(panels: Sequence[Image.Image], legend: Sequence[Structure], title: 
     picture = Image.new("RGB", (width, legend_top + (rows + 2) * _LINE), (24, 24, 24))
     draw = ImageDraw.Draw(picture)
 
-    left, gap = _MARGIN, _MARGIN / 2
+    left = _MARGIN
+    gap = _MARGIN / 2
     draw.text((left, gap), drawable(title, font), "white", font, anchor="lm")
     for plane, panel in zip(_PLANES, panels, strict=True):
         top = 3 * _MARGIN + (tallest - panel.height) // 2
@@ -123,7 +140,8 @@ def _compose(panels: Sequence[Image.Image], legend: Sequence[Structure], title: 
 
     draw.text((_MARGIN, legend_top + _LINE / 2), caption, "silver", font, anchor="lm")
     for index, structure in enumerate(legend):
-        x, y = _MARGIN + index // rows * column, legend_top + (index % rows + 1.5) * _LINE
+        x = _MARGIN + index // rows * column
+        y = legend_top + (index % rows + 1.5) * _LINE
         draw.rectangle((x, y - 6, x + 12, y + 6), structure.colour)
         draw.text((x + _LINE, y), names[index], "white", font, anchor="lm")
     return picture

@@ -47,7 +47,7 @@ def write_rtstruct(volume: Volume, structures: Sequence[Structure], path: Path) 
 
 
 def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
-    """Every tag before the contours."""
+    """Build every tag that precedes the contours."""
     identity = parts.identity(source, structures)
     digest = parts.content_digest(source, structures)
     header = hd.SOPClass(
@@ -73,8 +73,10 @@ def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
         RTReferencedSeriesSequence=series,
     )
     header.OperatorsName = None
-    header.StructureSetLabel, header.StructureSetDescription = "VISTA3D", parts.DESCRIPTION
-    header.StructureSetDate, header.StructureSetTime = header.InstanceCreationDate, header.InstanceCreationTime
+    header.StructureSetLabel = "VISTA3D"
+    header.StructureSetDescription = parts.DESCRIPTION
+    header.StructureSetDate = header.InstanceCreationDate
+    header.StructureSetTime = header.InstanceCreationTime
     header.ReferencedFrameOfReferenceSequence = [
         dataset(FrameOfReferenceUID=header.FrameOfReferenceUID, RTReferencedStudySequence=[study])
     ]
@@ -91,11 +93,13 @@ def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
 
 
 def _observation(structure: Structure) -> Dataset:
+    """The item that says what an ROI is, with the codes that a Segmentation would give it."""
     found = class_codes(structure.name)
     anatomy = parts.anatomy(found)
     anatomy.RTROIIdentificationCodeSequence = anatomy.pop("SegmentedPropertyTypeCodeSequence").value
     anatomy.ObservationNumber = anatomy.ReferencedROINumber = structure.class_id
-    anatomy.RTROIInterpretedType, anatomy.ROIInterpreter = "ORGAN" if found.is_anatomy else None, None
+    anatomy.RTROIInterpretedType = "ORGAN" if found.is_anatomy else None
+    anatomy.ROIInterpreter = None
     return anatomy
 
 
@@ -111,11 +115,13 @@ def _contours(source: DicomSource, structure: Structure) -> Iterator[tuple[int, 
 
 
 def _points(points: NDArray[np.float64]) -> bytes:
+    """Encode a contour's (N, 3) points and their count."""
     numbers = (b"%.4f\\" * points.size % tuple(points.ravel().tolist()))[:-1]
     return _text("NumberOfContourPoints", b"%d" % len(points)) + _text("ContourData", numbers)
 
 
 def _text(keyword: str, value: bytes) -> bytes:
+    """Encode a tag whose value is text, padded to an even length."""
     value += b" " * (len(value) % 2)
     return parts.element_start(keyword, len(value), implicit=True) + value
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..anatomy.levels import CLICKED, ORGANS
+from ..common.errors import InputError
 from ..volumes.layers import Layers
 from ..volumes.slabs import Box
 
@@ -16,6 +17,7 @@ Colour = tuple[int, int, int]
 """Red, green and blue, from 0 to 255."""
 
 NO_BOX: Box = (slice(0, 0),) * 3
+_MOST_LAYERS = 64
 _CLICKED_IDS = range(200, 214)
 _CLICKED_COLOURS: tuple[Colour, ...] = (
     (255, 255, 0),
@@ -76,6 +78,8 @@ def stack_segments(segments: Sequence[Segment], shape: tuple[int, ...]) -> tuple
         levels[segment.class_id] = level
         if segment.mask.any():
             if level not in arrays:
+                if len(arrays) == _MOST_LAYERS:
+                    raise InputError(f"More than {_MOST_LAYERS} structures lie over one another. Leave some out.")
                 arrays[level] = np.zeros(shape, dtype, order="F")
             np.copyto(arrays[level][segment.box], dtype.type(segment.class_id), where=segment.mask)
     return Layers.of(arrays), [replace(segment, level=levels[segment.class_id]) for segment in segments]
@@ -86,7 +90,7 @@ def bounding_box(mask: NDArray[Any]) -> Box:
     heights = np.flatnonzero(mask.any(axis=(0, 1)))
     if not heights.size:
         return NO_BOX
-    shadow = mask[:, :, heights[0] : heights[-1] + 1].any(axis=2)
+    shadow = np.asarray(mask[:, :, heights[0] : heights[-1] + 1].any(axis=2))
     spans = np.flatnonzero(shadow.any(axis=1)), np.flatnonzero(shadow.any(axis=0)), heights
     return tuple(slice(int(span[0]), int(span[-1]) + 1) for span in spans)
 

@@ -1,6 +1,7 @@
 """NRRD, with its header attached (.nrrd) or beside the data (.nhdr). pynrrd parses the header's values."""
 
 import io
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,17 @@ from numpy.typing import NDArray
 
 from ..common.errors import InputError
 from .filesystem import FileSystem
-from .geometry import LPS_TO_RAS, MILLIMETRES, NO_DIRECTIONS, NO_SPACING, RawVolume, check_affine, checked_shape
+from .geometry import (
+    LPS_TO_RAS,
+    MAX_VOXELS,
+    MILLIMETRES,
+    NO_DIRECTIONS,
+    NO_SPACING,
+    RawVolume,
+    check_affine,
+    checked_shape,
+    size_text,
+)
 from .raw import Encoding, Layout, explained, header_lines, named_files, read_values
 
 _Fields = dict[str, Any]
@@ -67,6 +78,25 @@ def read_nrrd(path: Path, fs: FileSystem) -> RawVolume:
     return RawVolume(values.transpose(axes).reshape(shape, order="F"), affine, warnings)
 
 
+def read_layers(path: Path) -> tuple[NDArray[Any], NDArray[np.float64]]:
+    """Read a segmentation as (layers, X, Y, Z), with its affine to RAS millimetres. Any axis may have length 1."""
+    fs = FileSystem()
+    with fs.open(path) as stream, explained(path, "NRRD"):
+        fields, files = read_header(path, stream)
+        if files:
+            raise ValueError("a segmentation must hold its own voxels")
+        layout = _layout(path, fields, files)
+        count = len(layout.sizes)
+        if count not in (3, 4) or _spatial_axes(fields, count) != [False] * (count - 3) + [True] * 3:
+            raise ValueError("it needs three axes in space, after at most one of layers")
+        if min(layout.sizes) < 1 or math.prod(layout.sizes) > MAX_VOXELS:
+            raise ValueError(f"it declares {size_text(layout.sizes)} voxels")
+        affine, _ = _affine(fields, list(range(count - 3, count)))
+        check_affine(path, affine)
+        values = read_values(path, stream, fs, layout)
+    return values if count == 4 else values[None], affine
+
+
 def read_header(path: Path, stream: io.BufferedIOBase) -> tuple[_Fields, list[Path]]:
     """Return the header's fields as pynrrd parses them, and its data files. `stream` is left just after the header."""
     if stream.read(4) != b"NRRD":
@@ -96,10 +126,8 @@ def read_header(path: Path, stream: io.BufferedIOBase) -> tuple[_Fields, list[Pa
         raise ValueError(error) from error
 
 
-def header_text(
-    shape: Sequence[int], dtype: np.dtype[Any], affine: NDArray[np.float64], pairs: Mapping[str, object]
-) -> str:
-    """The header for little-endian gzip data. `pairs` are free keys and values, each of one line."""
+def header_text(shape: Sequence[int], dtype: np.dtype[Any], affine: NDArray[np.float64]) -> str:
+    """The header for little-endian gzip data."""
     lps = LPS_TO_RAS @ affine
     fields = {
         "type": _TYPE_NAMES[dtype.str[1:]][0],
@@ -113,7 +141,6 @@ def header_text(
         "space origin": pynrrd.format_vector(lps[:3, 3]),
     }
     lines = [f"{name}: {value}" for name, value in fields.items()]
-    lines += [f"{key}:={value}" for key, value in pairs.items()]
     return "\n".join(["NRRD0004", *lines, "", ""])
 
 

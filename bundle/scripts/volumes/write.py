@@ -2,7 +2,7 @@
 
 import io
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,6 @@ def write_labels(
     volume: Volume,
     path: Path,
     dtype: DTypeLike | None = None,
-    nrrd_pairs: Mapping[str, object] | None = None,
 ) -> None:
     """Write (X, Y, Z) labels atomically, as `dtype` or their own type, in the format that the suffix names.
 
@@ -50,9 +49,7 @@ def write_labels(
             encode = _gzipped if name.endswith(".gz") else _uncompressed
             file.writelines(encode(labels, stored, header))
         elif name.endswith(".nrrd"):
-            # The pairs are for 3D Slicer, which shows a scan with its shear.
-            affine = volume.affine if nrrd_pairs else volume.itk_affine
-            file.write(nrrd.header_text(labels.shape, stored, affine, nrrd_pairs or {}).encode())
+            file.write(nrrd.header_text(labels.shape, stored, volume.itk_affine).encode())
             file.writelines(_gzipped(labels, stored))
         else:
             packed = b"".join(_zlib_stream(labels, stored))

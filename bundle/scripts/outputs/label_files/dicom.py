@@ -10,7 +10,7 @@ import numpy as np
 from nibabel.affines import apply_affine
 from numpy.typing import NDArray
 from pydicom import Dataset, dcmread
-from pydicom.pixels import iter_pixels
+from pydicom.pixels.utils import iter_pixels
 
 from ...anatomy.levels import level_of_name
 from ...common.errors import InputError, Vista3dError

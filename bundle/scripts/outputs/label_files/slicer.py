@@ -2,34 +2,25 @@
 
 import math
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import nrrd
 import numpy as np
 from numpy.typing import NDArray
 
 from ...anatomy.classes import find_class
 from ...anatomy.levels import CLICKED, ORGANS, level_of_name
 from ...common.errors import InputError
-from ...volumes.geometry import MAX_VOXELS, check_affine, size_text
+from ...volumes.geometry import MAX_VOXELS
+from ...volumes.nrrd import read_layers
 from ..pieces import locate_labels
-from ..segments import Colour, Segment, box_corner
+from ..segments import Colour, Segment, box_corner, box_shape
 from .grid import Grid, align, as_ids, trim
 from .numbering import assign_ids
 
 _LONGEST_HEADER = 16 << 20
-_SIGNS_TO_RAS = {
-    "right-anterior-superior": (1, 1, 1),
-    "left-anterior-superior": (-1, 1, 1),
-    "left-posterior-superior": (-1, -1, 1),
-    "ras": (1, 1, 1),
-    "las": (-1, 1, 1),
-    "lps": (-1, -1, 1),
-}
 
 
 def is_slicer_file(path: Path) -> bool:
@@ -38,26 +29,15 @@ def is_slicer_file(path: Path) -> bool:
 
 def slicer_grid(path: Path) -> Grid:
     """The grid of the file's own voxels."""
-    with _explained(path):
-        header = nrrd.read_header(str(path))
-        sizes = header["sizes"].tolist()
-        if len(sizes) not in (3, 4) or not 0 < math.prod(sizes) <= MAX_VOXELS:
-            raise ValueError(f"it declares {size_text(sizes)} voxels")
-        affine = np.eye(4)
-        affine[:3, :3] = np.array(list(header["space directions"])[-3:], np.float64).T
-        affine[:3, 3] = header["space origin"]
-        affine[:3] *= np.array(_SIGNS_TO_RAS[header["space"].lower()])[:, None]
-    check_affine(path, affine)
-    return Grid(tuple(sizes[-3:]), affine, str(path))
+    layers, affine = read_layers(path)
+    return Grid(layers.shape[1:], affine, str(path))
 
 
 def read_slicer(path: Path, grid: Grid) -> list[Segment]:
     """The file's segments on the grid. Their ids are their label values, unless layers share one."""
-    affine = slicer_grid(path).affine
     with _explained(path):
-        data = nrrd.read(str(path))[0]
         described = _described_segments(path)
-    layers = list(data) if data.ndim == 4 else [data]
+    layers, affine = read_layers(path)
     masks = {
         (layer, value): placed
         for layer, values in enumerate(layers)
@@ -81,15 +61,18 @@ def _masks(labels: NDArray[Any], affine: NDArray[np.float64], grid: Grid, path: 
     if not labels.any():  # Slicer stores an empty segmentation as one voxel, anywhere.
         return {}
     labels, place = trim(*align(labels, affine, grid, path), grid, path)
+    boxes = {value: box for value, (_, box) in locate_labels(labels).items()}
+    if sum(math.prod(box_shape(box)) for box in boxes.values()) > MAX_VOXELS:
+        raise InputError(f"{path} has {len(boxes)} labels that are scattered all over it. Give a segmentation.")
     masks = {}
-    for value, (_, box) in locate_labels(labels).items():
+    for value, box in boxes.items():
         starts = zip(box, box_corner(place).tolist(), strict=True)
         masks[value] = tuple(slice(at + span.start, at + span.stop) for span, at in starts), labels[box] == value
     return masks
 
 
 def _described_segments(path: Path) -> dict[tuple[int, int], dict[str, str]]:
-    """Each segment's fields, by its layer and its label value. pynrrd would drop the letters beyond ASCII."""
+    """Each segment's fields, by its layer and its label value. They are UTF-8, which pynrrd would not keep."""
     by_index: dict[int, dict[str, str]] = {}
     for index, key, value in re.findall(r"^Segment(\d+)_(\w+):=(.*)$", _header(path), re.MULTILINE):
         by_index.setdefault(int(index), {})[key] = value.strip()
@@ -127,5 +110,5 @@ def _header(path: Path) -> str:
 def _explained(path: Path) -> Iterator[None]:
     try:
         yield
-    except (nrrd.NRRDError, OSError, EOFError, ValueError, LookupError, TypeError, zlib.error) as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path} as a Slicer segmentation: {error}. Save it again.") from error

@@ -200,3 +200,9 @@ def test_a_multi_frame_file_without_functional_groups_is_read(tmp_path, tags):
 def test_a_multi_frame_scan_without_its_geometry_is_a_failure_and_not_passed_over(tmp_path, lacks):
     save_dicom(tmp_path, [classic_multi_frame(**{lacks: None})])
     assert survey(tmp_path).damaged and "directions and spacing" in refusal(tmp_path)
+
+
+def test_a_cohort_segments_a_multi_frame_scan_and_fails_one_without_geometry(study):
+    save_dicom(study.folder / "in/whole", [classic_multi_frame(SpacingBetweenSlices=STEP)])
+    save_dicom(study.folder / "in/lost", [classic_multi_frame(PixelSpacing=None)])
+    assert sorted(study.outcomes("in", status=1).values()) == ["done", "failed"]

@@ -4,6 +4,8 @@ import nibabel as nib
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from vista3d_trt import Vista3d
+from vista3d_trt.scripts.common.paths import DEMO_CHECKPOINT
 from vista3d_trt.scripts.outputs.label_files.grid import Grid
 from vista3d_trt.scripts.outputs.label_files.read import read_label_file
 from vista3d_trt.scripts.volumes.read import read_volume
@@ -79,3 +81,17 @@ def test_an_sform_alone_is_used_whatever_pixdim_and_the_unset_qform_say(tmp_path
     write_labels(TRUTH, volume, tmp_path / "labels.nii")
     assert np.array_equal(nib.load(tmp_path / "labels.nii").affine, affine)
     assert_lies_on(itk_read(tmp_path / "labels.nii"), itk_read(scan))
+
+
+def test_a_result_for_a_tilted_series_lies_on_it_in_simpleitk_and_opens_again(tmp_path):
+    folder = save_dicom(tmp_path / "ct", dicom_slices(affine=tilted(18)))
+    model = Vista3d(
+        "configs/demo.yaml", trt=False, device="cpu", output_ext=".mha", infer={"ckpt_name": DEMO_CHECKPOINT}
+    )
+    result = model.load_result(folder, TRUTH)
+    label_map = result.save(tmp_path / "out", "masks,slicer")
+    for image in (result.to_sitk(), itk_read(label_map), itk_read(label_map.parent / "ct_masks/liver.nii.gz")):
+        assert_lies_on(image, itk_read(folder))
+    for path in (label_map, label_map.parent / "ct.seg.nrrd"):
+        assert itk_read(path).GetDimension() == 3
+        assert np.array_equal(model.load_result(folder, path).labels, TRUTH)

@@ -12,6 +12,7 @@ from ..common.values import refusal
 
 REWRITES = frozenset({"subpixel", "pooled_norm", "paired", "stem", "kernels", "hopper", "graph", "split"})
 PATCH_MULTIPLES = {"vista3d_segresnet_d": 16, "vista3d_demo": 4}
+"""For each network, the number that a window's sides must be multiples of."""
 
 
 PIPELINES = ("research", "zoo", "ctmr")
@@ -35,43 +36,44 @@ class EditedTransforms:
     """A MONAI `Compose` over dictionaries."""
     key: str = "image"
     text: str = ""
-    """The list as its config gives it, for the record."""
+    """The list as its config gives it, for a result's record."""
 
 
 @dataclass(frozen=True)
 class ModelSettings:
-    """All that lies between a volume and its labels."""
+    """How a volume becomes labels: the network, its weights, the working grid and the windows."""
 
     trt: bool | Literal["auto"] = "auto"
     """Whether a TensorRT engine runs a part of the network. With "auto", only where that has been measured to gain."""
     amp: bool = True
-    """FP16 on CUDA."""
+    """Whether to compute in FP16 on CUDA."""
     cpu_precision: Literal["fp32", "bf16"] = "fp32"
     device: str = "auto"
     patch_size: tuple[int, int, int] = (128, 128, 128)
     spacing: tuple[float, float, float] = (1.5, 1.5, 1.5)
-    """Of the working grid, in millimetres."""
+    """The voxel size of the working grid, in millimetres."""
     overlap: float = 0.625
     pipeline: str = "research"
     transforms: EditedTransforms | None = None
-    """None takes the fast path."""
+    """None for the stock list, which runs through our own code."""
     rewrites: frozenset[str] = REWRITES
     """The speed-ups that are switched on."""
     engine_cache: Path | None = None
-    """None is the user's own cache."""
+    """The folder of the engines. None is the user's own cache."""
 
     architecture: str = "vista3d_segresnet_d"
-    """The config's `model`."""
+    """The network's name, which configs call `model`."""
     checkpoint: Path = Path("models/model.pt")
     hub_file: HubFile | None = None
     """Where a missing checkpoint comes from. None forbids a download."""
     required_folders: tuple[Path, ...] = ()
-    """Folders that the user named for the weights."""
+    """Folders that the user named for the weights. They must exist, so that a typo brings no download."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]*))?", self.device):
             raise refusal("device", "auto, cpu, cuda or cuda:N", self.device)
-        sizes, multiple = list(self.patch_size), PATCH_MULTIPLES[self.architecture]
+        sizes = list(self.patch_size)
+        multiple = PATCH_MULTIPLES[self.architecture]
         # Instance norm needs more than one voxel at the network's deepest level.
         if any(size <= 0 or size % multiple for size in sizes) or max(sizes) == multiple:
             raise refusal("patch_size", f"multiples of {multiple}, at least one of them above {multiple}", sizes)
@@ -113,7 +115,7 @@ class ScanSettings:
     """How a scan is found and read."""
 
     modality: str | None = None
-    """What the CT+MR model is looking at."""
+    """For the CT+MR model: CT_BODY, MRI_BODY or MRI_BRAIN."""
     series: str | None = None
     """Which series of a DICOM folder to read."""
     hu_offset: float = 0
@@ -140,7 +142,7 @@ class OutputSettings:
     postfix: str = "seg"
     ext: str = ".nii.gz"
     dtype: str | None = None
-    """None keeps the labels' own type."""
+    """The label map's type. None is uint8, or uint16 where the ids need it."""
     separate_folder: bool = True
     outputs: tuple[str, ...] = ()
     """What to write beside the label map."""
@@ -155,6 +157,8 @@ class OutputSettings:
 
 @dataclass(frozen=True)
 class Settings:
+    """All the settings of a run."""
+
     model: ModelSettings = field(default_factory=ModelSettings)
     scan: ScanSettings = field(default_factory=ScanSettings)
     output: OutputSettings = field(default_factory=OutputSettings)

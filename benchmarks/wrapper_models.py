@@ -1,131 +1,213 @@
-"""Time engines against PyTorch: `python -m benchmarks.wrapper_models [NAME ...]`.
+"""Time `trt_compile` with no options on 3D segmentation networks: `python -m benchmarks.wrapper_models [NAME ...]`.
 
-TensorRT runs on the GPU in FP16. The other backends run on one CPU thread in FP32, and are measured in CPU time.
+The baseline is eager PyTorch under autocast, with cuDNN's autotuning. All contenders are set up side by side, each in a
+process of its own, and are then timed one at a time.
 """
 
 import argparse
-import copy
-import logging
 import multiprocessing
+import os
+import shutil
 import sys
 import tempfile
-import time
-import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
-from dataclasses import dataclass
-from functools import partial
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
+from monai.networks import nets
 from torch import Tensor, nn
 
-from trt_wrapper import EngineError, TRTWrapper, status
-from trt_wrapper.backends import BACKENDS
-from trt_wrapper.calls.arguments import tensors_in
+from trt_wrapper import status, trt_compile
+from trt_wrapper.fusion.operators import TunedOperators
+from trt_wrapper.kernels.storage import cache_folder
 from trt_wrapper.modules.measure import relative_error
+from trt_wrapper.modules.reference import without_tf32
 
-from .models import CASES, Case, make_case
-from .timer import milliseconds
-
-COLUMNS = (
-    "Model | Input | PyTorch, ms | Engine, ms | Ratio | Refittable, ms | PyTorch's error | Engine's error"
-    " | Build, s | New weights, s | Refit, s"
-)
-REFITTED = ("pointpillars", "box-regressor", "unet", "vista3d-class-head")
+from .timer import milliseconds, seconds
 
 
 @dataclass(frozen=True)
-class Bench:
+class Workload:
+    make: Callable[[], nn.Module]
+    window: tuple[int, int, int]
+    submodules: list[str] | None = None
+    """What is wrapped; by default, all of it."""
+    keywords: Callable[[], dict[str, Any]] = field(default=dict)
+
+
+def _vista3d_prompt() -> dict[str, Any]:
+    return {"class_vector": torch.arange(1, 118, device="cuda")[:, None], "transpose": True}
+
+
+_NNUNET_WIDTHS = [32, 64, 128, 256, 320, 320]
+WORKLOADS = {
+    "VISTA3D": Workload(
+        nets.vista3d132, (128, 128, 128), ["image_encoder", "class_head.image_post_mapping"], _vista3d_prompt
+    ),
+    "DynUNet": Workload(
+        partial(
+            nets.DynUNet, 3, 1, 25, [3] * 6, [1] + [2] * 5, [2] * 5, _NNUNET_WIDTHS,
+            norm_name=("instance", {"affine": True}),
+        ),
+        (128, 128, 128),
+    ),
+    "SegResNet": Workload(
+        partial(nets.SegResNet, 3, 32, 1, 105, blocks_down=(1, 2, 2, 4), blocks_up=(1, 1, 1)), (96, 96, 96)
+    ),
+    "SegResNetDS": Workload(
+        partial(nets.SegResNetDS, 3, 32, 1, 14, norm="instance", blocks_down=(1, 2, 2, 4, 4)), (224, 224, 144)
+    ),
+}  # fmt: skip
+
+EAGER = "Eager, under autocast"
+COMPILED = "`torch.compile`"
+ENGINE = "A plain TensorRT engine"
+DEFAULT = "`trt_compile`"
+FROZEN = "`trt_compile` with `frozen=True`"
+NO_HOPPER = "`trt_compile` without Hopper's instructions"
+NO_TENSORRT = "`trt_compile` without TensorRT"
+PROCESSES = [(EAGER, DEFAULT, FROZEN, NO_HOPPER), (NO_TENSORRT,), (COMPILED,), (ENGINE,)]
+"""The contenders, grouped by the process that they share."""
+OPTIONS: dict[str, dict[str, Any]] = {ENGINE: {"backend": "tensorrt", "refit": False}, FROZEN: {"frozen": True}}
+
+
+@dataclass(frozen=True)
+class Figures:
+    milliseconds: float
+    error: float
+    """The relative L2 distance from FP32 without TF32."""
     backend: str
-    small: bool
-    cache_dir: str
-
-    @property
-    def device(self) -> str:
-        return "cuda" if self.backend == "tensorrt" else "cpu"
-
-    def place(self, case: Case) -> tuple[nn.Module, list[Tensor]]:
-        torch.set_num_threads(1)
-        logging.getLogger("trt_wrapper").setLevel(logging.ERROR)
-        dtype = torch.float16 if self.device == "cuda" else torch.float32
-        inputs = [x.to(self.device, dtype if x.is_floating_point() else None) for x in case.inputs]
-        return copy.deepcopy(case.module).to(self.device, dtype), inputs
-
-    def wrap(self, module: nn.Module, case: Case, refit: bool) -> nn.Module:
-        precision = "fp16" if self.device == "cuda" else "fp32"
-        options = {"shapes": case.shapes, "partition": case.partition, "refit": refit, "fallback": False}
-        return TRTWrapper(module, cache_dir=self.cache_dir, backend=self.backend, precision=precision, **options)
-
-    def refits(self, name: str) -> bool:
-        return name in REFITTED and self.backend != "tvm"
-
-    @torch.no_grad()
-    def build(self, name: str) -> list[str]:
-        """Fill the cache. Returns the times of a first build, of a build for new weights, and of a refit."""
-        module, inputs = self.place(case := make_case(name, self.small))
-        changed = copy.deepcopy(module)
-        for weight in changed.parameters():
-            weight.mul_(1 + 0.1 * torch.randn_like(weight))
-
-        def seconds(module: nn.Module, refit: bool) -> str:
-            (engine := self.wrap(module, case, refit))(*inputs)
-            (report,) = status(engine)
-            return f"{report.build_seconds:.1f}{' (built)' if refit and not report.refitted else ''}"
-
-        first = seconds(module, False)
-        if not self.refits(name):
-            return [first, "", ""]
-        again, _, refitted = seconds(changed, False), seconds(module, True), seconds(changed, True)
-        return [first, again, refitted]
-
-    @torch.no_grad()
-    def measure(self, name: str) -> list[str]:
-        module, inputs = self.place(case := make_case(name, self.small))
-        contenders = [module, self.wrap(module, case, False), *[self.wrap(module, case, True)] * self.refits(name)]
-        with torch.backends.cudnn.flags(enabled=True, benchmark=False):
-            truth = tensors_in(case.module.to(self.device)(*(x.to(self.device) for x in case.inputs)))
-        errors = [relative_error(tensors_in(contender(*inputs)), truth) for contender in contenders]
-        timer = milliseconds if self.device == "cuda" else _cpu_milliseconds
-        before, after, *refittable = (timer(partial(contender, *inputs)) for contender in contenders)
-        figures = [f"{figure:.2f}" for figure in (before, after, before / after)]
-        figures.append(f"{refittable[0]:.2f}" if refittable else "")
-        return [name, "x".join(map(str, inputs[0].shape)), *figures, *(f"{error:.1e}" for error in errors[:2])]
+    new_weights_ms: float | None
+    """The first call after `load_state_dict`."""
 
 
-def _cpu_milliseconds(call: Callable[[], object]) -> float:
-    timer = timeit.Timer(call, timer=time.process_time)
-    calls, _ = timer.autorange()
-    return min(timer.repeat(3, calls)) * 1000 / calls
+class Contender:
+    """One network, run one way. Making it does not call it."""
+
+    def __init__(self, workload: Workload, name: str, folder: Path) -> None:
+        torch.manual_seed(0)
+        self._name = name
+        self._network = workload.make().eval().cuda()
+        self._window = torch.rand(1, 1, *workload.window, device="cuda")
+        self._keywords = workload.keywords()
+        with torch.no_grad(), without_tf32(True), torch.backends.cudnn.flags(enabled=True, benchmark=False):
+            self._truth = self._network(self._window, **self._keywords).cpu()
+        torch.backends.cudnn.benchmark = True
+        if name == COMPILED:
+            for path in workload.submodules or [""]:
+                self._network.get_submodule(path).compile()  # type: ignore[no-untyped-call]
+        elif name != EAGER:
+            trt_compile(self._network, folder / "model.pt", OPTIONS.get(name), workload.submodules)
+
+    def __call__(self) -> Tensor:
+        with torch.no_grad(), torch.autocast("cuda"):
+            logits: Tensor = self._network(self._window, **self._keywords)
+        return logits
+
+    def set_up(self) -> None:
+        without_hopper = partial(TunedOperators, allows=lambda program: not program.hopper)
+        with ExitStack() as stack:
+            if self._name == NO_HOPPER:
+                stack.enter_context(mock.patch("trt_wrapper.engines.fused.TunedOperators", without_hopper))
+            self()
+        torch.cuda.empty_cache()
+
+    def measure(self) -> Figures:
+        error = relative_error([self()], [self._truth])
+        took = milliseconds(self)
+        backend = ", ".join(sorted({record.backend for record in status(self._network)}))
+        return Figures(took, error, backend, self._time_new_weights() if self._name == DEFAULT else None)
+
+    def _time_new_weights(self) -> float:
+        times = []
+        for _ in range(3):
+            self._network.load_state_dict({name: 0.99 * t for name, t in self._network.state_dict().items()})
+            times.append(1000 * seconds(self))
+        return sorted(times)[1]
+
+
+@cache
+def _set_up(workload: str, name: str, folder: Path) -> Contender:
+    if name == NO_TENSORRT:
+        sys.modules.update(dict.fromkeys(("tensorrt", "tensorrt_rtx"), None))  # type: ignore[arg-type]
+    contender = Contender(WORKLOADS[workload], name, folder / workload)
+    contender.set_up()
+    return contender
+
+
+def prepare(workload: str, name: str, folder: Path) -> None:
+    """Compile and build, which needs no idle GPU."""
+    _set_up(workload, name, folder)
+    if name not in (COMPILED, ENGINE):
+        _set_up.cache_clear()  # Its kernels were timed on a busy GPU.
+    torch.cuda.empty_cache()
+
+
+def measure(workload: str, name: str, folder: Path) -> Figures:
+    try:
+        return _set_up(workload, name, folder).measure()
+    finally:
+        _set_up.cache_clear()
+        torch.cuda.empty_cache()
+
+
+def _row(workload: str, name: str, figures: Figures, eager: Figures) -> str:
+    cells = [
+        workload,
+        name,
+        f"{figures.milliseconds:.2f}",
+        f"{eager.milliseconds / figures.milliseconds:.2f}",
+        f"{figures.error:.3%}",
+        f"{figures.error / eager.error:.2f}",
+        figures.backend,
+        "" if figures.new_weights_ms is None else f"{figures.new_weights_ms:.0f}",
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(CASES)}; by default, all")
-    parser.add_argument("--backend", choices=BACKENDS, default="tensorrt")
-    parser.add_argument("--small", action="store_true", help="use the small networks and inputs of the tests")
-    parser.add_argument("--workers", type=int, default=len(CASES), help="how many models are built side by side")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(WORKLOADS)}; by default, all")
+    parser.add_argument("--quick", action="store_true", help="only eager PyTorch and our kernels, with no build")
     args = parser.parse_args()
-    if unknown := set(args.names) - set(CASES):
-        parser.error(f"There is no model named {min(unknown)}. Choose from {', '.join(CASES)}.")
-    names, backend = args.names or list(CASES), BACKENDS[args.backend]
-    with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(args.backend, args.small, folder)
-        try:
-            backend.require(device := torch.device(bench.device))
-        except EngineError as error:
-            sys.exit(str(error))
-        torch.backends.cudnn.benchmark = True  # PyTorch gets its fastest convolutions
-        print(f"{backend.hardware(device)}, PyTorch {torch.__version__}, {backend.library()}\n")
-        print(f"| {COLUMNS} |\n{'|---' * (COLUMNS.count('|') + 1)}|", flush=True)
-        with ProcessPoolExecutor(min(args.workers, len(names)), multiprocessing.get_context("spawn")) as pool:
-            builds = [pool.submit(bench.build, name) for name in names]
-            # SwinUNETR is still being traced, on the CPU, when the others are ready to be timed.
-            wait([build for name, build in zip(names, builds, strict=True) if name != "swin-unetr"])
-            for name, build in zip(names, builds, strict=True):
-                failure = build.exception()
-                row = [name, f"failed: {failure}"] if failure else bench.measure(name) + build.result()
-                print(f"| {' | '.join(row)} |", flush=True)
-        sys.exit(any(build.exception() for build in builds))
+    if unknown := set(args.names) - set(WORKLOADS):
+        parser.error(f"There is no network named {min(unknown)}. Choose from {', '.join(WORKLOADS)}.")
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a CUDA GPU. `python -m benchmarks.wrapper_engines --backend tvm` needs none.")
+    groups = [(EAGER, DEFAULT, FROZEN)] if args.quick else PROCESSES
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        os.environ["XDG_CACHE_HOME"] = str(folder)
+        pools = {
+            (workload, group): stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            for workload in args.names or WORKLOADS
+            for group in groups
+        }
+        jobs = [(pool, workload, name) for (workload, group), pool in pools.items() for name in group]
+        wait(
+            [
+                pool.submit(prepare, workload, name, folder)
+                for pool, workload, name in jobs
+                if name not in (EAGER, FROZEN)
+            ]
+        )
+        if cache_folder("plans").is_relative_to(folder):
+            shutil.rmtree(cache_folder("plans"), ignore_errors=True)
+
+        print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
+        print("| Network | Run by | ms | Speed-up | Error | Over eager's | Backend | New weights, ms |")
+        print(f"{'|---' * 8}|")
+        for pool, workload, name in jobs:
+            figures = pool.submit(measure, workload, name, folder).result()
+            if name == EAGER:
+                eager = figures
+            print(_row(workload, name, figures, eager), flush=True)
 
 
 if __name__ == "__main__":

@@ -64,3 +64,13 @@ def test_a_groups_scan_is_not_opened_to_another_group(study):
     study.run("segment ct.nii.gz")
     assert {path.stat().st_gid for path in Path("prediction").rglob("*")} == {other}
     assert modes() == [{0o640}, {0o750}]
+
+
+def test_a_cohorts_tables_are_as_private_as_its_most_private_scan(study):
+    study.scan("scans/open.nii.gz")
+    study.scan("scans/Doe/closed.nii.gz", seed=1).chmod(0o600)
+    study.run("segment scans --classes liver --outputs report")
+    tables = [path for path in Path("prediction").iterdir() if path.is_file()]
+    assert len(tables) >= 4 and {stat.S_IMODE(path.stat().st_mode) for path in tables} == {0o600}
+    assert modes("prediction/Doe") == [{0o600}, {0o700}]
+    assert modes("prediction/open")[0] == {0o644}

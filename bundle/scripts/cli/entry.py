@@ -16,6 +16,7 @@ _OWN_FLAGS = ("-h", "--help", "--install-completion", "--show-completion")
 
 def main() -> None:
     """The program `vista3d`."""
+    gc.set_threshold(10_000)  # With the default, imports set off a full collection before any scan is read.
     status = run(sys.argv[1:])
     gc.freeze()  # Spares the interpreter a last walk over everything that torch imported.
     sys.exit(status)

@@ -26,7 +26,7 @@ def foresee_cohort(listing: Listing, prompt: Prompt, model: ModelLike, *, resume
     settings = model.settings
 
     def weights_sha256() -> str | None:
-        return model.sha256().result() if settings.model.checkpoint.is_file() else None
+        return model.sha256().result() if model.has_weights else None
 
     def foresee(entry: Entry) -> Outcome:
         outcome = outcomes[entry]

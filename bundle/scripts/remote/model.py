@@ -20,6 +20,8 @@ class RemoteModel:
     It connects at once, so a server that is down or that cannot honour `settings` is an error before any work.
     """
 
+    has_weights = True
+
     def __init__(self, settings: Settings, url: str, token: str | None = None) -> None:
         self._connection = Connection(url, token or os.environ.get("VISTA3D_TOKEN"))
         self.url = self._connection.url

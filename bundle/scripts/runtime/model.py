@@ -43,6 +43,11 @@ class Model:
         """What runs the network, with its device and precision."""
         return self.segmenter().backend
 
+    @property
+    def has_weights(self) -> bool:
+        """Whether the weights can be had without a download."""
+        return self._segmenter is not None or self.settings.model.checkpoint.is_file()
+
     def check(self) -> None:
         """Refuse weights that are neither on disk nor to be downloaded. Quick, and creates nothing."""
         if self._segmenter is None:

@@ -1,10 +1,9 @@
 """A bar for the windows of a scan, shown only on a terminal."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-
-from tqdm import tqdm
 
 from .worker import Progress
 
@@ -16,8 +15,12 @@ def console_bar() -> Iterator[Progress]:
 
     def advance(done: int, total: int) -> None:
         nonlocal bar
+        if not sys.stderr.isatty():
+            return
         if bar is None:
-            bar = stack.enter_context(tqdm(total=total, unit="window", leave=False, disable=None, delay=0.1))
+            from tqdm import tqdm  # Here it loads while the windows run.
+
+            bar = stack.enter_context(tqdm(total=total, unit="window", leave=False, delay=0.1))
         bar.update(done - bar.n)
         if done == total:
             bar.close()

@@ -26,7 +26,8 @@ from tests.networks import (
     save_scan,
     shared_network,
 )
-from trt_wrapper import EngineError, TRTWrapper, status
+from trt_wrapper import EngineError, status
+from trt_wrapper.dispatch import Dispatcher
 from trt_wrapper.fusion import operators
 from trt_wrapper.kernels import launch
 from trt_wrapper.kernels.elementwise import ElementwiseKernels
@@ -122,7 +123,7 @@ def test_an_engine_that_fails_leaves_the_kernels_with_one_warning(settings, volu
     def fail(*_):
         raise EngineError("The plan does not load. Install another TensorRT.")
 
-    monkeypatch.setattr(TRTWrapper, "forward", fail)
+    monkeypatch.setattr(Dispatcher, "__call__", fail)
     segmenter, result = run(settings, shared_network(), volume)
     segmenter.click(segmenter.prepare(volume), Clicks(((9, 9, 9),), (1,)))
     assert_as_on_the_cpu(result, settings, shared_network(), volume)
@@ -135,7 +136,7 @@ def test_running_out_of_memory_in_a_build_costs_only_the_engine(settings, volume
     def fail(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(TRTWrapper, "forward", fail)
+    monkeypatch.setattr(Dispatcher, "__call__", fail)
     segmenter, result = run(settings, shared_network(), volume)
     assert_as_on_the_cpu(result, settings, shared_network(), volume)
     assert (len(warnings(caplog)), result.warnings) == (1, ())

@@ -44,7 +44,7 @@ class Geometry:
         return (outputs, inputs // self.groups, *self.kernel)
 
     def __str__(self) -> str:
-        plain = Geometry(self.kernel, padding=tuple(n // 2 for n in self.kernel))
+        plain = Geometry(self.kernel, padding=tuple((n - 1) // 2 for n in self.kernel))
         parts = [f"{size_text(self.kernel)} {'transposed convolution' if self.transposed else 'convolution'}"]
         for name in ("stride", "padding", "dilation", "output_padding"):
             if getattr(self, name) != getattr(plain, name):

@@ -36,6 +36,8 @@ class ScanInput:
     """Of the files at the path, once `identified` has looked at them."""
     for_classes: bool = False
     """Whether classes will be segmented at once, so that their first windows may start during the reading."""
+    was_accepted: bool = False
+    """Whether the scan was taken earlier and may have labels. Values unlike HU then bring a warning, not a refusal."""
 
     def __post_init__(self) -> None:
         name = self.name
@@ -81,7 +83,7 @@ def read_scan(source: ScanInput, settings: Settings, on_planes: OnPlanes | None 
             series=series,
             expect_hu=scan.expects_hu,
             hu_offset=scan.hu_offset,
-            check_hu=scan.check_hu,
+            check_hu=scan.check_hu and not source.was_accepted,
             on_planes=on_planes,
         )
         identity = source.identity.of_series(volume.series)

@@ -90,7 +90,9 @@ async def run(request: Request, service: Served) -> Response:
         if asked.scan is not None:
             held.start = start or held.start
             service.held.keep(asked.scan, held)
-        return list(encode(carry_out(asked, held, start[1] if start else None, seconds, progress, cancel)))
+        reply = carry_out(asked, held, start[1] if start else None, seconds, progress, cancel)
+        service.metrics.count_stages(reply.fields["result"]["seconds"])
+        return list(encode(reply))
 
     def finish(task: asyncio.Task[Any]) -> None:
         place.close()

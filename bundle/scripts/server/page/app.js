@@ -1,22 +1,16 @@
 /** The first screen, and which scan is open. The address holds that scan's id, so a reload comes back to it. */
 
-import { json, Refusal, request, upload } from "./api.js";
-import { $, ask, droppedFiles, make, pickedFiles, showError } from "./dom.js";
-import { setUpSearch } from "./search.js";
-import { closeScan, openScan, setUpWork } from "./work.js";
+import { json, Refusal, upload } from "./api.js";
+import { $, ask, closeDialogs, droppedFiles, make, option, pickedFiles, showError } from "./dom.js";
+import { remember, seriesTitle, showScans } from "./scans.js";
+import { closeScan, offerAsLabels, openScan, setUpWork } from "./work.js";
 
 /** @import {Info, Scan} from "./api.js" */
 
-/** The server lists no scans, so that nobody finds another's. @returns {Record<string, string>} names by id */
-const recent = () => JSON.parse(localStorage.getItem("scans") ?? "{}");
+/** Counts navigations, so that slow work can tell that the user has gone elsewhere. */
+let visit = 0;
 
-/** @param {string} id @param {string} [name] none forgets it */
-function remember(id, name) {
-  localStorage.setItem("scans", JSON.stringify({ ...recent(), [id]: name }));
-  if (name === undefined) localStorage.removeItem(`scans/${id}`);
-}
-
-/** @param {string | null} text @param {number} [share] */
+/** @param {string | null} text null hides the progress bar @param {number} [share] */
 function showOpening(text, share) {
   $("#opening").hidden = text === null;
   $("#opening span").textContent = text;
@@ -24,67 +18,87 @@ function showOpening(text, share) {
   else $("#opening progress").setAttribute("value", String(share));
 }
 
+/** Leave whatever is open for the first screen. */
 function showStart() {
+  visit++;
+  closeDialogs();
   closeScan();
-  const scans = Object.entries(recent()).reverse();
-  $("#recent ul").replaceChildren(...scans.map(([id, name]) => make("li", {}, make("a", { href: `#${id}` }, name))));
-  $("#recent").hidden = !scans.length;
+  showOpening(null);
+  showScans().catch(showError);
 }
 
-/** @param {string} [gone] the id of a scan that no longer exists */
-function goToStart(gone) {
-  if (gone) remember(gone);
+/** @param {unknown} [error] why */
+function goToStart(error = null) {
   history.replaceState(null, "", location.pathname);
   showStart();
+  showError(error);
 }
 
+/** Ask which series is meant, under a heading for each patient. Resolves to its index, or "". @param {Scan} scan */
+function askForSeries({ name, choices }) {
+  const patients = Map.groupBy(choices.entries(), ([, series]) => series.patient);
+  const options = [...patients].flatMap(([patient, found]) => [
+    make("h3", {}, patient || "No patient named"),
+    ...found.map(([index, series]) => option(String(index), seriesTitle(series), [series.date, series.summary].filter(Boolean).join(" · "))),
+  ]);
+  return ask("#series", { subject: patients.size > 1 ? `${name} holds ${patients.size} patients.` : name, options });
+}
+
+/** Show what the address names. */
 async function route() {
   const id = location.hash.slice(1);
   showStart();
   if (!/^\w+$/.test(id)) return;
+  const started = visit;
+  const isWanted = () => visit === started;
   showError(null);
   showOpening("Opening the scan…");
   try {
     /** @type {Scan} */
-    const scan = await json("GET", `scans/${id}`);
+    let scan = await json("GET", `scans/${id}`);
     remember(id, scan.name);
-    if (!scan.shape) {
-      const index = await ask("#series", scan.choices.map(({ number, description, summary }, index) =>
-        [String(index), `${number ?? "Unnumbered"}: ${description || "no description"}`, summary]));
-      if (!index) return await request("DELETE", `scans/${id}`).then(() => goToStart(id));
-      await request("PUT", `scans/${id}/series`, { index: Number(index) });
+    if (!scan.shape && isWanted()) {
+      const index = await askForSeries(scan);
+      if (!index) return isWanted() && goToStart();
+      scan = await json("PUT", `scans/${id}/series`, { index: Number(index) });
     }
-    await openScan(scan, () => location.hash === `#${id}`);
+    if (isWanted()) await openScan(scan, isWanted);
+    if (isWanted()) showOpening(null);
   } catch (error) {
-    goToStart(error instanceof Refusal && error.status === 404 ? id : undefined);
-    showError(error);
-  } finally {
-    showOpening(null);
+    if (error instanceof Refusal && error.status === 404) remember(id, ""); // The list offers it, if it can be restored.
+    if (isWanted()) goToStart(error);
   }
 }
 
 /** @param {() => Promise<Scan>} add */
 async function addScan(add) {
   goToStart();
-  showError(null);
+  const started = visit;
   showOpening("Reading the scan…");
   try {
-    location.hash = (await add()).id;
+    const { id, name } = await add();
+    remember(id, name);
+    if (visit === started) location.hash = id;
+    else await showScans();
   } catch (error) {
     showOpening(null);
     showError(error);
   }
 }
 
-/** @param {Info} info @param {[File, string][] | Promise<[File, string][]>} coming */
-const addFiles = (info, coming) => addScan(async () => {
-  const files = await coming;
+/** Open files as a scan, or as the labels of the scan that is open. @param {Info} info @param {[File, string][]} files */
+async function takeFiles(info, files) {
   if (!files.length) throw new Error("That holds no files. Drop a scan, or a folder of DICOM files.");
   if (files.reduce((sum, [file]) => sum + file.size, 0) > info.upload_bytes) {
     throw new Error(`That is more than this server's limit of ${(info.upload_bytes / 1e6).toLocaleString()} MB.`);
   }
-  return upload(files, (share) => (share < 1 ? showOpening("Uploading…", share) : showOpening("Reading the scan…")));
-});
+  const mayBeLabels = files.length <= 2; // A header may come with its data.
+  if (mayBeLabels && !(await offerAsLabels(files))) return;
+  await addScan(() => upload(files, (share) => {
+    if (share < 1) showOpening("Uploading…", share);
+    else showOpening("Reading the scan…");
+  }));
+}
 
 /** @returns {Promise<Info>} */
 async function logIn() {
@@ -100,36 +114,43 @@ async function logIn() {
   }
 }
 
-async function main() {
-  $("#error button").onclick = () => showError(null);
-  $("#show-keys").onclick = () => ask("#keys");
-  addEventListener("keydown", ({ key }) => key === "?" && !$("dialog[open], #search:focus, #target:focus") && ask("#keys"));
-  const info = await logIn();
-  $("#backend").textContent = info.backend;
-  $("#keeping").textContent = `The server deletes a scan after ${info.keep_days} days without use, unless you have corrected it.`;
-  $("#phantom").hidden = !info.demo;
-  if (info.demo) $("#notice").prepend("The demo model knows only the phantom. ");
-  setUpSearch(info);
-  setUpWork(info, goToStart);
-
-  $("#phantom").onclick = () => addScan(() => json("POST", "phantom"));
+/** @param {Info} info */
+function setUpFiles(info) {
   for (const kind of ["files", "folder"]) {
     const input = $(`#${kind}`);
     $(`#pick-${kind}`).onclick = () => input.click();
     input.onchange = () => {
-      addFiles(info, pickedFiles(input.files));
+      takeFiles(info, pickedFiles(input.files)).catch(showError);
       input.value = "";
     };
   }
+  $("#pick-labels").onclick = () => $("#files").click();
   for (const kind of /** @type {const} */ (["dragover", "dragleave", "drop"])) {
     addEventListener(kind, (event) => {
       if (!event.dataTransfer?.types.includes("Files")) return;
       event.preventDefault();
       event.stopPropagation();
       document.body.classList.toggle("dragging", kind === "dragover");
-      if (kind === "drop") addFiles(info, droppedFiles(event.dataTransfer));
+      if (kind !== "drop" || $("dialog[open]")) return;
+      droppedFiles(event.dataTransfer).then((files) => takeFiles(info, files)).catch(showError);
     }, true);
   }
+}
+
+async function main() {
+  $("#error button").onclick = () => showError(null);
+  $("#show-keys").onclick = () => ask("#keys");
+  addEventListener("keydown", ({ key }) => {
+    if (key === "?" && !$("dialog[open], input:focus")) ask("#keys");
+  });
+  const info = await logIn();
+  $("#backend").textContent = info.backend;
+  for (const days of document.querySelectorAll(".days")) days.textContent = String(info.keep_days);
+  $("#phantom").hidden = !info.demo;
+  $("#phantom").onclick = () => addScan(() => json("POST", "phantom"));
+  if (info.demo) $("#notice").prepend("The demo model knows only the phantom. ");
+  setUpWork(info, goToStart);
+  setUpFiles(info);
   addEventListener("hashchange", route);
   addEventListener("pagehide", closeScan);
   addEventListener("pageshow", ({ persisted }) => persisted && route());

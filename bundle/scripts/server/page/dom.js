@@ -1,4 +1,4 @@
-/** Elements. Text only ever goes in as text. */
+/** Elements, dialogs and dropped files. Text only ever goes in as text. */
 
 /** @template {Element} [T=HTMLInputElement] @param {string} selector @returns {T} */
 export const $ = (selector) => /** @type {T} */ (document.querySelector(selector));
@@ -17,22 +17,44 @@ export function make(tag, properties, ...children) {
 /** A name, and a quieter note beside it. @param {string} name @param {string} note */
 export const pair = (name, note) => [make("span", {}, name), make("span", { className: "quiet" }, note)];
 
+/** A dialog's button, which closes it with `value`. @param {string} value @param {string} name @param {string} note */
+export const option = (value, name, note) => make("button", { value }, ...pair(name, note));
+
 /**
  * Show a dialog, and give the value of the button that closed it, or "".
- * @param {string} selector @param {[string, string, string][]} [options] value, name and note @returns {Promise<string>}
+ * @param {string} selector @param {{subject?: string, options?: Node[]}} [content] what it is about, and its choices
+ * @returns {Promise<string>}
  */
-export function ask(selector, options) {
+export function ask(selector, { subject, options } = {}) {
   const dialog = /** @type {HTMLDialogElement} */ ($(selector));
-  const buttons = options?.map(([value, name, note]) => make("button", { value }, ...pair(name, note)));
-  if (buttons) $(`${selector} .options`).replaceChildren(...buttons);
+  if (subject !== undefined) $(`${selector} .subject`).textContent = subject;
+  if (options) $(`${selector} .options`).replaceChildren(...options);
   dialog.returnValue = "";
   dialog.showModal();
-  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue)));
+  return new Promise((resolve) => dialog.addEventListener("close", () => resolve(dialog.returnValue), { once: true }));
+}
+
+/** Cancel every question about a scan. */
+export function closeDialogs() {
+  for (const dialog of document.querySelectorAll("dialog")) {
+    if (dialog.id !== "login") dialog.close("");
+  }
+}
+
+/** A sentence that names a flag, a command or a setting, none of which the page's user can give. */
+const FOR_THE_COMMAND_LINE = /(^|[\s`(])--[a-z]|`vista3d |\bthe setting\b|\bset `|\.yaml\b/i;
+
+/** The server's message, without its remedies for the command line. @param {string} message */
+export function forThePage(message) {
+  const [cause, ...rest] = message.split(/(?<=[.?]) (?=[A-Z`-])/);
+  const kept = rest.filter((sentence) => !FOR_THE_COMMAND_LINE.test(sentence));
+  if (rest.length && !kept.length) kept.push("Whoever runs the server may be able to change that.");
+  return [cause, ...kept].join(" ");
 }
 
 /** @param {unknown} error null hides the last one */
 export function showError(error) {
-  $("#error span").textContent = error instanceof Error ? error.message : String(error);
+  $("#error span").textContent = forThePage(error instanceof Error ? error.message : String(error));
   $("#error").hidden = error === null;
 }
 
@@ -46,8 +68,11 @@ export async function droppedFiles(dropped) {
     }
     const reader = /** @type {FileSystemDirectoryEntry} */ (entry).createReader();
     const found = [];
-    // The entries come a hundred at a time.
-    for (let some; (some = await new Promise(reader.readEntries.bind(reader))).length; ) found.push(...some);
+    for (;;) {
+      const batch = await new Promise(reader.readEntries.bind(reader)); // A hundred at a time.
+      if (!batch.length) break;
+      found.push(...batch);
+    }
     return (await Promise.all(found.map(walk))).flat();
   }
   const entries = [...dropped.items].flatMap((item) => item.webkitGetAsEntry() ?? []);

@@ -36,7 +36,7 @@ def fit(steps: int) -> dict[str, torch.Tensor]:
     for step in range(steps):
         patch = _PATCHES[step % len(_PATCHES)]
         chosen = rng.integers(len(examples), size=2)
-        windows = torch.stack([random_window(examples[index], patch, rng) for index in chosen])
+        windows = torch.stack([_random_window(examples[index], patch, rng) for index in chosen])
         _, features = network.image_encoder(windows[:, :1], with_point=False, with_label=True)
         logits, _ = network.class_head(features, class_ids)
         loss = _loss(logits.flatten(1), windows[:, 1].flatten().long())
@@ -70,14 +70,15 @@ def _start_from_brightness(state: dict[str, torch.Tensor]) -> None:
     bias[0] *= -1
 
 
-def make_example(seed: int, rng: np.random.Generator, label_lesion: bool = False) -> torch.Tensor:
+def make_example(seed: int, rng: np.random.Generator, for_clicks: bool = False) -> torch.Tensor:
     """(2, X, Y, Z): a phantom of random size on the working grid, in 0...1, and its organs, numbered from 1.
 
-    With `label_lesion`, the lesion has the number after the last organ's.
+    `for_clicks` keeps it near the demo's size, and gives the lesion the number after the last organ's.
     """
-    extent = np.array([166, 134, 120]) * rng.uniform(0.45, 1.2) * rng.uniform(0.9, 1.1, 3)
+    scale = 1 if for_clicks else rng.uniform(0.45, 1.2)
+    extent = np.array([166, 134, 120]) * scale * rng.uniform(0.9, 1.1, 3)
     spacing = rng.uniform(1.2, 2.6, 3)
-    image, labels, _ = make_phantom(seed, (extent / spacing).astype(int).tolist(), spacing.tolist(), label_lesion)
+    image, labels, _ = make_phantom(seed, (extent / spacing).astype(int).tolist(), spacing.tolist(), label_lesion=for_clicks)
     masks = [labels == class_id for class_id in (0, *ORGANS, LESION_ID)]
     channels = np.stack([np.interp(image, HU_RANGE, (0, 1)), *masks])
     size = (extent / _SPACING_MM).astype(int).tolist()
@@ -85,7 +86,7 @@ def make_example(seed: int, rng: np.random.Generator, label_lesion: bool = False
     return torch.stack([grid[0, 0], grid[0, 1:].max(0).indices.float()])
 
 
-def random_window(example: torch.Tensor, patch: int, rng: np.random.Generator) -> torch.Tensor:
+def _random_window(example: torch.Tensor, patch: int, rng: np.random.Generator) -> torch.Tensor:
     """A random cube of an example, with zeros on both sides of a short axis, as the sliding window cuts it."""
     gaps = [max(patch - size, 0) for size in reversed(example.shape[1:])]
     padded = functional.pad(example, [side for gap in gaps for side in (gap // 2, gap - gap // 2)])

@@ -15,11 +15,13 @@ from ..common.atomic import replacing
 from ..common.paths import DEMO_CHECKPOINT
 from ..network.architecture import build_network
 from .clicks import HEAD, head_names, state_with_clicks
-from .fit import FITTED_SEEDS, make_example, random_window
+from .fit import FITTED_SEEDS, make_example
 from .phantom import ORGANS
 
-_PROMPTS_PER_STEP = 4
-_LIVER, _LESION, _NOTHING = 1, len(ORGANS) + 1, -1
+_PHANTOMS = 12
+_WINDOW = 32
+"""The demo's window of 64, at every other voxel."""
+_LIVER, _LESION = 1, len(ORGANS) + 1
 """As `make_example` numbers them."""
 _FREQUENCIES = [[0.3, 0, 0, 0.15], [0, 0.3, 0, 0.15], [0, 0, 0.3, 0.15]]
 """Of the position encoding. Low ones, in place of random ones, let eight channels tell what is near a point."""
@@ -31,8 +33,7 @@ def fit_head(steps: int, resume: bool) -> dict[str, torch.Tensor]:
     rng = np.random.default_rng(0)
     network = build_network("vista3d_demo").eval()
     network.load_state_dict(state_with_clicks() if resume else torch.load(DEMO_CHECKPOINT, weights_only=True))
-    windows = (random_window(make_example(seed, rng, label_lesion=True), 64, rng) for seed in FITTED_SEEDS)
-    examples = [_features(network, window) for window in windows]
+    examples = [_features(network, make_example(seed, rng, for_clicks=True)) for seed in FITTED_SEEDS[:_PHANTOMS]]
     head: Any = network.point_head
     torch.nn.utils.convert_conv3d_weight_memory_format(head.output_upscaling, torch.channels_last_3d)
     head.pe_layer.positional_encoding_gaussian_matrix.copy_(torch.tensor(_FREQUENCIES))
@@ -41,50 +42,47 @@ def fit_head(steps: int, resume: bool) -> dict[str, torch.Tensor]:
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=steps, pct_start=0.1)
 
     for step in range(steps):
-        features, regions = examples[rng.integers(len(examples))]
-        points, inside, prompt_class, truth = _prompts(regions, step, rng)
-        logits = head(features, points, inside, prompt_class)[:, 0]
-        shares = logits.sigmoid()
-        dice = (2 * (shares * truth).sum((1, 2, 3)) + 20) / ((shares + truth).sum((1, 2, 3)) + 20)
         optimizer.zero_grad()
-        torch.autograd.backward(1 - dice.mean() + 3 * functional.binary_cross_entropy_with_logits(logits, truth))
+        scores = []
+        for region in (_LESION, *rng.integers(1, _LESION, size=2)):
+            loss, dice = _loss(head, *examples[rng.integers(_PHANTOMS)], region, rng)
+            torch.autograd.backward(loss)
+            scores.append(dice)
         torch.nn.utils.clip_grad_norm_(head.parameters(), 1.0)
         optimizer.step()
         schedule.step()
         if step % 50 == 0:
-            print(f"step {step} of {steps}: Dice {dice.detach().numpy().round(2)}", flush=True)
+            print(f"step {step} of {steps}: Dice of the lesion and two organs {np.round(scores, 2)}", flush=True)
     return dict(network.state_dict())
 
 
-def _prompts(regions: torch.Tensor, step: int, rng: np.random.Generator) -> tuple[torch.Tensor, ...]:
-    """Random clicks on numbered regions: their points, which are inside, their `prompt_class`, and the right masks.
+def _loss(
+    head: Any, features: torch.Tensor, regions: torch.Tensor, region: int, rng: np.random.Generator
+) -> tuple[torch.Tensor, float]:
+    """The loss and the Dice of one random click on a numbered region, in the window around that click."""
+    point = rng.choice(np.argwhere(regions.numpy() == region))
+    corner = np.clip(point - _WINDOW // 2, 0, np.array(regions.shape) - _WINDOW)
+    box = tuple(slice(start, start + _WINDOW) for start in corner)
+    is_inside = region == _LESION or rng.random() < 0.8
+    is_new_name = region == _LESION or rng.random() < 0.5
+    wanted = [region, _LESION] if region == _LIVER else [region]
+    truth = torch.isin(regions[box], torch.tensor(wanted)).float() * is_inside
 
-    The first half name a class, and the second half a new structure. The last is on the lesion, if there is one.
-    """
-    present = np.unique(regions.numpy())[1:]
-    wanted = rng.choice(present[present != _LESION], (_PROMPTS_PER_STEP, 1))
-    if _LESION in present:
-        wanted[-1] = _LESION
-    clicked = wanted.copy()
-    if step % 3 == 0:
-        clicked = np.hstack([clicked, rng.choice(present, (_PROMPTS_PER_STEP, 1))])
-    if step % 5 == 0:
-        wanted[rng.integers(_PROMPTS_PER_STEP)] = _NOTHING  # Only outside points.
-    points = [[rng.choice(np.argwhere(regions.numpy() == region)) for region in row] for row in clicked]
-
-    is_new = np.arange(_PROMPTS_PER_STEP)[:, None] >= _PROMPTS_PER_STEP // 2
-    inside = (clicked == wanted) | ((wanted == _LIVER) & (clicked == _LESION))
-    truth = regions == torch.tensor(wanted)[..., None, None]
-    truth |= (regions == _LESION) & torch.tensor(wanted == _LIVER)[..., None, None]
-    prompt_class = torch.tensor(np.where(is_new, FIRST_NEW_ID, _LIVER)[:, 0])
-    return torch.tensor(np.array(points)).float(), torch.tensor(inside).long(), prompt_class, truth.float()
+    prompt_class = torch.tensor([FIRST_NEW_ID if is_new_name else _LIVER])
+    points = torch.tensor(point - corner).float().view(1, 1, 3)
+    logits = head(features[(..., *box)], points, torch.tensor([[int(is_inside)]]), prompt_class)[0, 0]
+    shares = logits.sigmoid()
+    dice = (2 * (shares * truth).sum() + 20) / ((shares + truth).sum() + 20)
+    return 1 - dice + 3 * functional.binary_cross_entropy_with_logits(logits, truth), dice.item()
 
 
-def _features(network: Any, window: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """A window's features and regions at every other voxel, which makes the fit eight times as quick."""
+def _features(network: Any, example: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A phantom's features and regions at every other voxel, which makes the fit eight times as quick."""
+    x, y, z = (size - size % 4 for size in example.shape[1:])  # The network halves its grid twice.
+    example = example[:, :x, :y, :z]
     with torch.no_grad():
-        _, features = network.image_encoder(window[None, :1], with_point=False, with_label=True)
-    return features[..., ::2, ::2, ::2].contiguous(), window[1, ::2, ::2, ::2].long()
+        _, features = network.image_encoder(example[None, :1], with_point=False, with_label=True)
+    return features[..., ::2, ::2, ::2].contiguous(), example[1, ::2, ::2, ::2].long()
 
 
 def main() -> None:

@@ -1,0 +1,194 @@
+"""Each edit, as a function from a scan's structures to new ones. None needs the network."""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..anatomy.clicking import FIRST_NEW_ID, LONGEST_NAME, find_label, structure_prompt
+from ..anatomy.levels import CLICKED
+from ..anatomy.table import ClassTable
+from ..common import values
+from ..common.errors import InputError
+from ..outputs.pieces import find_pieces
+from ..outputs.segments import Colour
+from .mask import Mask
+from .structures import Structure, Structures
+
+
+def find(structures: Structures, structure: int | str) -> int | None:
+    """The id of a structure, given that id or its name. A string is always a name, even if it is all digits."""
+    if not isinstance(structure, str):
+        return structure if structure in structures else None
+    name = _tidy(structure)
+    by_name = {each.name.casefold(): class_id for class_id, each in structures.items()}
+    if name.casefold() in by_name or name.isdecimal():
+        return by_name.get(name.casefold())
+    return find_label(name, {class_id: each.name for class_id, each in structures.items()})
+
+
+def require(structures: Structures, structure: int | str) -> int:
+    """As `find`, but a structure that is not there is refused."""
+    class_id = find(structures, structure)
+    if class_id is None:
+        hint = values.suggestion(str(structure), [each.name for each in structures.values()])
+        raise InputError(f"These labels have no structure {structure!r}.{hint}")
+    return class_id
+
+
+def find_or_add(structures: Structures, structure: int | str, table: ClassTable) -> tuple[int, Structures, list[str]]:
+    """A structure's id, the structures with an empty one if it is new, and a warning if it may be a misspelt class."""
+    class_id = find(structures, structure)
+    if class_id is not None:
+        return class_id, structures, []
+    if isinstance(structure, str) and _tidy(structure).isdecimal() and len(_tidy(structure)) <= LONGEST_NAME:
+        class_id = _free_id([*structures, *table.names])
+        return class_id, {**structures, class_id: Structure(_tidy(structure), CLICKED)}, []
+    names = {class_id: each.name for class_id, each in structures.items()}
+    prompt = structure_prompt((), (), structure, names)
+    class_id, name = prompt.class_ids[-1], prompt.names[-1]
+    return class_id, {**structures, class_id: Structure(name, prompt.level(class_id))}, list(prompt.warnings)
+
+
+def paint(structures: Structures, class_id: int, covered: Mask) -> Structures:
+    """Add voxels to a structure, except those that another one of its level has."""
+    own = structures[class_id]
+    for other in _rivals(structures, class_id).values():
+        covered -= other.mask
+    return _corrected(structures, class_id, own.mask | covered, brushed=covered)
+
+
+def erase(structures: Structures, class_id: int, covered: Mask) -> Structures:
+    """Take voxels from a structure. What lies under it stays."""
+    own = structures[class_id]
+    return _corrected(structures, class_id, own.mask - covered, brushed=own.mask & covered)
+
+
+def apply_click(structures: Structures, class_id: int, flipped: Mask) -> Structures:
+    """Flip the voxels that the model has added to a structure or removed, except those that were brushed.
+
+    Structures of the same level lose the added voxels.
+    """
+    own = structures[class_id]
+    rivals = _rivals(structures, class_id)
+    flipped -= own.brushed
+    for other in rivals.values():
+        flipped -= other.brushed & other.mask
+    losers = {i: replace(other, mask=other.mask - flipped) for i, other in rivals.items() if other.mask & flipped}
+    return _corrected({**structures, **losers}, class_id, own.mask ^ flipped)
+
+
+def keep_largest_piece(structures: Structures, class_id: int, shape: Sequence[int]) -> Structures:
+    """Remove all but a structure's largest piece. Voxels that share a face, an edge or a corner are connected."""
+    mask = structures[class_id].mask
+    if not mask:
+        return structures
+    box = mask.box(shape)
+    corner = [span.start for span in box]
+    inside = np.zeros([span.stop - span.start for span in box], np.bool_, order="F")
+    mask.paint(inside, True, corner)
+    pieces = find_pieces(inside)
+    return _corrected(structures, class_id, Mask.of(pieces.numbers == pieces.of(1)[0], corner))
+
+
+def delete(structures: Structures, class_id: int, table: ClassTable) -> Structures:
+    """Remove a structure. One of the model's classes stays, empty and corrected, so that it does not come back."""
+    own = structures[class_id]
+    if table.find(own.name) in table.trained:
+        return {**structures, class_id: replace(own, mask=Mask(), brushed=Mask(), corrected=True)}
+    return _without(structures, class_id)
+
+
+def rename(structures: Structures, class_id: int, name: str, table: ClassTable) -> Structures:
+    """Give a structure another name. Its id changes too, where the class table would give the old id another meaning."""
+    own = structures[class_id]
+    if _tidy(name) == own.name:
+        return structures
+    others = _without(structures, class_id)
+    namesake = find(others, name)
+    if namesake is not None:
+        if others[namesake].mask:
+            raise InputError(f"There is a structure {others[namesake].name!r} already. Rename or delete that first.")
+        others = _without(others, namesake)
+
+    new_id, added, _ = find_or_add(others, name, table)
+    new_name = added[new_id].name
+    if table.find(new_name) != new_id and table.find(own.name) != class_id:
+        new_id = class_id
+    return {**others, new_id: replace(own, name=new_name, corrected=True)}
+
+
+def recolour(structures: Structures, class_id: int, colour: Any) -> Structures:
+    """Give a structure a colour: red, green and blue from 0 to 255, or text such as "#ff8000"."""
+    return {**structures, class_id: replace(structures[class_id], colour=_colour(colour))}
+
+
+def merge_segmentation(
+    structures: Structures, segmented: Structures, replace_corrected: bool
+) -> tuple[Structures, list[str]]:
+    """Replace structures with their newly segmented namesakes, and add the rest. Also returns the names that were kept.
+
+    Corrected structures are kept, unless `replace_corrected`. No structure that stays loses a voxel.
+    """
+    staying = dict(structures)
+    arriving = []
+    kept = []
+    for class_id, new in segmented.items():
+        old_id = find(staying, new.name)
+        if old_id is None:
+            arriving.append((class_id, new))
+        elif staying[old_id].corrected and not replace_corrected:
+            kept.append(staying[old_id].name)
+        else:
+            arriving.append((old_id, replace(new, colour=staying.pop(old_id).colour)))
+
+    merged = dict(staying)
+    reserved = {*structures, *segmented}
+    for class_id, new in sorted(arriving, key=lambda pair: find(structures, pair[1].name) is None):
+        mask = new.mask
+        for other in staying.values():
+            if other.level == new.level:
+                mask -= other.mask
+        # A label map from elsewhere may use this id for something else.
+        free_id = _free_id([*merged, *reserved]) if class_id in merged else class_id
+        merged[free_id] = replace(new, mask=mask)
+    return merged, kept
+
+
+def _corrected(structures: Structures, class_id: int, mask: Mask, brushed: Mask | None = None) -> Structures:
+    own = structures[class_id]
+    if mask == own.mask:
+        return structures
+    return {**structures, class_id: replace(own, mask=mask, brushed=own.brushed | (brushed or Mask()), corrected=True)}
+
+
+def _rivals(structures: Structures, class_id: int) -> Structures:
+    """The other structures of the same level."""
+    level = structures[class_id].level
+    return {i: other for i, other in structures.items() if other.level == level and i != class_id}
+
+
+def _without(structures: Structures, class_id: int) -> Structures:
+    return {i: other for i, other in structures.items() if i != class_id}
+
+
+def _free_id(taken: Iterable[int]) -> int:
+    used = set(taken)
+    return next(class_id for class_id in itertools.count(FIRST_NEW_ID) if class_id not in used)
+
+
+def _tidy(name: str) -> str:
+    return " ".join(name.split())
+
+
+def _colour(colour: Any) -> Colour:
+    if isinstance(colour, str) and re.fullmatch(r"#?[0-9a-fA-F]{6}", colour):
+        colour = tuple(bytes.fromhex(colour.lstrip("#")))
+    is_triple = isinstance(colour, list | tuple | np.ndarray) and len(colour) == 3
+    if not is_triple or not all(isinstance(channel, int | np.integer) and 0 <= channel <= 255 for channel in colour):
+        raise values.refusal("colour", 'three numbers from 0 to 255, or text such as "#ff8000"', colour)
+    red, green, blue = map(int, colour)
+    return red, green, blue

@@ -74,13 +74,16 @@ class Editor:
             warnings.append(f"Your corrections were kept, so this did not change: {_listed(kept)}.")
         return self._add(merged, warnings)
 
-    def load(self, labels: Any) -> bool:
-        """Replace all structures with those of a result, a label map file or an array. They count as corrected."""
+    def load(self, labels: Any, names: Any = None) -> bool:
+        """Replace all structures with those of a result, a label map file or an array. They count as corrected.
+
+        `names` is as for `Vista3d.load_result`.
+        """
         scan = self._scan()
         if isinstance(labels, Result):
             check_same_grid(labels.layers.shape, labels.affine, scan.volume, f"The result for {labels.volume}")
         else:
-            labels = given_result(scan.volume, scan.origin, labels)
+            labels = given_result(scan.volume, scan.origin, labels, names)
         loaded = {i: replace(each, corrected=bool(each.mask)) for i, each in structures_of(labels).items()}
         return self._add(loaded, [warning for warning in labels.warnings if warning not in scan.volume.warnings])
 
@@ -173,11 +176,6 @@ class Editor:
     def redo(self) -> bool:
         """Do again the step that was last undone."""
         return self.history.redo()
-
-    def unload(self) -> None:
-        """Give back the memory that the history can restore."""
-        self._click_base = None
-        self.history.unload()
 
     def _add(self, structures: Structures, warnings: Sequence[str] = (), points: dict[str, Any] | None = None) -> bool:
         if structures == self.history.structures:

@@ -141,10 +141,6 @@ class EditHistory:
         self._commit(self.index.steps, self.index.done + 1, self._replay(self.structures, [step.number], step))
         return True
 
-    def unload(self) -> None:
-        """Give back the memory of the masks, which the steps can restore."""
-        self._structures = None
-
     def _replay(self, start: Structures, numbers: Sequence[int], last: Step) -> Structures:
         """Flip the voxels of these steps, which does or undoes them, and name the outcome as `last` does."""
         masks = {part: {class_id: getattr(each, part) for class_id, each in start.items()} for part in _PARTS}

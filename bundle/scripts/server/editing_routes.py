@@ -1,113 +1,159 @@
-"""The routes under /api/scans that show a stored scan and edit its labels. The page is built on them."""
+"""The routes under /api/scans that read and edit a stored scan's labels. Each edit is one call of its `Editor`."""
 
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from threading import Event
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, HTTPException, Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 
+from ..anatomy.prompts import Prompt
 from ..common.errors import Cancelled, InputError, Vista3dError
-from ..demo.phantom import make_phantom
-from ..outputs.segments import default_colour
-from ..volumes.stored import header_for
-from ..volumes.volume import Volume
-from ..volumes.write import write_labels
+from ..common.logs import log
+from ..editing.editor import Editor
 from . import schemas
-from .runs import Runs
+from .describing import ReplyFormat, change_reply, describe
+from .forms import form_schema
 from .service import Served, Service
-from .uploads import calling
+from .uploads import assemble, calling
 from .workspace import Task, Workspace
 
-log = logging.getLogger("vista3d")
-router = APIRouter(prefix="/api", tags=["Our own routes"])
+router = APIRouter(prefix="/api/scans/{scan_id}", tags=["Our own routes"])
+
+_Reply = Annotated[ReplyFormat, Query(description="`runs` gives a Change, and `masks` a MaskChange.")]
+_Revision = Annotated[int | None, Query(description="The revision that the client has. Any other gets 412.")]
+_CHANGE: dict[str, Any] = {
+    "response_class": Response,
+    "responses": {200: {"model": schemas.Change | schemas.MaskChange}},
+}
+_LABEL_FIELDS = {
+    "file": "A label map on the scan's grid, a Slicer segmentation, a DICOM SEG or an RTSTRUCT.",
+    "names": "For a file that does not name its labels: vista3d or totalsegmentator.",
+}
 
 
-class _Binary(Response):
-    media_type = "application/octet-stream"
+@dataclass
+class _EditRequest:
+    """What every editing route takes beside its body."""
+
+    scan_id: str
+    request: Request
+    service: Served
+    reply: _Reply = "runs"
+    revision: _Revision = None
+
+    async def apply(self, edit: Callable[[Editor], object]) -> Response:
+        """Run an edit in the queue of clicks, and reply with what it changed."""
+
+        def work(_: Event) -> Response:
+            with self.service.using(self.service.find(self.scan_id)) as workspace:
+                _check_editable(workspace, self.revision)
+                history = workspace.editor.history
+                since = history.index.revision
+                before = history.structures
+                with calling(workspace.upload, workspace.facts["name"]):
+                    edit(workspace.editor)
+                return change_reply(workspace, since, before, self.reply)
+
+        return await self.service.queued(self.request, self.service.clicks, work)
 
 
-_CHANGE: dict[str, Any] = {"response_class": _Binary, "responses": {200: {"model": schemas.Change}}}
+_Edit = Annotated[_EditRequest, Depends()]
 
 
-@router.post("/phantom", status_code=201)
-async def add_phantom(request: Request, service: Served) -> schemas.Scan:
-    """Keep the generated phantom that the demo model knows, as if it had been uploaded."""
-
-    def work(_: Event) -> schemas.Scan:
-        with service.data.scratch() as folder:
-            voxels, _truth, affine = make_phantom(0)
-            write_labels(voxels, Volume(voxels, affine, "phantom"), path := folder / "upload.nii.gz")
-            return describe(service.add(path, "phantom"))
-
-    with service.scans.place():
-        return await service.run(request, service.scans, work)
-
-
-@router.get("/scans/{scan_id}")
-def show(scan_id: str, service: Served) -> schemas.Scan:
-    """A scan, its structures, and the progress of its segmentation."""
+@router.get("/labels", **_CHANGE)
+def labels(scan_id: str, service: Served, reply: _Reply = "runs") -> Response:
+    """All the labels, as the change since revision 0."""
     with service.using(service.find(scan_id)) as workspace:
-        return describe(workspace)
+        return change_reply(workspace, 0, {}, reply)
 
 
-@router.delete("/scans/{scan_id}", status_code=204)
-def delete(scan_id: str, service: Served) -> None:
-    """Delete a scan and its labels for good."""
-    service.remove(service.find(scan_id))
+@router.put("/labels", openapi_extra=form_schema(**_LABEL_FIELDS), **_CHANGE)
+async def load_labels(edit: _Edit) -> Response:
+    """Replace all structures with those of a file, as one step."""
+    async with edit.service.receiving(edit.request, edit.service.clicks) as form:
+        form.allow(_LABEL_FIELDS)
+        names = form.fields.get("names")
+        if names not in (None, "vista3d", "totalsegmentator"):  # Anything else would be a path on the server.
+            raise InputError("names must be vista3d or totalsegmentator. Leave it out for the file's own names.")
+
+        def load(editor: Editor) -> None:
+            path, name = assemble(form.files, form.folder)
+            with calling(path, name), edit.service.within_memory():
+                editor.load(path, names)
+
+        return await edit.apply(load)
 
 
-@router.put("/scans/{scan_id}/series")
-async def choose_series(scan_id: str, choice: schemas.Choice, request: Request, service: Served) -> schemas.Scan:
-    """Choose one of the scan's `choices`, once."""
-
-    def work(_: Event) -> schemas.Scan:
-        with service.using(service.find(scan_id)) as workspace:
-            if "shape" in workspace.facts:
-                raise HTTPException(409, "This scan has its series. For another one, upload the files again.")
-            if choice.index >= len(workspace.facts["choices"]):
-                raise InputError(f"index must be below {len(workspace.facts['choices'])}, the number of series.")
-            workspace.note(choice=choice.index)
-            workspace.scan()
-            return describe(workspace)
-
-    with service.scans.place():
-        return await service.run(request, service.scans, work)
+@router.post("/clicks", **_CHANGE)
+async def click(asked: schemas.Click, edit: _Edit) -> Response:
+    """Add one point to a structure. Another one of its layer loses voxels only if an inside point lies on it."""
+    return await edit.apply(lambda editor: editor.click(asked.structure, asked.point, asked.inside))
 
 
-@router.post("/scans/{scan_id}/segmentation", status_code=202)
-def start_segmentation(scan_id: str, service: Served, asked: schemas.Classes | None = None) -> schemas.Scan:
-    """Start to segment classes, and then poll the scan. Its other structures are kept."""
-    prompt, task = service.prompt(asked.classes if asked else None), Task()
+@router.post("/strokes", **_CHANGE)
+async def stroke(asked: schemas.Stroke, edit: _Edit) -> Response:
+    """Paint or erase in one structure. Other structures stay as they are, and later clicks spare these voxels."""
 
-    def work() -> None:
-        try:
-            with service.using(workspace):
-                scan = workspace.scan()
-            with calling(workspace.upload, workspace.facts["name"]):
-                result = scan.answer(prompt, task.advance, task.cancel, transient=True)
-            with service.using(workspace):
-                if not task.cancel.is_set():
-                    workspace.add_classes(result)
-                    task.outcome = "done"
-        except (Cancelled, HTTPException):
-            task.outcome = "cancelled"
-        except Exception as error:
-            task.outcome, task.error = "failed", str(error)
-            log.error("%s", error, exc_info=not isinstance(error, Vista3dError))
-            raise
+    def draw(editor: Editor) -> None:
+        tool = editor.erase if asked.erase else editor.paint
+        tool(asked.structure, asked.points, asked.radius_mm, axis=asked.axis, hu=asked.hu)
 
+    return await edit.apply(draw)
+
+
+@router.patch("/structures/{structure_id}", **_CHANGE)
+async def change_structure(structure_id: int, asked: schemas.StructureChange, edit: _Edit) -> Response:
+    """Rename or recolour a structure. A name from or to a class changes its id too."""
+    return await edit.apply(lambda editor: editor.change(structure_id, name=asked.name, colour=asked.colour))
+
+
+@router.post("/structures/{structure_id}/largest-piece", **_CHANGE)
+async def keep_largest_piece(structure_id: int, edit: _Edit) -> Response:
+    """Remove all but a structure's largest connected piece."""
+    return await edit.apply(lambda editor: editor.keep_largest_piece(structure_id))
+
+
+@router.delete("/structures/{structure_id}", **_CHANGE)
+async def delete_structure(structure_id: int, edit: _Edit) -> Response:
+    """Remove a structure. What lies under it stays."""
+    return await edit.apply(lambda editor: editor.delete(structure_id))
+
+
+@router.post("/undo", **_CHANGE)
+async def undo(edit: _Edit) -> Response:
+    """Take back the last step."""
+    return await edit.apply(Editor.undo)
+
+
+@router.post("/redo", **_CHANGE)
+async def redo(edit: _Edit) -> Response:
+    """Do again what was last undone."""
+    return await edit.apply(Editor.redo)
+
+
+@router.post("/segmentation", status_code=202)
+def start_segmentation(
+    scan_id: str, service: Served, asked: schemas.Classes | None = None, revision: _Revision = None
+) -> schemas.Scan:
+    """Start to segment classes, and then poll the scan. Its other structures, and corrected ones, are kept."""
+    asked = asked or schemas.Classes(classes=None, replace_corrected=False)
+    prompt = service.prompt(asked.classes)
+    task = Task()
     with service.using(service.find(scan_id)) as workspace:
-        _refuse_if_busy(workspace)
-        (place := ExitStack()).enter_context(service.scans.place())
+        _check_editable(workspace, revision)
+        place = ExitStack()
+        place.enter_context(service.scans.place())
         workspace.task = task
-        service.submit(service.scans, work, task.cancel).add_done_callback(lambda _: place.close())
+        running = service.submit(
+            service.scans, lambda: _segment(service, workspace, prompt, asked.replace_corrected, task), task.cancel
+        )
+        running.add_done_callback(lambda _: place.close())
         return describe(workspace)
 
 
-@router.delete("/scans/{scan_id}/segmentation", status_code=204)
+@router.delete("/segmentation", status_code=204)
 def cancel_segmentation(scan_id: str, service: Served) -> None:
     """Stop the segmentation after its present window. The labels stay as they were."""
     with service.using(service.find(scan_id)) as workspace:
@@ -115,85 +161,29 @@ def cancel_segmentation(scan_id: str, service: Served) -> None:
             workspace.task.cancel.set()
 
 
-@router.post("/scans/{scan_id}/clicks", **_CHANGE)
-async def click(scan_id: str, asked: schemas.Click, request: Request, service: Served) -> Response:
-    """Add one point to a structure. Others lose voxels only if an inside point lies on them."""
-    return await _edit(request, service, scan_id, lambda scan: scan.click(asked.structure, asked.point, asked.inside))
+def _segment(service: Service, workspace: Workspace, prompt: Prompt, replace_corrected: bool, task: Task) -> None:
+    """Run a segmentation, and note its outcome in `task`. The lock is free meanwhile, so that clients can poll."""
+    try:
+        with service.using(workspace):
+            scan = workspace.scan()
+        with calling(workspace.upload, workspace.facts["name"]):
+            result = scan.answer(prompt, task.advance, task.cancel, transient=True)
+        with service.using(workspace):
+            if not task.cancel.is_set():
+                workspace.editor.add_segmentation(result, replace_corrected)
+                task.outcome = "done"
+    except (Cancelled, HTTPException):
+        task.outcome = "cancelled"
+    except Exception as error:
+        task.error = str(error)
+        task.outcome = "failed"
+        log.error("%s", error, exc_info=not isinstance(error, Vista3dError))
+        raise
 
 
-@router.post("/scans/{scan_id}/undo", **_CHANGE)
-async def undo(scan_id: str, request: Request, service: Served) -> Response:
-    """Take back the last click or segmentation."""
-    return await _edit(request, service, scan_id, lambda scan: scan.history.move(forward=False))
-
-
-@router.post("/scans/{scan_id}/redo", **_CHANGE)
-async def redo(scan_id: str, request: Request, service: Served) -> Response:
-    """Do again what was last undone."""
-    return await _edit(request, service, scan_id, lambda scan: scan.history.move(forward=True))
-
-
-@router.get("/scans/{scan_id}/labels", **_CHANGE)
-def labels(scan_id: str, service: Served) -> Response:
-    """All the labels, as the change since revision 0."""
-    with service.using(service.find(scan_id)) as workspace:
-        return _change(workspace, 0, workspace.history.runs())
-
-
-@router.get("/scans/{scan_id}/image", response_class=Response)
-def image(scan_id: str, service: Served) -> Response:
-    """The scan as the model reads it, in HU, as an uncompressed NIfTI file."""
-    with service.using(service.find(scan_id)) as workspace:
-        volume = workspace.scan().volume
-    header = header_for(volume.voxels.shape, volume.affine)
-    header.set_data_dtype(volume.voxels.dtype)
-    header.set_slope_inter(1, 0)
-    header.set_data_offset(header.single_vox_offset)
-
-    def chunks() -> Iterator[bytes]:
-        yield header.binaryblock + bytes(4)
-        yield from (plane.tobytes() for plane in volume.voxels.T)
-
-    return StreamingResponse(chunks(), media_type=_Binary.media_type)
-
-
-async def _edit(request: Request, service: Service, scan_id: str, edit: Callable[[Workspace], Runs]) -> Response:
-    def work(_: Event) -> Response:
-        with service.using(service.find(scan_id)) as workspace:
-            _refuse_if_busy(workspace)
-            since = workspace.history.revision
-            return _change(workspace, since, edit(workspace))
-
-    with service.clicks.place():
-        return await service.run(request, service.clicks, work)
-
-
-def _refuse_if_busy(workspace: Workspace) -> None:
+def _check_editable(workspace: Workspace, revision: int | None) -> None:
+    """Refuse an edit during a segmentation, or one that was meant for other labels than the present ones."""
     if workspace.task is not None and workspace.task.active:
         raise HTTPException(409, "This scan is being segmented. Wait for that, or cancel it.")
-
-
-def _change(workspace: Workspace, since: int, runs: Runs) -> Response:
-    change = schemas.Change(scan=describe(workspace), since=since, dtype=workspace.dtype)
-    return _Binary(b"".join([change.model_dump_json().encode(), b"\n", runs.packed]))
-
-
-def describe(workspace: Workspace) -> schemas.Scan:
-    facts, history, step = workspace.facts, workspace.history, workspace.history.step()
-    known: dict[str, Any] = {key: facts.get(key) for key in ("name", "shape", "affine")}
-    known |= {"points": step.clicks, "progress": workspace.task}
-    return schemas.Scan(
-        id=workspace.id,
-        dicom=facts.get("dicom", False),
-        choices=facts.get("choices", []),
-        warnings=[*facts.get("warnings", ()), *step.warnings],
-        structures=structures(dict(step.names)),
-        revision=history.revision,
-        can_undo=history.can_undo,
-        can_redo=history.can_redo,
-        **known,
-    )
-
-
-def structures(names: dict[int, str]) -> list[schemas.Structure]:
-    return [schemas.Structure(id=label, name=name, colour=default_colour(label)) for label, name in names.items()]
+    if revision not in (None, workspace.editor.history.index.revision):
+        raise HTTPException(412, "This scan was changed elsewhere. Fetch its labels again, and then repeat the edit.")

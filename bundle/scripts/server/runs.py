@@ -1,61 +1,75 @@
-"""The difference between two label maps, in a size that follows what changed."""
+"""A change to a flat label map as runs of voxels, in the format that `schemas.Change` describes."""
 
-import itertools
-from dataclasses import dataclass
-from typing import Any, Self
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from numpy.typing import DTypeLike, NDArray
+
+from ..editing.mask import Mask
+from ..editing.structures import Structures
 
 LONGEST = 1 << 15
 """A run starts at each multiple of this, so that its length fits in 16 bits."""
-AT_ONCE = 32
-"""How many times that is painted at a time."""
 
 
-@dataclass(frozen=True, eq=False)
-class Runs:
-    """Stretches of voxels in Fortran order, each with the XOR of its two labels. Doing them twice undoes them."""
+def runs_between(before: Structures, after: Structures, shape: Sequence[int], dtype: DTypeLike) -> bytes:
+    """The runs that turn the label map of one set of structures into that of another. The topmost structure counts."""
+    changed = set()
+    for class_id in before.keys() | after.keys():
+        old, new = before.get(class_id), after.get(class_id)
+        if old and new and old.level == new.level:
+            changed |= (old.mask ^ new.mask).blocks.keys() if old.mask != new.mask else set()
+        else:
+            changed |= {index for structure in (old, new) if structure for index in structure.mask.blocks}
+    heights = Mask(dict.fromkeys(changed, 1)).box(shape)[2] if changed else slice(0, 0)
 
-    packed: bytes | memoryview = bytes(4)
-    """As `schemas.Change` describes. A click's runs mostly alternate between two values, and then take a byte each."""
+    def flatten(structures: Structures) -> NDArray[Any]:
+        """The changed blocks' labels, in the slices that hold them."""
+        labels = np.zeros((shape[0], shape[1], heights.stop - heights.start), dtype, order="F")
+        for class_id, structure in sorted(structures.items(), key=lambda item: item[1].level):
+            blocks = structure.mask.blocks
+            part = Mask({index: blocks[index] for index in blocks.keys() & changed})
+            part.paint(labels, class_id, (0, 0, heights.start))
+        return labels.ravel("F")
 
-    @classmethod
-    def of(cls, labels: Tensor) -> Self:
-        """From zeros to these labels. Only the runs leave their device."""
-        flat = labels.permute(2, 1, 0).reshape(-1)
-        starts = flat.new_ones(len(flat) + 1, dtype=torch.bool)
-        torch.ne(flat[1:], flat[:-1], out=starts[1:-1])
-        starts[::LONGEST] = True
-        bounds = starts.nonzero()[:, 0]
-        lengths, values = bounds.diff(), flat[bounds[:-1]]
-        full = (lengths > 255) | (values != values.roll(2))
-        full[:2] = True
-        count, short = lengths.new_full([1], len(lengths), dtype=torch.int32), lengths.masked_fill(full, 0).byte()
-        rows = count, short, lengths[full].short(), values[full]
-        return cls(torch.cat([row.view(torch.uint8) for row in rows]).cpu().numpy().data)
+    flipped = flatten(after)
+    flipped ^= flatten(before)
+    return encode_runs(flipped, shape[0] * shape[1] * heights.start, math.prod(shape))
 
-    def unpack(self, size: int) -> tuple[NDArray[np.uint16], NDArray[Any]]:
-        """Each run's length and value, for labels of `size` bytes."""
-        count = int.from_bytes(self.packed[:4], "little")
-        short, rest = np.frombuffer(self.packed, np.uint8, count, 4), memoryview(self.packed)[4 + count :]
-        full, lengths = np.flatnonzero(short == 0), short.astype(np.uint16)
-        lengths[full] = np.frombuffer(rest, np.uint16, len(full))
-        given = np.frombuffer(rest, np.uint8 if size == 1 else np.int16, offset=2 * len(full))
-        values = np.empty(count, given.dtype)
-        for parity in (0, 1):
-            own, places = full & 1 == parity, values[parity::2]
-            places[:] = given[own].repeat(np.diff(full[own] >> 1, append=len(places)))
-        return lengths, values
 
-    def toggle(self, labels: Tensor) -> Tensor:
-        """In place. `labels` is in Fortran order."""
-        flat, step = labels.permute(2, 1, 0).view(-1), AT_ONCE * LONGEST
-        lengths, values = self.unpack(labels.element_size())
-        cuts = np.searchsorted(lengths.cumsum(dtype=np.int64), np.arange(0, len(flat) + step, step), side="right")
-        for part, (first, stop) in zip(torch.split(flat, step), itertools.pairwise(cuts), strict=True):
-            if values[first:stop].any():
-                part ^= torch.from_numpy(np.repeat(values[first:stop], lengths[first:stop])).to(part.device)
-        return labels
+def encode_runs(values: NDArray[Any], offset: int, total: int) -> bytes:
+    """The runs of `total` voxels that are all 0, but for `values` from `offset` on."""
+    changes = np.flatnonzero(values[1:] != values[:-1]) + 1 + offset
+    starts = np.unique(np.concatenate([np.arange(0, total, LONGEST), changes, [offset, offset + len(values)]]))
+    starts = starts[starts < total]
+    lengths = np.diff(starts, append=total)
+    run_values = np.zeros(len(starts), values.dtype)
+    is_given = (starts >= offset) & (starts < offset + len(values))
+    run_values[is_given] = values[starts[is_given] - offset]
+
+    # A click's runs mostly alternate between two values, and then take a byte each.
+    in_full = (lengths > 255) | (run_values != np.roll(run_values, 2))
+    in_full[:2] = True
+    short = np.where(in_full, 0, lengths).astype(np.uint8)
+    parts = [np.array([len(starts)], "<u4"), short, lengths[in_full].astype("<u2"), run_values[in_full]]
+    return b"".join(part.tobytes() for part in parts)
+
+
+def decode_runs(packed: bytes | memoryview, dtype: DTypeLike) -> tuple[NDArray[np.uint16], NDArray[Any]]:
+    """Each run's length and value."""
+    count = int.from_bytes(packed[:4], "little")
+    short = np.frombuffer(packed, np.uint8, count, offset=4)
+    in_full = np.flatnonzero(short == 0)
+    lengths = short.astype(np.uint16)
+    lengths[in_full] = np.frombuffer(packed, "<u2", len(in_full), offset=4 + count)
+    given = np.frombuffer(packed, dtype, len(in_full), offset=4 + count + 2 * len(in_full))
+
+    # A short run repeats the value of the run before last, so even and odd runs are filled in separately.
+    values = np.empty(count, dtype)
+    for parity in (0, 1):
+        is_own = in_full % 2 == parity
+        places = values[parity::2]
+        places[:] = given[is_own].repeat(np.diff(in_full[is_own] // 2, append=len(places)))
+    return lengths, values

@@ -16,12 +16,31 @@ class Classes(Strict):
     classes: list[Name] | None = Field(
         None, description="Names, ids and groups. By default, everything.", max_length=512
     )
+    replace_corrected: bool = Field(False, description="True replaces structures that a user has corrected, too.")
 
 
 class Click(Strict):
-    structure: Name = Field(description="A class, a structure of this scan, or a new name.")
+    structure: Name = Field(description="An id, or the name of a class, of a structure of this scan or of a new one.")
     point: Point = Field(description="Voxel indices of the scan's own array.")
     inside: bool = Field(True, description="False for a point that lies outside the structure.")
+
+
+class Stroke(Strict):
+    structure: Name = Field(description="As for a click.")
+    points: list[Point] = Field(description="Voxel indices, joined by straight lines.", min_length=1, max_length=20_000)
+    radius_mm: FiniteFloat
+    axis: StrictInt | None = Field(None, description="The array axis across whose slice a disc moves. Null is a ball.")
+    erase: bool = False
+    hu: tuple[FiniteFloat, FiniteFloat] | None = Field(None, description="The lowest and highest value that changes.")
+
+
+class StructureChange(Strict):
+    name: str | None = Field(None, max_length=200)
+    colour: tuple[StrictInt, StrictInt, StrictInt] | None = Field(None, description="Red, green and blue, to 255.")
+
+
+class Ids(Strict):
+    ids: list[Annotated[str, Field(pattern=r"^\w{1,64}$")]] = Field(max_length=1000)
 
 
 class Choice(Strict):
@@ -32,6 +51,8 @@ class Structure(BaseModel):
     id: int
     name: str
     colour: tuple[int, int, int]
+    level: int = Field(0, description="Of its layer. Higher levels lie on top; within one, structures share no voxel.")
+    corrected: bool = Field(False, description="Whether it holds a user's work, which a segmentation keeps.")
 
 
 class Info(BaseModel):
@@ -51,6 +72,8 @@ class Series(BaseModel):
     number: int | None
     description: str
     summary: str
+    patient: str = Field("", description="The patient's ID, after a number if the upload holds several patients.")
+    date: str = Field("", description="YYYY-MM-DD, if the header has it.")
 
 
 class Points(BaseModel):
@@ -73,6 +96,7 @@ class Scan(BaseModel):
     name: str
     dicom: bool
     choices: list[Series] = Field(description="The DICOM series, if there are several.")
+    series: Series | None = Field(description="The DICOM series that was read.")
     shape: list[int] | None = Field(description="Null until a series is chosen.")
     affine: list[list[float]] | None = Field(description="From voxel indices to RAS millimetres.")
     warnings: list[str]
@@ -84,12 +108,46 @@ class Scan(BaseModel):
     progress: Progress | None = Field(description="Of the last segmentation.")
 
 
+class ListedScan(BaseModel):
+    id: str
+    name: str
+    series: Series | None
+    shape: list[int] | None
+    corrected: bool
+    last_used: float = Field(description="In seconds since 1970.")
+    deleted: bool = Field(description="Whether it is in the trash, from which it can be restored.")
+
+
+class Output(BaseModel):
+    kind: str = Field(description="For `outputs`.")
+    title: str
+
+
+class Mask(BaseModel):
+    """Voxels in cubes of 32 a side. Cubes that hold none are left out."""
+
+    blocks: list[tuple[int, int, int]] = Field(description="The indices of each cube's first voxel, divided by 32.")
+    bits: str = Field(
+        description="4096 bytes for each cube, as one zlib stream in base64. The first index runs fastest, from the "
+        "lowest bit of each byte."
+    )
+
+
+class MaskChange(BaseModel):
+    """The reply with `reply=masks`. It has every structure whole, and its size follows what has changed."""
+
+    scan: Scan
+    since: int = Field(description="The revision whose structures this turns into the present ones. 0 has none.")
+    masks: dict[int, Mask] = Field(description="By id, the voxels that a structure has gained or lost.")
+
+
 class Change(BaseModel):
-    """One line of JSON, and then runs of voxels, with the first index running fastest. XOR each run's labels with its
+    """The default reply, for one label map in which the topmost structure counts.
+    One line of JSON, and then runs of voxels, with the first index running fastest. XOR each run's labels with its
     value. The runs are little-endian: their number as uint32, and then a byte for each. A byte above 0 is the run's
     length, and its value is that of the run before last. For the runs whose byte is 0, all the lengths follow as
     uint16, and then all the values in `dtype`."""
 
     scan: Scan
     since: int = Field(description="The revision whose labels this turns into the present ones. At 0, all are 0.")
-    dtype: str = Field(description="Of the labels: uint8, or uint16 for the CT+MR model.")
+    dtype: str = Field(description="Of the labels: uint8, or uint16 for the CT+MR model and for ids above 255.")

@@ -24,11 +24,11 @@ import xxhash
 from isal import igzip
 from vista3d_trt.scripts.anatomy.prompts import class_prompt
 from vista3d_trt.scripts.config.load import load_settings
+from vista3d_trt.scripts.editing.mask import Mask
 from vista3d_trt.scripts.runtime.job import Job, run_job, run_jobs
 from vista3d_trt.scripts.runtime.model import Model
 from vista3d_trt.scripts.server.app import Server
 from vista3d_trt.scripts.server.options import ServerOptions
-from vista3d_trt.scripts.server.runs import Runs
 from vista3d_trt.scripts.volumes.read import read_volume
 from vista3d_trt.scripts.volumes.write import write_labels
 
@@ -38,7 +38,7 @@ Point = tuple[list[int], bool]
 
 class Trip(NamedTuple):
     seconds: float
-    """Until the reply is decoded. Python's time also ends before the change is put into an array of the whole scan."""
+    """Until the reply is decoded. Python's time also ends before the change is applied to the client's labels."""
     painting: float
     """The seconds for that."""
     reply_bytes: int
@@ -64,27 +64,31 @@ def post_scans(url: str, scans: Sequence[Path], clients: int) -> list[tuple[floa
 def post_clicks(url: str, scan: Path, structure: int, points: Sequence[Point]) -> tuple[list[Trip], str]:
     """Each click's trip, and a digest of the labels that the replies add up to."""
 
-    def decoded(reply: httpx.Response) -> Runs:
-        line, _, packed = reply.raise_for_status().content.partition(b"\n")
-        json.loads(line)
-        (runs := Runs(packed)).unpack(1)  # So that the trip's time includes it. `toggle` does it again.
-        return runs
+    def decoded(reply: httpx.Response) -> dict[int, Mask]:
+        masks = reply.raise_for_status().json()["masks"]
+        return {int(class_id): Mask.decode(mask) for class_id, mask in masks.items()}
 
+    as_the_page = {"reply": "masks"}
     with httpx.Client(base_url=url, timeout=None, trust_env=False) as http, scan.open("rb") as file:
         described = http.post("/api/scans", files={"file": file}).raise_for_status().json()
-        address, labels = f"/api/scans/{described['id']}", np.zeros(described["shape"], np.uint8, order="F")
+        address = f"/api/scans/{described['id']}"
         http.post(f"{address}/segmentation").raise_for_status()
         while http.get(address).json()["progress"]["state"] in ("waiting", "running"):
             time.sleep(0.05)
-        decoded(http.get(f"{address}/labels")).toggle(torch.from_numpy(labels))
+        masks = decoded(http.get(f"{address}/labels", params=as_the_page))
         trips = []
         for point, inside in points:
             began = time.perf_counter()
-            reply = http.post(f"{address}/clicks", json={"structure": structure, "point": point, "inside": inside})
-            runs, arrived = decoded(reply), time.perf_counter()
-            runs.toggle(torch.from_numpy(labels))
+            click = {"structure": structure, "point": point, "inside": inside}
+            reply = http.post(f"{address}/clicks", json=click, params=as_the_page)
+            flips = decoded(reply)
+            arrived = time.perf_counter()
+            masks |= {class_id: masks.get(class_id, Mask()) ^ flipped for class_id, flipped in flips.items()}
             trips.append(Trip(arrived - began, time.perf_counter() - arrived, len(reply.content)))
         http.delete(address)
+    labels = np.zeros(described["shape"], np.uint8, order="F")
+    for class_id, mask in masks.items():
+        mask.paint(labels, class_id)
     return trips, xxhash.xxh128_hexdigest(labels.ravel("F").data)
 
 

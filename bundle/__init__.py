@@ -8,12 +8,14 @@ from .scripts.version import __version__
 
 if TYPE_CHECKING:
     from .scripts.api import Vista3d
+    from .scripts.editing.editor import Editor
     from .scripts.outputs.result import Result
     from .scripts.runtime.scan import OpenScan
 
 __all__ = [
     "Cancelled",
     "DeviceError",
+    "Editor",
     "InferClass",
     "InputError",
     "OpenScan",
@@ -27,7 +29,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Import the classes that need NumPy and nibabel on first use, so that the command's help need not wait."""
-    if name not in ("OpenScan", "Result", "Vista3d"):
+    if name not in ("Editor", "OpenScan", "Result", "Vista3d"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .scripts import api
 

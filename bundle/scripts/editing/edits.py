@@ -48,7 +48,7 @@ def find_or_add(structures: Structures, structure: int | str, table: ClassTable)
         class_id = _free_id([*structures, *table.names])
         return class_id, {**structures, class_id: Structure(_tidy(structure), CLICKED)}, []
     names = {class_id: each.name for class_id, each in structures.items()}
-    prompt = structure_prompt((), (), structure, names)
+    prompt = structure_prompt((), (), structure, names, table=table)
     class_id, name = prompt.class_ids[-1], prompt.names[-1]
     return class_id, {**structures, class_id: Structure(name, prompt.level(class_id))}, list(prompt.warnings)
 

@@ -15,7 +15,7 @@ from ..common.logs import log
 from ..demo.phantom import make_phantom
 from ..runtime.model import Model
 from ..version import __version__
-from . import editing_routes, nim, pages, routes
+from . import editing_routes, nim, pages, routes, scan_routes
 from .accounts import can_tell_accounts
 from .data_folder import DataFolder
 from .errors import add_error_handlers
@@ -33,7 +33,7 @@ _TICKS_PER_HOUR = 36_000
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="VISTA3D", version=__version__, docs_url=None, redoc_url=None)
     app.state.service = service
-    for module in (routes, editing_routes, connecting, inference, sessions, datastore, nim, pages):
+    for module in (routes, scan_routes, editing_routes, connecting, inference, sessions, datastore, nim, pages):
         app.include_router(module.router)
     # A request meets these in the opposite order.
     app.add_middleware(BodyLimits, options=service.options)

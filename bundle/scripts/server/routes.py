@@ -1,24 +1,20 @@
 """Our own routes that take scans in and give files out, and those that describe the server."""
 
-from dataclasses import replace
 from threading import Event
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from ..demo.phantom import ORGANS
-from ..outputs.given import given_result
-from ..outputs.result import Result
 from ..outputs.writers import WRITERS
 from ..version import __version__
 from . import schemas
-from .editing_routes import describe, structures
+from .describing import describe, describe_classes
 from .forms import form_schema
 from .jobs import segment_upload
 from .replies import FORMATS, outputs_among, parse_kinds, result_reply
 from .service import Served
 from .uploads import assemble, calling
-from .workspace import Workspace
 
 router = APIRouter(tags=["Our own routes"])
 
@@ -47,7 +43,7 @@ def info(service: Served) -> schemas.Info:
         backend=service.model.backend,
         demo=service.options.demo,
         clicks=not table.ctmr,
-        classes=structures(table.classes),
+        classes=describe_classes(table.classes),
         suggested=list(ORGANS.values()) if service.options.demo else [],
         groups={name: list(ids) for name, ids in table.groups.items()},
         outputs=[*FORMATS, *WRITERS],
@@ -95,16 +91,8 @@ async def download(scan_id: str, request: Request, service: Served, outputs: str
 
     def work(_: Event) -> Response:
         with service.using(service.find(scan_id)) as workspace:
-            result = _present_result(workspace)
+            result = workspace.result()
         with calling(workspace.upload, workspace.facts["name"]):
             return result_reply(service, result, kinds)
 
     return await service.queued(request, service.scans, work)
-
-
-def _present_result(workspace: Workspace) -> Result:
-    scan, step = workspace.scan(), workspace.history.step()
-    result = given_result(scan.volume, scan.origin, workspace.history.array())
-    names = dict(step.names)
-    prompt = replace(result.prompt, class_ids=tuple(names), names=tuple(names.values()))
-    return replace(result, prompt=prompt, warnings=tuple(step.warnings))

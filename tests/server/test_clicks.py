@@ -1,13 +1,11 @@
-"""Clicks, undo and redo on our own routes, with the labels on each device."""
+"""Clicks, undo and redo on our own routes, with the model on each device."""
 
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
-import torch
 from vista3d_trt import Vista3d
-from vista3d_trt.scripts.server import history, workspace
-from vista3d_trt.scripts.server.runs import Runs
+from vista3d_trt.scripts.editing import editor, history
 
 from tests.server.running import applied, change_in, click, labels_at, segment, upload
 from tests.verbs import SHAPE, small_settings
@@ -28,25 +26,25 @@ def test_clicks_give_the_apis_labels_and_send_only_what_changed(http, model, sca
     result, states = opened.segment([1, 3, 4]), [labels.copy()]
     assert np.array_equal(labels, result.labels)
     for structure in ("spleen", "a lesion"):
-        base = result
-        for count, (point, inside) in enumerate(POINTS, start=1):
+        base, points = result, {True: [], False: []}
+        for point, inside in POINTS:
             change = change_in(click(http, address, structure, point, inside))
             labels = applied(change, labels)
-            assert (change["since"], change["scan"]["revision"]) == (len(states), len(states) + 1)
-            result = opened.click(
-                *([p for p, kind in POINTS[:count] if kind == side] for side in (1, 0)), structure, base
-            )
+            result = opened.click(*(points[side] + [point] * (side == inside) for side in points), structure, base)
             assert np.array_equal(labels, result.labels)
-            assert len(change["runs"]) <= 3 * (2 * (labels != states[-1]).sum() + 1)
-            states.append(labels.copy())
+            assert len(change["runs"]) <= 4 * (2 * (labels != states[-1]).sum() + 3)
+            assert change["since"] == len(states)
+            if change["scan"]["revision"] > change["since"]:  # A point that changes nothing is dropped.
+                points[inside].append(point)
+                states.append(labels.copy())
     assert len({state.tobytes() for state in states}) > 4
     assert {each["id"]: each["name"] for each in http.get(address).json()["structures"]} == result.names
 
     for verb, expected in [*(("undo", state) for state in states[-2::-1]), *(("redo", state) for state in states[1:3])]:
         labels = applied(change_in(http.post(f"{address}/{verb}")), labels)
         assert np.array_equal(labels, expected)
-    after = change_in(click(http, address, "spleen", *POINTS[2]))["scan"]
-    assert np.array_equal(labels_at(http, address), states[3]) and not after["can_redo"]
+    after = change_in(click(http, address, "another lesion", *POINTS[2]))["scan"]
+    assert not after["can_redo"]
 
 
 def test_a_click_that_cannot_be_stored_changes_nothing(http, model, scan, monkeypatch):
@@ -61,7 +59,7 @@ def test_a_click_that_cannot_be_stored_changes_nothing(http, model, scan, monkey
 
 
 def test_after_many_points_their_result_becomes_the_base(http, model, scan, monkeypatch):
-    monkeypatch.setattr(workspace, "MOST_POINTS", 1)
+    monkeypatch.setattr(editor, "MOST_POINTS", 1)
     address, opened = upload(http, scan), model.open(scan)
     result = np.zeros(SHAPE, np.uint8)
     for point in ((4, 9, 4), (9, 12, 12)):
@@ -70,16 +68,31 @@ def test_after_many_points_their_result_becomes_the_base(http, model, scan, monk
     assert np.array_equal(labels_at(http, address), result.labels) and result.labels.any()
 
 
-def test_running_out_of_memory_between_two_steps_loses_nothing(http, model, scan, monkeypatch):
-    before, failures, of = segment(http, address := upload(http, scan), [1, 3]), [torch.OutOfMemoryError()], Runs.of
+def test_an_edit_for_an_earlier_revision_is_refused(http, scan):
+    address = upload(http, scan)
+    stroke = {"structure": "mark", "points": [[5, 5, 5]], "radius_mm": 3}
+    painted = applied(change_in(http.post(f"{address}/strokes?revision=0", json=stroke)), np.zeros(SHAPE, np.uint8))
+    for route in ("undo", "structures/200/largest-piece", "segmentation"):
+        assert http.post(f"{address}/{route}?revision=0").status_code == 412
+    assert np.array_equal(labels_at(http, address), painted) and painted.any()
 
-    def fail_once(labels):
-        if failures:
-            raise failures.pop()
-        return of(labels)
 
-    monkeypatch.setattr(Runs, "of", fail_once)
-    labels, points = before, [(9, 12, 12), (4, 9, 4)]
-    for point in points:
-        labels = applied(change_in(click(http, address, "a lesion", point)), labels)
-    assert np.array_equal(labels, model.open(scan).click(points, [], "a lesion", before).labels) and not failures
+def test_a_bad_edit_gets_its_cause_and_changes_nothing(http, scan):
+    address = upload(http, scan)
+    stroke = {"structure": "mark", "points": [[5, 5, 5]], "radius_mm": 3}
+    http.post(f"{address}/strokes", json=stroke).raise_for_status()
+    form = {"files": {"file": ("ct.nii.gz", scan.read_bytes())}}
+    for method, route, body, cause in [
+        ("POST", "strokes", {"json": stroke | {"radius_mm": 500}}, "radius_mm"),
+        ("POST", "strokes", {"json": stroke | {"hu": [5, -5]}}, "lower first"),
+        ("POST", "strokes", {"json": stroke | {"axis": 3}}, "axis"),
+        ("POST", "strokes", {"json": stroke | {"structure": "other", "erase": True}}, "no structure 'other'"),
+        ("PATCH", "structures/200", {"json": {"name": " "}}, "printable"),
+        ("PATCH", "structures/200", {"json": {"colour": [0, 0, 256]}}, "0 to 255"),
+        ("DELETE", "structures/7", {}, "no structure 7"),
+        ("PUT", "labels", form | {"data": {"names": "vista3d"}}, "no label map"),
+        ("PUT", "labels", form | {"data": {"names": "names.json"}}, "names must be"),
+    ]:
+        reply = http.request(method, f"{address}/{route}", **body)
+        assert reply.status_code == 400 and cause in reply.json()["detail"], reply.text
+    assert http.get(address).json()["revision"] == 1

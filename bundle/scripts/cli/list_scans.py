@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ..common.errors import InputError, ResourceError
+from .console import Answer
 from .serve import default_data_dir
 
 
@@ -14,7 +15,7 @@ def list_scans(
     data_dir: Annotated[Path | None, typer.Option(metavar="DIR", help="As for serve.")] = None,
     demo: Annotated[bool, typer.Option("--demo", help="List those of serve --demo.")] = False,
     url: Annotated[str, typer.Option(metavar="ADDRESS", help="The server's own.")] = "http://127.0.0.1:8000",
-) -> None:
+) -> Answer:
     """List every scan of a server's data folder with its address, the last used first. The server may be running."""
     from ..server import data_folder
     from ..server.migration import index_of
@@ -22,7 +23,7 @@ def list_scans(
     root = data_dir or default_data_dir(demo)
     if not (root / "format.json").is_file():
         raise InputError(f"{root} is not a server's data folder. Give the --data-dir that serve was started with.")
-    print("address\tlast used\tstate\tname\tseries")
+    lines = ["address\tlast used\tstate\tname\tseries"]
     for scan in data_folder.list_scans(root):
         states = ["deleted"] if scan.deleted else []
         try:
@@ -40,4 +41,5 @@ def list_scans(
             name,
             ", ".join(str(series[key]) for key in ("patient", "date", "number", "description") if series.get(key)),
         ]
-        print("\t".join("".join(filter(str.isprintable, cell)) for cell in cells))
+        lines.append("\t".join("".join(filter(str.isprintable, cell)) for cell in cells))
+    return Answer(lines)

@@ -91,7 +91,7 @@ def segment(
     with logs.to_file(settings.output.log_file):
         if alone:
             run.announce(listing, everything=True)
-            return _answer(run_reported(model, job), listing.entries[0].label_map, listing.passed_over)
+            return answer_for(run_reported(model, job), listing.entries[0].label_map, listing.passed_over)
         summary = run.segment_cohort(listing, prompt, model)
     return Answer(summary.paths, summary.document, summary.error)
 
@@ -150,12 +150,12 @@ def click(
         labels = None if base is None else given_result(opened.volume, opened.origin, base, names)
         return opened.click(points[0], points[1], structure, labels, progress=progress, cancel=cancel)
 
-    path, label_map, written = _destination(scan, settings.output, "click")
+    path, label_map, written = destination_for(scan, settings.output, "click")
     job = check_job(Job(path, answer, label_map, output=written))
     model = Model(settings)
     model.check()
     with logs.to_file(settings.output.log_file):
-        return _answer(run_reported(model, job), label_map)
+        return answer_for(run_reported(model, job), label_map)
 
 
 def export(
@@ -182,7 +182,7 @@ def export(
 
     if not settings.output.outputs:
         raise UsageError("Say what to write, such as --outputs statistics,masks.")
-    path, label_map, written = _destination(scan, settings.output, "export")
+    path, label_map, written = destination_for(scan, settings.output, "export")
     began = time.perf_counter()
     volume, origin, _ = read_scan(ScanInput(path), settings)
     result = given_result(volume, origin, labels, names)
@@ -190,7 +190,7 @@ def export(
         result = result.cleaned()
     for warning in result.warnings:
         log.warning("%s: %s", volume, warning)
-    return _answer(save_timed(result, label_map, written, began), label_map)
+    return answer_for(save_timed(result, label_map, written, began), label_map)
 
 
 def _points(name: str, texts: Sequence[str] | None) -> list[tuple[float, float, float]]:
@@ -201,7 +201,7 @@ def _points(name: str, texts: Sequence[str] | None) -> list[tuple[float, float, 
     return [values.triple(name, text) for text in texts or ()]
 
 
-def _destination(scan: Path, output: OutputSettings, postfix: str) -> tuple[Path, Path, OutputSettings]:
+def destination_for(scan: Path, output: OutputSettings, postfix: str) -> tuple[Path, Path, OutputSettings]:
     """The scan's path, its label map's, and the output settings. `postfix` leaves the result of `segment` in place."""
     from ..outputs.destination import check_destination, label_map_path
     from ..volumes.read import stem_of
@@ -214,7 +214,7 @@ def _destination(scan: Path, output: OutputSettings, postfix: str) -> tuple[Path
     return path, label_map, output
 
 
-def _answer(result: "Result", label_map: Path, passed_over: Sequence["PassedOver"] = ()) -> Answer:
+def answer_for(result: "Result", label_map: Path, passed_over: Sequence["PassedOver"] = ()) -> Answer:
     """The paths and the summary to print for a scan on its own."""
     from ..cohort.summary import summarise_one
 

@@ -21,6 +21,10 @@ _NEEDED_PACKAGES = ("fastapi", "httpx", "prometheus-client", "python-multipart",
 _Names = list[str] | None
 
 
+def default_data_dir(demo: bool) -> Path:
+    return user_data_path("vista3d-trt", appauthor=False) / ("demo" if demo else "server")
+
+
 def serve(
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Any but this machine's own needs a token.")
@@ -63,9 +67,8 @@ def serve(
 ) -> None:
     """Keep the model loaded, for a web page, 3D Slicer, NIM clients and curl."""
     with options.usage():
-        default_dir = user_data_path("vista3d-trt", appauthor=False) / ("demo" if demo else "server")
         given = ServerOptions(
-            data_dir=(data_dir or default_dir).absolute(),
+            data_dir=(data_dir or default_data_dir(demo)).absolute(),
             host=host,
             port=port,
             token=token,

@@ -27,7 +27,7 @@ from ..common.atomic import write_json
 from ..common.errors import InputError, ResourceError
 
 FORMAT_VERSION = 2
-"""Format 1 has no trash/ or names/, and keeps the steps in history/. It is opened as it is, and then marked as 2."""
+"""Format 1 has no trash/ or names/, and keeps the steps in history/, which `migration` converts on first use."""
 _PRIVATE_FOLDER = 0o700
 _PRIVATE_FILE = 0o600
 

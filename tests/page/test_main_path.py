@@ -1,0 +1,92 @@
+"""From upload to download, in Chromium and in Firefox."""
+
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+from vista3d_trt.scripts.demo.phantom import LESION_ID, make_phantom
+
+from tests.page.driving import HU, IN_FAT, IN_LIVER, TRUTH, Page, expect
+from tests.verbs import labels_in
+
+
+@pytest.fixture(params=["chromium", "firefox"])
+def either(request, start, driver, http):
+    if request.param == "chromium":
+        yield start
+        return
+    if not (path := shutil.which("firefox-esr") or shutil.which("firefox")):
+        pytest.skip("needs Firefox")
+    # This channel drives a stock Firefox through WebDriver BiDi, which cannot emulate media features.
+    browser = driver.firefox.launch(channel="moz-firefox", executable_path=path)
+    unset = dict.fromkeys(["color_scheme", "reduced_motion", "forced_colors", "contrast"], "null")
+    page = Page(browser.new_page(viewport={"width": 1100, "height": 700}, **unset), http)
+    page.log_in()
+    yield page
+    browser.close()
+    assert page.faults == []
+
+
+def test_a_scan_is_segmented_corrected_and_downloaded(either, files, tmp_path):
+    page, hostile = either, "<img src=x onerror=alert(1)>"
+    page.set_input_files("#files", shutil.copy(files / "ct.nii.gz", tmp_path / "my & ct.nii.gz"))
+    expect(page.locator("#scan-name")).to_have_text("my & ct")
+    for words in ("liver", "kidney_left"):
+        page.keys("/")
+        page.fill("#search", words)
+        page.press("#search", "Enter")
+    page.click("#segment")
+    expect(page.locator("#structures li")).to_have_count(2)
+    segmented = page.labels()
+    page.shows("#structures", f"liver{(segmented == 1).sum() * 1.6 * 1.6 * 2 / 1000:.1f} mL")
+    assert (segmented == 1)[TRUTH == 1].mean() > 0.8 and page.is_coloured(IN_LIVER) and not page.is_coloured(IN_FAT)
+
+    page.keys("n")
+    page.fill("#target", hostile)
+    page.press("#target", "Enter")
+    page.click_on(IN_LIVER)
+    page.shows("#readout", f"{hostile} in liver · {HU[IN_LIVER]} HU · voxel {str(IN_LIVER)[1:-1]}")
+    page.keys("b")
+    page.click_on(IN_FAT)
+    page.mouse.wheel(0, 100)
+    page.shows("#axial .strip", "15 of 30")
+    page.keys("ArrowUp", "Control+z")
+    assert page.labels()[IN_FAT] == 0 and not page.is_coloured(IN_FAT)
+
+    page.get_by_label("Show liver").uncheck()
+    page.reload()
+    expect(page.get_by_label("Show liver")).not_to_be_checked()
+    page.click("#redo")
+    assert page.labels()[IN_FAT] == 200 and page.is_coloured(IN_FAT)
+    download = page.download("nii.gz")
+    download.save_as(saved := tmp_path / download.suggested_filename)
+    labels = labels_in(saved)
+    assert saved.name == "my & ct_seg.nii.gz" and labels[IN_LIVER] == labels[IN_FAT] == 200
+    assert np.array_equal(labels[labels != 200], segmented[labels != 200])
+
+
+def test_masks_hold_overlapping_structures_whole_and_have_their_own_file_name(page, tmp_path):
+    page.work_on("lesion", "inside")
+    page.click_on(IN_LIVER)
+    masks, statistics = page.download("masks"), page.download("statistics")
+    assert (masks.suggested_filename, statistics.suggested_filename) == ("ct_masks.zip", "ct_statistics.zip")
+    with zipfile.ZipFile(masks.path()) as archive:
+        archive.extractall(tmp_path)
+    assert np.array_equal(labels_in(tmp_path / "ct_masks/liver.nii.gz"), TRUTH == 1)
+    assert labels_in(tmp_path / "ct_masks/lesion.nii.gz")[IN_LIVER]
+    page.click("#show-downloads")
+    expect(page.locator("#downloads")).not_to_contain_text("dicom_seg")
+
+
+def test_the_demo_finds_its_lesion_with_one_click(tab):
+    truth = make_phantom(0, label_lesion=True)[1] == LESION_ID
+    tab.reset()
+    tab.click("#phantom")
+    tab.shows("#axial .strip", "31 of 60")
+    tab.work_on("lesion", "inside")
+    middle = np.argwhere(truth).mean(axis=0).round().astype(int)
+    tab.keys(*["ArrowUp"] * (middle[2] - 30))
+    tab.click_on(middle, truth.shape)
+    found = tab.labels() == 200
+    assert 2 * (found & truth).sum() / (found.sum() + truth.sum()) > 0.7

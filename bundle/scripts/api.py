@@ -6,7 +6,10 @@ from threading import Event
 from typing import Any
 
 from .anatomy.prompts import class_prompt
+from .common.errors import InputError
 from .config.load import load_settings
+from .editing.editor import Editor
+from .editing.history import EditHistory
 from .outputs.given import given_result
 from .outputs.result import Result
 from .outputs.writers import check_settings
@@ -75,6 +78,18 @@ class Vista3d:
         volume, origin, _ = read_scan(ScanInput(image, name, series, affine), self._settings)
         result = given_result(volume, origin, labels, names)
         return result.cleaned() if self._settings.output.clean else result
+
+    def edit(self, scan: OpenScan, labels: Any = None, *, names: Any = None) -> Editor:
+        """Edit an open scan's structures step by step, from none or from `labels`: a result, a file or an array.
+
+        `names` is as for `load_result`.
+        """
+        if not isinstance(scan, OpenScan):
+            raise InputError("edit takes an open scan. Call it as model.edit(model.open(image)).")
+        editor = Editor(lambda: scan, self._settings.classes, EditHistory())
+        if labels is not None:
+            editor.load(labels, names)
+        return editor
 
     def classes(self, search: str = "") -> dict[int, str]:
         """The model's classes by id: all of them, or those whose name holds the words of `search`."""

@@ -128,7 +128,9 @@ def test_search_results_close_and_messages_name_no_flags(page):
     refusal = {"detail": "That needs 9 GB. Crop the scan. Or start with --memory 10. `vista3d doctor` says more."}
     page.route("**/undo?*", lambda route: route.fulfill(status=400, body=f'{{"detail": "{refusal["detail"]}"}}'))
     page.click("#undo")
-    expect(page.locator("#error span")).to_have_text("That needs 9 GB. Crop the scan.")
+    expect(page.locator("#error span")).to_have_text(
+        "That needs 9 GB. Crop the scan. Whoever runs the server may be able to help."
+    )
     page.click(".brand")
     page.set_input_files("#files", {"name": "broken.nii.gz", "mimeType": "", "buffer": b"not a scan"})
     page.shows("#error", "broken is damaged")

@@ -9,7 +9,9 @@ import typer
 from ..common.values import setting_key
 from ..config.load import setting_names
 from .console import reporting
+from .edit import edit
 from .evaluate import evaluate
+from .list_scans import list_scans
 from .scans import click, export, segment
 from .serve import serve
 from .tools import build, classes, demo, doctor
@@ -29,7 +31,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for _command in (segment, click, export, evaluate, serve, classes, demo, build, doctor):
+for _command in (segment, click, edit, export, evaluate, serve, list_scans, classes, demo, build, doctor):
     app.command()(reporting(_command))
 
 

@@ -78,7 +78,9 @@ def make_example(seed: int, rng: np.random.Generator, for_clicks: bool = False) 
     scale = 1 if for_clicks else rng.uniform(0.45, 1.2)
     extent = np.array([166, 134, 120]) * scale * rng.uniform(0.9, 1.1, 3)
     spacing = rng.uniform(1.2, 2.6, 3)
-    image, labels, _ = make_phantom(seed, (extent / spacing).astype(int).tolist(), spacing.tolist(), label_lesion=for_clicks)
+    image, labels, _ = make_phantom(
+        seed, (extent / spacing).astype(int).tolist(), spacing.tolist(), label_lesion=for_clicks
+    )
     masks = [labels == class_id for class_id in (0, *ORGANS, LESION_ID)]
     channels = np.stack([np.interp(image, HU_RANGE, (0, 1)), *masks])
     size = (extent / _SPACING_MM).astype(int).tolist()

@@ -111,9 +111,7 @@ class EditHistory:
         done = self.index.done
         return self._replay(self.structures, self.index.steps[done - count : done], self.step(count))
 
-    def add(
-        self, structures: Structures, warnings: Sequence[str] = (), points: dict[str, Any] | None = None
-    ) -> None:
+    def add(self, structures: Structures, warnings: Sequence[str] = (), points: dict[str, Any] | None = None) -> None:
         """Take these structures as a new step, in place of any steps that were undone."""
         outlines = {i: replace(each, mask=Mask(), brushed=Mask()) for i, each in sorted(structures.items())}
         step = Step(self.index.revision + 1, outlines, tuple(warnings), points)

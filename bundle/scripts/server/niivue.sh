@@ -20,5 +20,5 @@ if [ "${1:-}" = write ]; then gzip -9n <bundle.js >"$page/niivue.js.gz"; fi
 gzip -dc "$page/niivue.js.gz" | cmp - bundle.js
 
 cp "$page"/*.js .
-npx tsc --noEmit --strict --allowJs --checkJs --skipLibCheck --target es2023 --module nodenext app.js
+npx tsc --noEmit --strict --allowJs --checkJs --skipLibCheck --target es2024 --module nodenext app.js
 sha256sum <bundle.js

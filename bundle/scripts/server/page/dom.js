@@ -42,13 +42,13 @@ export function closeDialogs() {
 }
 
 /** A sentence that names a flag, a command or a setting, none of which the page's user can give. */
-const FOR_THE_COMMAND_LINE = /(^|[\s`(])--[a-z]|`vista3d |\bthe setting\b|\bset `|\.yaml\b/i;
+const FOR_THE_COMMAND_LINE = /(^|[\s`(])--[a-z]|`vista3d |\bthe setting\b|\bset (`|\w+_\w)|\.yaml\b/i;
 
 /** The server's message, without its remedies for the command line. @param {string} message */
 export function forThePage(message) {
   const [cause, ...rest] = message.split(/(?<=[.?]) (?=[A-Z`-])/);
   const kept = rest.filter((sentence) => !FOR_THE_COMMAND_LINE.test(sentence));
-  if (rest.length && !kept.length) kept.push("Whoever runs the server may be able to change that.");
+  if (kept.length < rest.length) kept.push("Whoever runs the server may be able to help.");
   return [cause, ...kept].join(" ");
 }
 

@@ -58,7 +58,7 @@ def test_a_name_decides_the_id_only_where_the_class_table_would_contradict_it(ed
     editor.change("my organ", name="1", colour="#102030")
     result = editor.result()
     assert (result.names[200], result.names[4], result.colours) == ("1", "pancreas", {200: (16, 32, 48)})
-    assert np.array_equal(result.labels, np.select([TRUTH == 1, TRUTH == 3], [200, 4], TRUTH))
+    assert np.array_equal(result.labels, np.select([TRUTH == 1, TRUTH == 3], [200, 4], TRUTH.astype(int)))
     with pytest.raises(InputError, match="'aorta' already"):
         editor.change("1", name="AORTA")
 
@@ -83,7 +83,8 @@ def test_any_series_of_edits_is_undone_and_redone_exactly_after_a_restart(editor
     stored.load(TRUTH)
     states = [{}, stored.history.structures]
     for step in range(60):
-        name = rng.choice([each.name for each in states[-1].values()][-3:] + ["liver", f"new {step}"]).item()
+        names = [each.name for each in states[-1].values()]
+        name = rng.choice([*names[-3:], "liver", f"new {step}"]).item()
         point = rng.integers(10, 22, 3).tolist()
         tools = [
             lambda name, point: stored.click(name, point, rng.random() < 0.7),
@@ -93,8 +94,7 @@ def test_any_series_of_edits_is_undone_and_redone_exactly_after_a_restart(editor
             lambda name, point: stored.keep_largest_piece(name),
             lambda name, point: stored.delete(name),
         ]
-        is_there = name in [each.name for each in states[-1].values()]
-        if tools[rng.choice([0, 0, 0, 1, 2, 3, 4, 5] if is_there else [0, 1])](name, point):
+        if tools[rng.choice([0, 0, 0, 1, 2, 3, 4, 5] if name in names else [0, 1])](name, point):
             states.append(stored.history.structures)
         result = stored.result()
         assert all(result.mask(i).sum() == each.mask.count for i, each in states[-1].items() if each.mask)
@@ -113,7 +113,7 @@ def test_the_command_edits_as_python_does(editor, tmp_path, monkeypatch, capsys)
     editor.paint("liver", [IN_FAT], 3)
     command = ["edit", "ct.nii.gz", str(editor.result().save("made")), "-o", "out"]
     assert run([*command, "--delete", "spleen", "--keep-largest", "liver", "--rename", "aorta=vessel"]) == 0
-    expected = np.select([TRUTH == 3, TRUTH == 6], [0, 200], TRUTH)
+    expected = np.select([TRUTH == 3, TRUTH == 6], [0, 200], TRUTH.astype(int))
     assert np.array_equal(labels_in(tmp_path / "out/ct/ct_edit.nii.gz"), expected)
     assert "vessel" in str(json_in(tmp_path / "out/ct/ct_edit.json"))
     assert run([*command, "--delete", "splen"]) == 1 and "spleen" in capsys.readouterr().err

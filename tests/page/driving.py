@@ -10,7 +10,7 @@ from vista3d_trt.scripts.demo.phantom import make_phantom
 from tests.server.running import nifti_in
 
 expect = pytest.importorskip("playwright.sync_api").expect
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=20_000)
 
 TOKEN = "a-long-secret"
 HU, TRUTH, AFFINE = make_phantom(0, (52, 42, 30))
@@ -30,7 +30,7 @@ class Page:
         self.tab = tab
         self.http = http
         self.faults = []
-        tab.set_default_timeout(60_000)
+        tab.set_default_timeout(20_000)
         tab.add_init_script(_WITHOUT_3D)
         tab.on("pageerror", lambda error: self.faults.append(error))
         own = (http.server.url, "blob:", "data:")
@@ -85,7 +85,7 @@ class Page:
         box = self.locator("#axial canvas").bounding_box()
         scale = min((box[side] - 2 * _FITTED_MARGIN) / shape[axis] for axis, side in enumerate(["width", "height"]))
         x, y = (((shape[axis] - 1) / 2 - voxel[axis]) * scale for axis in (0, 1))
-        return box["x"] + box["width"] / 2 + x, box["y"] + box["height"] / 2 + y
+        return float(box["x"] + box["width"] / 2 + x), float(box["y"] + box["height"] / 2 + y)
 
     def click_on(self, voxel, shape=HU.shape):
         self.mouse.click(*self.pixel_of(voxel, shape))

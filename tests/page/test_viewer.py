@@ -104,10 +104,10 @@ def test_each_plane_is_shown_as_radiologists_look_and_paints_the_voxel_under_the
         pixels = np.argwhere(ndimage.binary_erosion((picture == 255).all(axis=-1), iterations=2))
         assert (pixels.mean(axis=0) < np.array(picture.shape[:2]) / 2).all(), "right and front to the left, top up"
         expect(page.locator(f"#{plane} .letter")).to_have_text(list(letters))
-        for row, column in (pixels[0], pixels[-1]):
+        for row, column in pixels[[0, -1]].tolist():
             page.mouse.move(box["x"] + column, box["y"] + row)
             page.shows("#readout", f"{value} HU")
-        row, column = pixels.mean(axis=0).round().astype(int)
+        row, column = pixels.mean(axis=0).round().astype(int).tolist()
         page.mouse.click(box["x"] + column, box["y"] + row)
         assert np.array_equal(page.labels() == 200, (stored >= 1000) & (stored <= value))
         assert np.ptp(page.picture(f"#{plane} canvas")[row, column]) > 20

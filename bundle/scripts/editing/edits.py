@@ -103,7 +103,7 @@ def delete(structures: Structures, class_id: int, table: ClassTable) -> Structur
 
 
 def rename(structures: Structures, class_id: int, name: str, table: ClassTable) -> Structures:
-    """Give a structure another name. Its id changes too, where the class table would give the old id another meaning."""
+    """Give a structure another name. Its id changes too, if the old name or the new one has an id in `table`."""
     own = structures[class_id]
     if _tidy(name) == own.name:
         return structures

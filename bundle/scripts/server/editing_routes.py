@@ -12,6 +12,7 @@ from ..anatomy.prompts import Prompt
 from ..common.errors import Cancelled, InputError, Vista3dError
 from ..common.logs import log
 from ..editing.editor import Editor
+from ..outputs.label_files.read import UnnamedLabelsError
 from . import schemas
 from .describing import ReplyFormat, change_reply, describe
 from .forms import form_schema
@@ -29,8 +30,15 @@ _CHANGE: dict[str, Any] = {
 }
 _LABEL_FIELDS = {
     "file": "A label map on the scan's grid, a Slicer segmentation, a DICOM SEG or an RTSTRUCT.",
-    "names": "For a file that does not name its labels: vista3d or totalsegmentator.",
+    "names": "For a file that does not name its labels: vista3d, totalsegmentator, or numbers for 'label 1'.",
 }
+_NAMES = {
+    None: None,
+    "vista3d": "vista3d",
+    "totalsegmentator": "totalsegmentator",
+    "numbers": {class_id: f"label {class_id}" for class_id in range(1, 256)},
+}
+"""What a client may give as `names`. Any other text would be read as a path on the server."""
 
 
 @dataclass
@@ -75,13 +83,19 @@ async def load_labels(edit: _Edit) -> Response:
     async with edit.service.receiving(edit.request, edit.service.clicks) as form:
         form.allow(_LABEL_FIELDS)
         names = form.fields.get("names")
-        if names not in (None, "vista3d", "totalsegmentator"):  # Anything else would be a path on the server.
-            raise InputError("names must be vista3d or totalsegmentator. Leave it out for the file's own names.")
+        if names not in _NAMES:
+            raise InputError("names must be vista3d, totalsegmentator or numbers, or left out for the file's own.")
 
         def load(editor: Editor) -> None:
             path, name = assemble(form.files, form.folder)
             with calling(path, name), edit.service.within_memory():
-                editor.load(path, names)
+                try:
+                    editor.load(path, _NAMES[names])
+                except UnnamedLabelsError:
+                    raise InputError(
+                        f"{name} does not name its labels. Load it again, and choose whose names its values have: "
+                        "VISTA3D's, TotalSegmentator's, or just their numbers."
+                    ) from None
 
         return await edit.apply(load)
 

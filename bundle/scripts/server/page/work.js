@@ -64,6 +64,7 @@ export function closeScan() {
 export async function offerAsLabels(files) {
   if (!state.session) return true;
   const { epoch, scan } = state.session;
+  $("#label-names").value = ""; // The last file's names would be a guess.
   $("#dropped .scan-name").textContent = scan.name;
   const choice = await ask("#dropped", { subject: files.map(([file]) => file.name).join(", ") });
   if (choice === "labels") {

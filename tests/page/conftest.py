@@ -54,9 +54,14 @@ def tab(chromium, http):
 
 
 @pytest.fixture
-def start(tab, monkeypatch):
-    """The first screen, with an empty list of scans. A stand-in click head marks a ball round each inside point."""
+def ball_clicks(monkeypatch):
+    """A stand-in click head marks a ball round each inside point."""
     stand_in_head(monkeypatch, balls)
+
+
+@pytest.fixture
+def start(tab, ball_clicks):
+    """The first screen, with an empty list of scans."""
     tab.reset()
     yield tab
     assert tab.faults == []

@@ -23,6 +23,13 @@ HTMLCanvasElement.prototype.getContext = function (kind, ...rest) {
 };"""
 
 
+def axial_pixel(box, voxel, shape=HU.shape):
+    """Where a fitted axial plane must show a voxel of a RAS scan with square pixels: right and front first."""
+    scale = min((box[side] - 2 * _FITTED_MARGIN) / shape[axis] for axis, side in enumerate(["width", "height"]))
+    x, y = (((shape[axis] - 1) / 2 - voxel[axis]) * scale for axis in (0, 1))
+    return float(box["x"] + box["width"] / 2 + x), float(box["y"] + box["height"] / 2 + y)
+
+
 class Page:
     """A tab. WebGL is off unless `with3d` is stored, because drawing in software is slow."""
 
@@ -81,11 +88,7 @@ class Page:
         self.click(f"#tools [value={tool}]")
 
     def pixel_of(self, voxel, shape=HU.shape):
-        """Where the fitted axial plane must show a voxel of a RAS scan with square pixels: right and front first."""
-        box = self.locator("#axial canvas").bounding_box()
-        scale = min((box[side] - 2 * _FITTED_MARGIN) / shape[axis] for axis, side in enumerate(["width", "height"]))
-        x, y = (((shape[axis] - 1) / 2 - voxel[axis]) * scale for axis in (0, 1))
-        return float(box["x"] + box["width"] / 2 + x), float(box["y"] + box["height"] / 2 + y)
+        return axial_pixel(self.locator("#axial canvas").bounding_box(), voxel, shape)
 
     def click_on(self, voxel, shape=HU.shape):
         self.mouse.click(*self.pixel_of(voxel, shape))

@@ -106,8 +106,9 @@ def test_a_tab_follows_another_and_its_stale_edit_or_download_is_refused(page, h
 
     http.post(f"{page.address}/undo").raise_for_status()
     page.click("#show-downloads")
+    expect(page.locator("#error")).to_be_hidden()
     page.click("#downloads [value='nii']")
-    page.shows("#error", "download it again")
+    page.shows("#error", "changed elsewhere")
     expect(page.locator("#structures")).not_to_contain_text("elsewhere")
     page.unroute_all()
     http.delete(page.address)

@@ -1,35 +1,17 @@
-"""From upload to download, in Chromium and in Firefox."""
+"""From upload to download."""
 
 import shutil
 import zipfile
 
 import numpy as np
-import pytest
 from vista3d_trt.scripts.demo.phantom import LESION_ID, make_phantom
 
-from tests.page.driving import HU, IN_FAT, IN_LIVER, TRUTH, Page, expect
+from tests.page.driving import HU, IN_FAT, IN_LIVER, TRUTH, expect
 from tests.verbs import labels_in
 
 
-@pytest.fixture(params=["chromium", "firefox"])
-def either(request, start, driver, http):
-    if request.param == "chromium":
-        yield start
-        return
-    if not (path := shutil.which("firefox-esr") or shutil.which("firefox")):
-        pytest.skip("needs Firefox")
-    # This channel drives a stock Firefox through WebDriver BiDi, which cannot emulate media features.
-    browser = driver.firefox.launch(channel="moz-firefox", executable_path=path)
-    unset = dict.fromkeys(["color_scheme", "reduced_motion", "forced_colors", "contrast"], "null")
-    page = Page(browser.new_page(viewport={"width": 1100, "height": 700}, **unset), http)
-    page.log_in()
-    yield page
-    browser.close()
-    assert page.faults == []
-
-
-def test_a_scan_is_segmented_corrected_and_downloaded(either, files, tmp_path):
-    page, hostile = either, "<img src=x onerror=alert(1)>"
+def test_a_scan_is_segmented_corrected_and_downloaded(start, files, tmp_path):
+    page, hostile = start, "<img src=x onerror=alert(1)>"
     page.set_input_files("#files", shutil.copy(files / "ct.nii.gz", tmp_path / "my & ct.nii.gz"))
     expect(page.locator("#scan-name")).to_have_text("my & ct")
     for words in ("liver", "kidney_left"):

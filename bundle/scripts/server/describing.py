@@ -1,9 +1,9 @@
 """A stored scan, and a change to its labels, as the routes' replies."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Annotated, Literal
 
-from fastapi import Response
+from fastapi import HTTPException, Query, Response
 
 from ..editing.structures import Structures, flipped_voxels
 from ..outputs.segments import default_colour
@@ -12,6 +12,13 @@ from .runs import runs_between
 from .workspace import Workspace
 
 ReplyFormat = Literal["runs", "masks"]
+Revision = Annotated[int | None, Query(description="The revision that the client has. A stale one gets 412.")]
+
+
+def check_revision(workspace: Workspace, revision: int | None) -> None:
+    """Refuse a request that was meant for other labels than the present ones."""
+    if revision not in (None, workspace.editor.history.index.revision):
+        raise HTTPException(412, "This scan was changed elsewhere. Fetch its labels again, and then repeat that.")
 
 
 def describe(workspace: Workspace) -> schemas.Scan:

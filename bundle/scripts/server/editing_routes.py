@@ -14,7 +14,7 @@ from ..common.logs import log
 from ..editing.editor import Editor
 from ..outputs.label_files.read import UnnamedLabelsError
 from . import schemas
-from .describing import ReplyFormat, change_reply, describe
+from .describing import ReplyFormat, Revision, change_reply, check_revision, describe
 from .forms import form_schema
 from .service import Served, Service
 from .uploads import assemble, calling
@@ -23,7 +23,6 @@ from .workspace import Task, Workspace
 router = APIRouter(prefix="/api/scans/{scan_id}", tags=["Our own routes"])
 
 _Reply = Annotated[ReplyFormat, Query(description="`runs` gives a Change, and `masks` a MaskChange.")]
-_Revision = Annotated[int | None, Query(description="The revision that the client has. Any other gets 412.")]
 _CHANGE: dict[str, Any] = {
     "response_class": Response,
     "responses": {200: {"model": schemas.Change | schemas.MaskChange}},
@@ -49,7 +48,7 @@ class _EditRequest:
     request: Request
     service: Served
     reply: _Reply = "runs"
-    revision: _Revision = None
+    revision: Revision = None
 
     async def apply(self, edit: Callable[[Editor], object]) -> Response:
         """Run an edit in the queue of clicks, and reply with what it changed."""
@@ -149,7 +148,7 @@ async def redo(edit: _Edit) -> Response:
 
 @router.post("/segmentation", status_code=202)
 def start_segmentation(
-    scan_id: str, service: Served, asked: schemas.Classes | None = None, revision: _Revision = None
+    scan_id: str, service: Served, asked: schemas.Classes | None = None, revision: Revision = None
 ) -> schemas.Scan:
     """Start to segment classes, and then poll the scan. Its other structures, and corrected ones, are kept."""
     asked = asked or schemas.Classes(classes=None, replace_corrected=False)
@@ -199,5 +198,4 @@ def _check_editable(workspace: Workspace, revision: int | None) -> None:
     """Refuse an edit during a segmentation, or one that was meant for other labels than the present ones."""
     if workspace.task is not None and workspace.task.active:
         raise HTTPException(409, "This scan is being segmented. Wait for that, or cancel it.")
-    if revision not in (None, workspace.editor.history.index.revision):
-        raise HTTPException(412, "This scan was changed elsewhere. Fetch its labels again, and then repeat the edit.")
+    check_revision(workspace, revision)

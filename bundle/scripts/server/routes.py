@@ -9,7 +9,7 @@ from ..demo.phantom import ORGANS
 from ..outputs.writers import WRITERS
 from ..version import __version__
 from . import schemas
-from .describing import describe, describe_classes
+from .describing import Revision, check_revision, describe, describe_classes
 from .forms import form_schema
 from .jobs import segment_upload
 from .replies import FORMATS, outputs_among, parse_kinds, result_reply
@@ -85,12 +85,15 @@ async def upload(request: Request, service: Served) -> schemas.Scan:
 
 
 @router.get("/api/scans/{scan_id}/download", response_class=Response)
-async def download(scan_id: str, request: Request, service: Served, outputs: str = FORMATS[0]) -> Response:
+async def download(
+    scan_id: str, request: Request, service: Served, outputs: str = FORMATS[0], revision: Revision = None
+) -> Response:
     """The present labels. `outputs` and the header X-Warnings are as for /api/segment."""
     kinds = parse_kinds(outputs)
 
     def work(_: Event) -> Response:
         with service.using(service.find(scan_id)) as workspace:
+            check_revision(workspace, revision)
             result = workspace.result()
         with calling(workspace.upload, workspace.facts["name"]):
             return result_reply(service, result, kinds)

@@ -1,6 +1,6 @@
 /** This tab's copy of one scan's structures. It sends edits in order, and follows the server by polling. */
 
-import { json, NoReply, Refusal } from "./api.js";
+import { download, json, NoReply, Refusal } from "./api.js";
 import { Mask } from "./mask.js";
 
 /** @import {MaskChange, Scan} from "./api.js" */
@@ -96,6 +96,18 @@ export class Session extends EventTarget {
         await this.#recover(error, revision);
       }
       this.follow();
+    });
+  }
+
+  /** Save the labels that this tab shows. Resolves to warnings. @param {string} kind @param {number} epoch when the user asked */
+  download(kind, epoch) {
+    return this.inTurn(async () => {
+      if (epoch !== this.epoch) throw new Error(STALE);
+      const { revision } = this.scan;
+      return download(`${this.path}/download?outputs=${kind}&revision=${revision}`).catch(async (error) => {
+        await this.#recover(error, revision);
+        throw error;
+      });
     });
   }
 

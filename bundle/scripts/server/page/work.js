@@ -1,6 +1,6 @@
 /** The screen of one open scan. The server holds its labels and their history; this browser holds how it is viewed. */
 
-import { download, formOf, json, request } from "./api.js";
+import { formOf, json, request } from "./api.js";
 import { setUpContrast, setWindow } from "./contrast.js";
 import { $, ask, make, option } from "./dom.js";
 import { setUpKeys } from "./keys.js";
@@ -104,20 +104,12 @@ function showScan() {
 }
 
 async function downloadOutput(/** @type {Session} */ session) {
+  const { epoch } = session;
   /** @type {Output[]} */
   const outputs = await json("GET", `${session.path}/outputs`);
   if (session !== state.session) return;
   const kind = await ask("#downloads", { options: outputs.map(({ kind, title }) => option(kind, title, kind)) });
-  if (!kind) return;
-  const warnings = await session.inTurn(async () => {
-    const { revision } = await json("GET", session.path);
-    if (revision !== session.scan.revision) {
-      await session.load();
-      throw new Error("This scan was changed elsewhere. Look at it, and download it again.");
-    }
-    return download(`${session.path}/download?outputs=${kind}`);
-  });
-  warnings.forEach(warn);
+  if (kind) (await session.download(kind, epoch)).forEach(warn);
 }
 
 async function deleteScan(/** @type {Session} */ session) {

@@ -87,7 +87,14 @@ def firefox(tmp_path):
     if not (program := shutil.which("firefox-esr") or shutil.which("firefox")):
         pytest.skip("needs Firefox")
     (profile := tmp_path / "profile").mkdir()
-    settings = {"browser.download.folderList": 2, "browser.download.dir": str(tmp_path), "webgl.disabled": True}
+    settings = {
+        "browser.download.folderList": 2,
+        "browser.download.dir": str(tmp_path),
+        "webgl.disabled": True,
+        # With no proxy and no names, Firefox's own services reach nothing.
+        "network.proxy.type": 0,
+        "network.dns.disabled": True,
+    }
     (profile / "user.js").write_text("".join(f"user_pref({k!r}, {json.dumps(v)});\n" for k, v in settings.items()))
     command = [program, "--headless", "--no-remote", "--profile", profile, "--remote-debugging-port", "0"]
     with (log := tmp_path / "firefox.log").open("w") as output, subprocess.Popen(command, stderr=output) as process:
@@ -128,4 +135,4 @@ def test_a_scan_is_segmented_corrected_and_downloaded(firefox, http, files, ball
     saved = tmp_path / "ct_seg.nii.gz"
     until(lambda: saved.exists() and saved.stat().st_size)
     labels = labels_in(saved)
-    assert labels[IN_LIVER] == labels[IN_FAT] == 200 and (labels == 3)[TRUTH == 3].mean() > 0.8
+    assert labels[IN_LIVER] == labels[IN_FAT] == 200 and (labels == 1)[TRUTH == 1].mean() > 0.8

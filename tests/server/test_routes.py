@@ -155,7 +155,7 @@ def test_bad_input_gets_its_cause_and_the_server_goes_on(http, scan, tmp_path):
         (f"{address}/segmentation", {"json": {"classes": []}}, 400, "empty"),
         (f"{address}/clicks", {"json": {"structure": 1, "point": [99, 0, 0]}}, 400, "outside the scan"),
         (f"{address}/clicks", {"json": {"structure": 1, "point": [1, 2]}}, 422, "point"),
-        (f"{address}/clicks", {"json": {"structure": 300, "point": [1, 2, 3]}}, 400, "255"),
+        (f"{address}/clicks", {"json": {"structure": 600, "point": [1, 2, 3]}}, 400, "511"),
         (f"{address}/clicks", {"json": {"structure": "x" * 2_000_000}}, 413, "limit"),
         ("/api/scans/nobody/undo", {}, 404, "no such scan"),
     ]:

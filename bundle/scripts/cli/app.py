@@ -15,6 +15,7 @@ from .list_scans import list_scans
 from .scans import click, export, segment
 from .serve import serve
 from .tools import build, classes, demo, doctor
+from .verify import verify
 
 _EXAMPLES = """\b
 Examples:
@@ -31,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for _command in (segment, click, edit, export, evaluate, serve, list_scans, classes, demo, build, doctor):
+for _command in (segment, click, edit, export, evaluate, verify, serve, list_scans, classes, demo, build, doctor):
     app.command()(reporting(_command))
 
 

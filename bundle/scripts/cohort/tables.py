@@ -9,7 +9,7 @@ from pathlib import Path
 
 import xxhash
 
-from ..common.access import Access, access_to
+from ..common.access import PRIVATE, Access, access_to
 from ..common.errors import Vista3dError
 from ..common.logs import log
 from ..common.urls import Url
@@ -163,11 +163,12 @@ class Tables:
             yield from map_at([output_folder], row_of, entries[start : start + _ROWS_AT_ONCE])
 
     def _access_to(self, scans: Sequence[Scan], more: Sequence[Path]) -> Access:
-        """Who can read all these local scans and files. One slice stands for its DICOM volume."""
+        """Who can read all these scans and files. One slice stands for its DICOM volume."""
         states: dict[Path, os.stat_result] = {}
         for path in (*(scan.dicom.first_file if scan.dicom else scan.path for scan in scans), *more):
-            if not isinstance(path, Url):
-                with suppress(OSError):
-                    states[path] = path.stat()
+            if isinstance(path, Url):
+                return PRIVATE  # Who may read it is not known.
+            with suppress(OSError):
+                states[path] = path.stat()
         folder = self.settings.output.path
         return access_to(states, Path("/") if isinstance(folder, Url) else folder)

@@ -180,7 +180,7 @@ def _inflate(deflated: bytearray, slab: NDArray[np.uint8]) -> None:
     inflater = isal_zlib.decompressobj(_RAW_DEFLATE)
     try:
         content = inflater.decompress(deflated, slab.nbytes + 1)
-    except isal_zlib.error as error:
+    except isal_zlib.error as error:  # type: ignore[misc]  # Its stub calls the class an instance.
         raise WireError("A slab of the message is damaged.") from error
     if len(content) != slab.nbytes or not inflater.eof:
         raise WireError("A slab of the message has the wrong size.")

@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 
 import xxhash
 
-from ..common.access import PUBLIC, Access, access_to
+from ..common.access import PRIVATE, PUBLIC, Access, access_to
 from ..common.errors import InputError
 from ..common.identity import Snapshot, files_at
 from .dicom.series import Series
@@ -55,7 +55,9 @@ class ScanIdentity:
 
     def access(self, destination: Path) -> Access:
         """The accounts that may read what is written about this scan in the folder `destination`."""
-        return access_to(self.content.states, destination) if isinstance(self.content, Snapshot) else PUBLIC
+        if isinstance(self.content, Snapshot):
+            return access_to(self.content.states, destination)
+        return PUBLIC if self.location is None else PRIVATE  # Who may read a URL is not known.
 
     def describe(self) -> dict[str, Any]:
         """The `input` section of a result's record."""

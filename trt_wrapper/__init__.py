@@ -6,19 +6,24 @@ Each name is imported on first use, so a program can load the kernels, or wake t
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import export as _export_package  # noqa: F401
 from .errors import EngineError
 from .status import EngineStatus, Part, Status
 
 if TYPE_CHECKING:
     from .backends.tensorrt.installation import Installation, tensorrt_installation
-    from .bundles import trt_compile
+    from .bundles import TrtHandler, trt_compile
+    from .standalone import export, load
     from .wrapper import TRTWrapper, refresh, status, trt_wrap
 
-del globals()["status"]  # The name is the function's, and not that of the module imported above.
+del globals()["status"], globals()["export"]  # These names are the functions', and not the modules' imported above.
 _MODULES = {
     "Installation": "backends.tensorrt.installation",
     "tensorrt_installation": "backends.tensorrt.installation",
     "trt_compile": "bundles",
+    "TrtHandler": "bundles",
+    "export": "standalone",
+    "load": "standalone",
     "TRTWrapper": "wrapper",
     "refresh": "wrapper",
     "status": "wrapper",
@@ -32,6 +37,9 @@ __all__ = [
     "Part",
     "Status",
     "TRTWrapper",
+    "TrtHandler",
+    "export",
+    "load",
     "refresh",
     "status",
     "tensorrt_installation",

@@ -5,6 +5,7 @@ import importlib.metadata
 import logging
 import sys
 import tempfile
+import textwrap
 import time
 from datetime import datetime
 from pathlib import Path
@@ -24,6 +25,7 @@ def check() -> int:
     print(f"GPU: {torch.cuda.get_device_name() if gpu else 'none'}")
     print(f"The TensorRT package for these: {tensorrt_installation().requirement}")
     print(f"Cache: {Cache(None).folder}")
+    show_reports(Cache(None))
     tensorrt_runs = _try_backend("tensorrt", "cuda" if gpu else "cpu")
     for backend in ("onnxruntime", "tvm"):
         _try_backend(backend, "cpu")
@@ -44,15 +46,32 @@ def _try_backend(backend: str, device: str) -> bool:
     return True
 
 
-def show(cache: Cache) -> None:
+def _describe(cache: Cache, path: Path) -> tuple[str, str | None]:
+    """One line about an engine or a remembered failure, and the report of its repair or failure, if it has one."""
+    entry = cache.read(path.name)
+    stat = path.stat()
+    line = f"{path.name[:12]}  {datetime.fromtimestamp(stat.st_mtime):%Y-%m-%d}  {stat.st_size / 1e6:7.1f} MB  "
+    if entry is None:
+        return f"{line}damaged", None
+    line += "{module}  {precision}  {library}  {signature}".format_map(entry.header)
+    report = entry.header.get("report")
+    if path.suffix == ".failed":
+        report = f"failed: {entry.header['failure']}"
+    return line, report and textwrap.indent(report, "    ")
+
+
+def show_reports(cache: Cache) -> None:
+    """Print the entries that needed a repair or failed."""
     for path in cache.files(".engine", ".failed"):
-        entry, stat = cache.read(path.name), path.stat()
-        date = f"{datetime.fromtimestamp(stat.st_mtime):%Y-%m-%d}"
-        summary = "damaged"
-        if entry:
-            summary = "{module}  {precision}  {library}  {signature}".format_map(entry.header)
-            summary += f"\n    failed: {entry.header['failure']}" if path.suffix == ".failed" else ""
-        print(f"{path.name[:12]}  {date}  {stat.st_size / 1e6:7.1f} MB  {summary}")
+        line, report = _describe(cache, path)
+        if report:
+            print(line, report, sep="\n")
+
+
+def show(cache: Cache) -> None:
+    """Print every engine and remembered failure."""
+    for path in cache.files(".engine", ".failed"):
+        print(*filter(None, _describe(cache, path)), sep="\n")
     size = sum(path.stat().st_size for path in cache.files())
     print(f"{len(cache.files('.engine'))} engines, {size / 1e6:.1f} MB in {cache.folder}")
 

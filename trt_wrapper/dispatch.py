@@ -14,7 +14,7 @@ from torch.nn.modules import module as torch_module
 
 from .calls.arguments import Call
 from .engines.route import Route
-from .errors import EngineError, LastingError, NotInferenceError, SideEffectError
+from .errors import EngineError, LastingError, MismatchError, NotInferenceError, SideEffectError
 from .modules.checksum import all_finite
 from .modules.effects import Cause
 from .modules.fallback import Fallback
@@ -47,13 +47,13 @@ class Dispatcher:
         "_lock",
         "_module",
         "_monitor",
-        "_own_forward",
         "_padded",
         "_reason",
         "_router",
         "_signature",
         "_warned",
         "options",
+        "own_forward",
     )
 
     def __init__(self, module: nn.Module, options: Options, in_place: bool, own_forward: Any = None) -> None:
@@ -61,7 +61,7 @@ class Dispatcher:
         self.options = options
         self._module = module
         self._in_place = in_place
-        self._own_forward = own_forward
+        self.own_forward = own_forward
         self._monitor = Monitor(module, options.frozen)
         self._router = Router(module, options, self._monitor)
         self._fallback = Fallback(module, options, Dispatcher.install)
@@ -76,11 +76,11 @@ class Dispatcher:
     def install(module: nn.Module, options: Options) -> None:
         """Make a dispatcher the module's `forward`. Nothing else of the module changes."""
         current = vars(module).get("forward")
-        own_forward = current._own_forward if isinstance(current, Dispatcher) else current
+        own_forward = current.own_forward if isinstance(current, Dispatcher) else current
         vars(module)["forward"] = Dispatcher(module, options, True, own_forward)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dispatcher, (self._module, self.options, self._in_place, self._own_forward)
+        return Dispatcher, (self._module, self.options, self._in_place, self.own_forward)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -97,12 +97,12 @@ class Dispatcher:
         if not self._in_place:
             return module.forward
         dispatcher = vars(module).get("forward")
-        own_forward = (dispatcher if isinstance(dispatcher, Dispatcher) else self)._own_forward
+        own_forward = (dispatcher if isinstance(dispatcher, Dispatcher) else self).own_forward
         return own_forward or type(module).forward.__get__(module)
 
     def reachable_parts(self) -> list[Any]:
         """What an enclosing wrapper has to watch of this one."""
-        return [self._module, self._own_forward]
+        return [self._module, self.own_forward]
 
     def refresh(self) -> None:
         with self._lock:
@@ -212,7 +212,7 @@ class Dispatcher:
         if observation.cause is Cause.NONE and all(map(torch.equal, call.tensors, pristine.tensors)):
             del observation, pristine
             return self._route(call, runnable, may_pad)
-        # The call has filled a cache, or written to its inputs. So its result stands, and the engine is for the next.
+        # The call has written to the module or to its inputs. So its result stands, and the engine is for the next.
         try:
             route = self._route(pristine, runnable, may_pad)
             if isinstance(route, Refusal):
@@ -235,7 +235,12 @@ class Dispatcher:
         if not finite:
             raise overflow_in_engine()
         if route.rechecks.count_call() and not (self.options.frozen and route.proven):
-            self._router.recheck(route, call, outputs)
+            try:
+                self._router.recheck(route, call, outputs)
+            except MismatchError as error:
+                with self._lock:
+                    route = self._router.rebuild(route, call, error)
+                outputs = route.run(call)
         return self._finish(route, call, outputs)
 
     def _finish(self, route: Route, call: Call, outputs: list[torch.Tensor]) -> Any:

@@ -1,5 +1,7 @@
 """Why a call cannot run in an engine."""
 
+from collections.abc import Sequence
+
 
 class EngineError(RuntimeError):
     """A call cannot run in an engine. The message gives the cause and the remedy."""
@@ -19,6 +21,10 @@ class UnsupportedError(LastingError):
 
 class MismatchError(LastingError):
     """An engine's result differs from the module's by more than the tolerance."""
+
+    def __init__(self, message: str, layers: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.layers = list(layers)  #: The paths of the submodules that are to blame, if they were found.
 
 
 class InputOverflowError(EngineError):

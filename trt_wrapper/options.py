@@ -54,17 +54,23 @@ class Options:
     timeout: float = 3600
     batch: Sequence[int] | None = None
     partition: bool = False
-    refit: bool = True
+    refit: bool | None = None
     keep: str = "always"
     frozen: bool = False
+    cuda_graph: bool = False
+    workspace: int | None = None
+    optimization_level: int | None = None
 
     def __post_init__(self) -> None:
         for name, choices in (("precision", PRECISIONS), ("backend", BACKEND_NAMES), ("keep", ("always", "faster"))):
             if getattr(self, name) not in choices:
                 raise ValueError(f"Unknown {name} {getattr(self, name)!r}. Choose one of: {', '.join(choices)}.")
-        for name in ("max_engines", "timeout", "tolerance"):
-            if (value := getattr(self, name)) is not None and not value > 0:
+        for name in ("max_engines", "timeout", "tolerance", "workspace"):
+            value = getattr(self, name)
+            if value is not None and not value > 0:
                 raise ValueError(f"{name} is {value!r}. Give a number above 0.")
+        if self.optimization_level not in (None, *range(6)):
+            raise ValueError(f"optimization_level is {self.optimization_level!r}. Give a whole number from 0 to 5.")
         if self.descend and not self.fallback:
             raise ValueError("descend=True leaves part of the module on PyTorch, so it needs fallback=True.")
         if self.keep == "faster" and not self.fallback:

@@ -13,11 +13,13 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import nn
 
+from .backends import BACKENDS
 from .calls import samples
 from .calls.arguments import Call
 from .engines import choice, padding
 from .engines.engine import Engine
 from .engines.key import Request
+from .engines.obtain import discard
 from .engines.route import Route
 from .errors import EngineError, InputOverflowError, LastingError, MismatchError
 from .modules import reference
@@ -73,6 +75,7 @@ class Router:
         self._engines: dict[_Signature, _Loaded] = {}
         self._refusals: dict[_Signature, Refusal] = {}
         self._earlier: dict[_Signature, _Loaded] = {}  # from before a change, which may turn out not to matter
+        self._retired: set[_Signature] = set()
         self._overflows = 0
         self.generation = 0  #: Counts the changes of the module.
         self.captured: set[Engine] = set()  #: CUDA graphs read these engines' memory, whatever the module becomes.
@@ -93,6 +96,7 @@ class Router:
         self._routes = {}
         self._engines = {}
         self._refusals = {}
+        self._retired = set()
 
     def require(self, call: Call) -> None:
         """Raise what can be known to rule an engine out before the module is run."""
@@ -133,14 +137,20 @@ class Router:
         if call.carriers:
             sources = reference.compute(runnable, call, self._options, with_metadata=True).sources
         sample, expected = self._sample(call, runnable)
-        self._monitor.note_stores(expected)
+        self._monitor.note_stores(call, expected)
 
         if padded:
             with suppress(MismatchError):
                 return self._checked(dataclasses.replace(padded, sources=sources), call, sample, expected)
         if signature not in self._engines:
             self._load(signature, Request.of(self._module, sample, self._options, expected), start)
-        return self._checked(Route(self._engines[signature].engine, sources=sources), call, sample, expected)
+        engine = self._engines[signature].engine
+        try:
+            return self._checked(Route(engine, sources=sources), call, sample, expected)
+        except MismatchError:
+            if not (engine.status.from_cache and self._retire(engine, sample)):
+                raise
+        return self._make_route(call, runnable, may_pad=False)
 
     def _signature(self, call: Call) -> _Signature:
         """That of the call's declared ranges, unless their engine turned out to serve only its own shapes."""
@@ -185,12 +195,38 @@ class Router:
         is_varied = samples.varied(call) is call
         if not error <= expected.tolerance:
             failure = _mismatch(call, error, expected)
-            if is_varied:  # a flat input can leave nothing but rounding errors to compare
-                self._routes[call.key] = Refusal(MismatchError, str(failure))
-            raise failure
+            # A flat input can leave nothing but rounding errors to compare, so it is not held against the engine.
+            raise failure if is_varied else EngineError(str(failure))
         route.proven |= is_varied and samples.any_varies(expected.outputs)
         if route.proven:
             route.rechecks.postpone()
+
+    def rebuild(self, route: Route, call: Call, error: MismatchError) -> Route:
+        """Replace a route that has failed a recheck. The new engine is checked, and repaired, on this very call."""
+        if self._retire(route.engine, call):
+            replacement = self.route(call, self._module, may_pad=False)
+        else:
+            replacement = self._routes[call.key] = Refusal(MismatchError, str(error))
+        if isinstance(replacement, Refusal):
+            raise replacement.error()
+        return replacement
+
+    def _retire(self, engine: Engine, call: Call) -> bool:
+        """Drop an engine that is wrong for the shapes that it was built on, here and in the cache, but only once."""
+        signature = self._signature(call)
+        if signature in self._retired or engine.interface.shapes != call.shapes:
+            return False
+        self._retired.add(signature)
+        self._engines.pop(signature, None)
+        self._routes = {
+            key: route
+            for key, route in self._routes.items()
+            if isinstance(route, Refusal) or route.engine is not engine
+        }
+        if engine.status.backend in BACKENDS:
+            options = dataclasses.replace(self._options, backend=engine.status.backend)
+            discard(Request.of(self._module, call, options))
+        return True
 
     def _padded(self, call: Call) -> Route | None:
         """A route to the smallest engine that has this call's shapes, but for a larger batch."""

@@ -28,6 +28,7 @@ class EngineStatus:
     pytorch_operators: tuple[str, ...] = ()  #: The operators that PyTorch runs between them.
     backend: str = ""  #: "kernels" for a fused network, or else the engines' backend.
     parts: tuple[Part, ...] = ()  #: Of a fused network, in order.
+    report: str | None = None  #: Which layer made the first engine wrong, and how that was repaired.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,12 @@ class Status:
     @property
     def from_cache(self) -> bool:
         return bool(self.engines) and all(engine.from_cache for engine in self.engines)
+
+    @property
+    def report(self) -> str | None:
+        """Which layer made an engine wrong: the report of its repair, or the reason why PyTorch runs in its place."""
+        refusal = self.reason if self.reason and "Polygraphy finds" in self.reason else None
+        return refusal or next((engine.report for engine in self.engines if engine.report), None)
 
     @property
     def refitted(self) -> bool:

@@ -3,7 +3,6 @@
 import difflib
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
 from types import MethodType
 from typing import Any, Self
 
@@ -38,8 +37,12 @@ class TRTWrapper(nn.Module):
         descend: When the module does not convert, wrap those of its children that do.
         translations: `{torch.ops overload: ONNX Script function}`, for operators that do not convert.
         keep: "always" (the default), or "faster" to leave in PyTorch the calls whose engine is slower than the module.
-        refit: Whether new weights go into an earlier engine (the default), in place of a new build.
+        refit: Whether new weights go into an earlier engine, in place of a new build. By default they do where the
+            library is quicker at that, which TensorRT-RTX is not.
         frozen: A promise that the module will not change, which spares each call its checks and its wait for the GPU.
+        cuda_graph: Replay each TensorRT engine from a CUDA graph.
+        workspace: The most scratch memory that TensorRT may plan for a layer, in bytes.
+        optimization_level: From 0 to 5; how long TensorRT searches for fast kernels.
         tolerance: The largest relative L2 error that an engine may show; by default, set by the precision.
         timeout: Seconds allowed for building and checking one engine; 3600 by default.
     """
@@ -54,7 +57,7 @@ class TRTWrapper(nn.Module):
         super().__init__()
         del vars(self)["training"]  # the module's flag is the only one
         vars(self).update({name: getattr(module, name) for name in _SHARED})
-        vars(self).update(_trt_module=module, _trt_dispatcher=dispatcher)
+        vars(self).update(_trt_module=module, _trt_dispatcher=dispatcher, forward=dispatcher)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -66,9 +69,9 @@ class TRTWrapper(nn.Module):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._trt_module.__class__.__call__(self, *args, **kwargs)  # the module's class may have its own
 
-    @cached_property
-    def forward(self) -> Dispatcher:  # type: ignore[override]
-        return self._trt_dispatcher
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """For those who look on the class, as torch.compile does. Each instance has one with the module's signature."""
+        return self._trt_dispatcher(*args, **kwargs)
 
     def refresh(self) -> None:
         """Look at the module afresh on the next call. Only a frozen wrapper needs it."""
@@ -152,8 +155,8 @@ def checked_options(module: nn.Module, keywords: dict[str, Any]) -> Options:
 def wrap_in_place(module: nn.Module, options: Options) -> None:
     """Make this very module run in engines. If it does already, it gets the new options."""
     if isinstance(module, TRTWrapper):
-        vars(module).pop("forward", None)
-        module._trt_dispatcher = Dispatcher(module._trt_module, options, in_place=False)
+        dispatcher = Dispatcher(module._trt_module, options, in_place=False)
+        vars(module).update(_trt_dispatcher=dispatcher, forward=dispatcher)
     else:
         Dispatcher.install(module, options)
 

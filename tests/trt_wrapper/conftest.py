@@ -23,7 +23,8 @@ class Rig:
     cache: Path
 
     def options(self, **options):
-        return {"backend": self.backend, "cache_dir": self.cache, "precision": "fp32", "fallback": False} | options
+        usual = {"precision": "fp32", "fallback": False, "refit": True}
+        return {"backend": self.backend, "cache_dir": self.cache} | usual | options
 
     def wrap(self, module, **options):
         return TRTWrapper(module.eval().to(self.device), **self.options(**options))

@@ -12,6 +12,8 @@ from trt_wrapper import EngineError, TRTWrapper, tensorrt_installation
 from trt_wrapper.backends import onnxruntime
 from trt_wrapper.backends.protocol import Job
 from trt_wrapper.backends.tensorrt import installation
+from trt_wrapper.engines.key import Request
+from trt_wrapper.options import Options
 
 from .conftest import close, record
 from .networks import small_net
@@ -29,10 +31,13 @@ def pretend(monkeypatch, cuda, capability):
         ("12.8", (9, 0), "tensorrt-rtx-cu12==1.4.0.76"),
         ("13.0", (7, 5), "tensorrt-rtx-cu13==1.4.0.76"),
         ("12.8", (10, 0), "tensorrt-cu12>=10.12,<12"),
+        ("13.0", (8, 0), "tensorrt-cu13>=10.12,<12"),
     ],
 )
 def test_the_advice_names_the_package_for_this_pytorch_and_gpu(monkeypatch, cuda, capability, package):
     pretend(monkeypatch, cuda, capability)
+    monkeypatch.setattr(installation.platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(installation, "sys", SimpleNamespace(version_info=(3, 12)))
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     found = tensorrt_installation()
     assert (found.library, found.requirement) == (None, package)
@@ -61,6 +66,40 @@ def test_tensorrt_rtx_is_told_which_gpu_to_build_for(monkeypatch, tmp_path, capa
     config = builder.configure(maker, Job(tmp_path, torch.device("cuda"), {}, False, False))
     assert (config.num_compute_capabilities, config.get_compute_capability(0).name) == (1, named)
     del config  # before its owner
+
+
+@pytest.mark.parametrize(("python", "machine"), [((3, 14), "x86_64"), ((3, 12), "aarch64")])
+def test_the_advice_names_no_version_that_lacks_a_wheel(monkeypatch, python, machine):
+    monkeypatch.setattr(installation.platform, "machine", lambda: machine)
+    monkeypatch.setattr(installation, "sys", SimpleNamespace(version_info=python))
+    for capability, package in ((8, 9), "tensorrt-rtx-cu13>=1.6,<2"), ((9, 0), "tensorrt-cu13>=10.12,<12"):
+        pretend(monkeypatch, "13.0", capability)
+        assert installation.requirement() == package
+
+
+def test_tensorrt_gets_the_workspace_and_the_optimisation_level_and_rtx_does_not_refit_by_default(tmp_path):
+    rtx = pytest.importorskip("tensorrt_rtx")
+    from trt_wrapper.backends.tensorrt import builder
+
+    maker = rtx.Builder(installation.logger())
+    job = Job(tmp_path, torch.device("cpu"), {}, False, False, workspace=2**28, optimization_level=1)
+    config = builder.configure(maker, job)
+    assert (config.get_memory_pool_limit(rtx.MemoryPoolType.WORKSPACE), config.builder_optimization_level) == (2**28, 1)
+    del config  # before its owner
+    assert not Request(None, "", None, {}, Options(backend="tensorrt")).refit
+
+
+def test_a_timing_cache_that_tensorrt_refuses_gives_way_to_an_empty_one():
+    pytest.importorskip("tensorrt_rtx")
+    from trt_wrapper.backends.tensorrt import builder
+
+    offered = []
+    config = SimpleNamespace(  # RTX has no timing cache, so this stands in for that of TensorRT 10 and 11
+        create_timing_cache=lambda data: data,
+        set_timing_cache=lambda cache, ignore_mismatch: offered.append(cache) or not cache,
+    )
+    builder.attach_timings(config, b"of another GPU")
+    assert offered == [b"of another GPU", b""]
 
 
 def test_an_old_onnx_runtime_is_refused_with_the_floor(monkeypatch, tmp_path):

@@ -1,15 +1,19 @@
 """What only TensorRT on a GPU can show."""
 
 import gc
+import random
+import warnings
 
 import pytest
 import torch
-from monai.networks.nets import UNet
+from monai.networks.nets import SegResNetDS, UNet
 from torch import nn
 
 from benchmarks.models import make_case
 from trt_wrapper import EngineError, TRTWrapper
 from trt_wrapper.backends import tensorrt
+from trt_wrapper.modules.checksum import Checksum
+from trt_wrapper.modules.measure import relative_error
 
 from .conftest import close, record
 from .networks import Apply, small_net
@@ -116,3 +120,54 @@ def test_a_network_that_tensorrt_rtx_cannot_load_runs_in_pytorch_with_the_librar
     fast, x = TRTWrapper(module, cache_dir=tmp_path, refit=False), torch.rand(1, 1, 16, 16, 16, device="cuda")
     close(fast(x), module(x))
     assert "cuDNN graph compilation failed" in record(fast).reason
+
+
+def test_a_watched_call_waits_for_the_gpu_once(tmp_path):
+    module, x = small_net().cuda(), torch.randn(2, 4, device="cuda")
+    fast = TRTWrapper(module, cache_dir=tmp_path, backend="tensorrt", fallback=False)
+    for _ in range(6):  # the next recheck is far off
+        fast(x)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            fast(x)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
+
+
+def test_the_gpu_s_checksum_sees_any_bit_a_swap_and_a_negation():
+    tensors = [torch.randn(size, device="cuda") for size in (1, 6, 4099, 2**24 + 2)]
+    tensors += [torch.randn(7, device="cuda").half()[1:], torch.rand(5, device="cuda") > 0.5]
+    checksum, rng = Checksum(tensors), random.Random(0)
+    seen = {tuple(checksum().tolist())}
+    assert tuple(checksum().tolist()) in seen
+    edits = [lambda t=t: t.view(torch.uint8)[rng.randrange(t.nbytes)].bitwise_xor_(1) for t in tensors]
+    edits += [lambda t=t: t.copy_(t.flip(0)) for t in tensors[1:5]] + [t.neg_ for t in tensors[:5]]
+    for edit in edits:
+        edit()
+        seen.add(tuple(checksum().tolist()))
+    assert len(seen) == len(edits) + 1
+
+
+def test_an_engine_replays_from_its_own_cuda_graph_on_any_input(tmp_path):
+    module = small_net().cuda()
+    options = {"backend": "tensorrt", "fallback": False, "cuda_graph": True, "batch": (1, 2, 4)}
+    fast = TRTWrapper(module, cache_dir=tmp_path, **options)
+    inputs = [torch.randn(rows, 4, device="cuda") for rows in (2, 3, 2, 3, 2, 2)]
+    with torch.inference_mode():
+        results = [fast(x) for x in inputs[:3]]
+    results += [fast(x) for x in inputs[3:]]
+    close(results, [module(x) for x in inputs], tolerance=3e-2)
+
+
+def test_segresnetds_with_instance_norm_on_a_large_window_is_repaired(tmp_path):
+    pytest.importorskip("polygraphy")
+    module = SegResNetDS(init_filters=32, out_channels=14, norm="instance", blocks_down=(1, 2, 2, 4, 4)).eval().cuda()
+    fast = TRTWrapper(module, cache_dir=tmp_path, backend="tensorrt", fallback=False)
+    for _ in range(2):
+        x = torch.rand(1, 1, 224, 224, 144, device="cuda")
+        assert relative_error([fast(x)], [module(x)]) < 0.05
+    print(record(fast))
+    if "RTX 1.4" in tensorrt.library():
+        assert "first diverges in '" in record(fast).report

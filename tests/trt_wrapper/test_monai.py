@@ -10,10 +10,11 @@ import torch
 from monai.bundle import ConfigParser
 from monai.data import MetaTensor, list_data_collate, set_track_meta
 from monai.networks import trt_compile as monai_trt_compile
-from monai.networks.trt_compiler import TrtCompiler
+from monai.networks.trt_compiler import TrtCompiler, parse_groups
 from torch import nn
 
-from trt_wrapper import status, trt_compile
+from trt_wrapper import TrtHandler, status, trt_compile
+from trt_wrapper.calls.arguments import tensors_in
 
 from .conftest import close, record
 from .networks import Apply, SmallNet, small_net
@@ -110,16 +111,64 @@ def test_every_argument_of_monai_s_is_taken_or_warned_about(caplog):
     assert list(inspect.signature(trt_compile).parameters) == list(inspect.signature(monai_trt_compile).parameters)
     taken = {"precision": "bf16", "fallback": True, "input_names": ["image"], "dynamic_batchsize": [1, 2, 4]}
     taken["input_profiles"] = [{"image": [[1, 4], [2, 4], [4, 4]]}, {"image": [[5, 4], [6, 4], [9, 4]]}]
+    taken |= {"output_names": ["y"], "output_lists": [[]], "use_cuda_graph": True}
+    taken["build_args"] = {"builder_optimization_level": 2, "memory_pool_limits": {"MemoryPoolType.WORKSPACE": 2**30}}
     ignored = set(inspect.signature(TrtCompiler).parameters) - {"model", "plan_path", "logger", *taken}
     model = trt_compile(small_net(), "unused", taken | dict.fromkeys(ignored, "set"), logger=logging.getLogger("mine"))
     assert {entry.message.split("'")[1] for entry in caplog.records if entry.name == "mine"} == ignored
-    assert model.forward.options.shapes == {"x": [[1, 4], [2, 4], [9, 4]]}
+    options = model.forward.options
+    assert options.shapes == {"x": [[1, 4], [2, 4], [9, 4]]}
+    assert (options.optimization_level, options.workspace, options.cuda_graph) == (2, 2**30, True)
+
+
+def test_the_handler_compiles_when_its_engine_starts_and_the_first_call_builds(rig, tmp_path):
+    ignite = pytest.importorskip("ignite.engine")
+    network = nn.Sequential(nn.PReLU(init=0.3), nn.PReLU(init=0.6)).eval().to(rig.device)
+    args = {"method": "onnx", "dynamic_batchsize": [1, 4, 8], "backend": rig.backend}
+    evaluator = ignite.Engine(lambda *_: None)
+    TrtHandler(network, tmp_path / "model.pt", args=args).attach(evaluator)
+    assert status(network) == []
+    evaluator.run(range(3))
+    assert record(network).engines == ()
+    x = rig.randn(2, 2)
+    close(network.forward(x), torch.where(x > 0, x, 0.18 * x))
+    evaluator.run(range(3))
+    assert (record(network).backend, len(record(network).engines)) == (rig.backend, 1)
+
+
+class Lists(nn.Module):
+    def forward(self, items, a, b, shift=0.5):
+        total = a + sum(items) + shift
+        return list(items), [total, a * b], total - b
+
+
+@pytest.mark.parametrize(
+    ("args", "arrange"),
+    [
+        ({"output_lists": [[-1], [2], []]}, lambda flat: (flat[:3], flat[3:5], flat[5])),
+        ({"output_lists": [[0], [-1], [1]]}, lambda flat: (flat[0], flat[1:5], flat[5:])),
+        ({"output_names": list("abcdef")}, lambda flat: dict(zip("abcdef", flat, strict=True))),
+    ],
+)
+def test_outputs_are_grouped_and_named_as_monai_does_in_engines_and_in_pytorch(rig, args, arrange):
+    model, inputs = Lists().eval(), (list(rig.randn(3, 1, 16)), *rig.randn(2, 1, 16))
+    flat = tensors_in(model(*inputs))
+    if "output_lists" in args:
+        close(arrange(flat), parse_groups(flat, args["output_lists"]))
+    for _ in range(2):  # a second time arranges nothing twice
+        trt_compile(model, "unused", args | rig.options(batch=[1, 4, 8], fallback=True))
+    close(model(*inputs), arrange(flat))
+    assert record(model).backend == rig.backend
+    close(copy.deepcopy(model).train()(*inputs), arrange(flat))
+    assert list(inspect.signature(model.forward).parameters) == ["items", "a", "b", "shift"]
 
 
 @pytest.mark.parametrize(
     ("args", "paths", "message"),
     [
         ({"precison": "fp16"}, None, "no argument 'precison'"),
+        ({"output_lists": [[-1], [-1]]}, None, "at most once"),
+        ({"build_args": {"builder_optimization_level": 9}}, None, "from 0 to 5"),
         ({}, ["linear", "nrom"], "Did you mean 'norm'"),
         ({"input_profiles": [{"input": [[1, 4]] * 3}]}, ["linear", "0"], "no submodule '0'"),
         ({"input_profiles": [{"y": [[1, 4]] * 3}]}, None, "x, negate"),

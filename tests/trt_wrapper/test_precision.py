@@ -15,9 +15,10 @@ from trt_wrapper.export.graph import fill, outline
 from trt_wrapper.export.trace import to_onnx, tracing
 from trt_wrapper.modules import reference
 from trt_wrapper.modules.contents import named_weights
+from trt_wrapper.modules.measure import relative_error
 from trt_wrapper.options import Options
 
-from .conftest import close
+from .conftest import close, record
 from .networks import Apply, small_net
 
 
@@ -121,3 +122,27 @@ def test_fp32_tensors_inside_the_module_do_not_break_an_fp16_engine(rig):
 def test_a_bf16_tensorrt_engine_matches(tmp_path):
     module, x = small_net().cuda(), torch.randn(2, 4, device="cuda")
     close(TRTWrapper(module, cache_dir=tmp_path, precision="bf16", fallback=False)(x), module(x), tolerance=0.15)
+
+
+class Schedule(nn.Linear):
+    """A diffusion model's noise schedule, whose first entries are too near 1 for FP16."""
+
+    def __init__(self):
+        super().__init__(8, 8)
+        alphas = torch.cumprod(1 - torch.linspace(1e-4, 2e-2, 1000), 0)
+        self.register_buffer("alphas", alphas)
+        self.learnt = nn.Embedding.from_pretrained(alphas[:, None].clone())
+
+    def forward(self, x, t):
+        tables = self.alphas[t].float()[:, None], self.alphas.gather(0, t)[:, None], self.learnt(t).float()
+        noise = super().forward(x)
+        return [(x - alpha.sqrt() * noise) / (1 - alpha).sqrt() for alpha in tables]
+
+
+def test_tables_stay_exact_in_an_fp16_engine(rig):
+    module, x = Schedule(), rig.randn(2, 8)
+    fast = rig.wrap(module, precision="fp16")
+    for step in 999, 10, 2, 0:
+        t = torch.tensor([step, 999], device=rig.device)
+        assert relative_error(fast(x, t), module(x, t)) < 0.005
+    assert record(fast).report is None

@@ -47,7 +47,7 @@ def test_a_wrong_engine_never_serves_and_is_remembered(rig, children, caplog, wr
     assert caplog.text.count("runs on PyTorch") == 1
     with pytest.raises(EngineError, match=f"{reason}.*prune --failed"):
         rig.wrap(Apply(torch.cos), translations={COS: wrong})(x)
-    assert len(children) == 1
+    assert [task.by_layer for task in children] == [False, True]
     assert not list(rig.cache.glob("*.engine"))
 
 

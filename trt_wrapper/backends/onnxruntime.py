@@ -47,12 +47,12 @@ def require(device: torch.device) -> None:
 
 
 def hardware(device: torch.device) -> str:
-    """A model runs on any device, but its check and its speed hold for one kind."""
+    """The kind of device. A model runs on any, but its check and its speed hold for one kind."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
 def adapt(graph: Any, ranged: bool) -> None:
-    """ONNX Runtime rewrites the graph itself, as it loads it."""
+    """Do nothing: ONNX Runtime rewrites the graph itself, as it loads it."""
 
 
 def build(job: Job) -> bytes:
@@ -60,6 +60,10 @@ def build(job: Job) -> bytes:
     import onnx
 
     return bytes([job.tf32]) + bytes(onnx.load(job.model).SerializeToString())
+
+
+def refits_quickly() -> bool:
+    return True
 
 
 def refit(job: Job, plan: bytes) -> bytes:
@@ -104,7 +108,7 @@ class Runner:
         return outputs
 
     def _synchronize(self) -> None:
-        """ONNX Runtime works on a stream of its own, and knows nothing of PyTorch's."""
+        """Wait for PyTorch's stream, of which ONNX Runtime knows nothing."""
         if self._device.type == "cuda":
             if torch.cuda.is_current_stream_capturing():
                 raise EngineError("ONNX Runtime cannot run inside a CUDA graph. Use the backend 'tensorrt'.")

@@ -18,6 +18,8 @@ class Job:
     tf32: bool
     refittable: bool
     specialised: bool = True  #: Whether the library may use what only this very kind of device has.
+    workspace: int | None = None  #: The most scratch memory for one layer, in bytes.
+    optimization_level: int | None = None  #: From 0 to 5; how long TensorRT searches for fast kernels.
 
     @property
     def model(self) -> Path:
@@ -40,7 +42,7 @@ class Runner(Protocol):
 
 
 class Backend(Protocol):
-    """`build` and `refit` run only in a child process."""
+    """A library that builds and runs engines. `build` and `refit` run only in a child process."""
 
     PRELOAD: Sequence[str]
     """Modules that the child imports once for all its builds. They must leave CUDA alone, if the backend uses it."""
@@ -52,13 +54,16 @@ class Backend(Protocol):
         """Raise EngineError unless engines can run on this device."""
 
     def hardware(self, device: torch.device) -> str:
-        """Devices with equal answers share their engines."""
+        """The kind of device. Devices of one kind share their engines."""
 
     def adapt(self, graph: Any, ranged: bool) -> None:
         """Rewrite an `onnx_ir.Graph` to suit the library, in a way that does not depend on the weights' values."""
 
     def build(self, job: Job) -> bytes | memoryview:
         """A serialised engine."""
+
+    def refits_quickly(self) -> bool:
+        """Whether a refit is quicker than a build, and so the default for new weights."""
 
     def refit(self, job: Job, plan: bytes) -> bytes | memoryview | None:
         """The engine `plan`, of a model that differs only in its weights, with the job's. None if it cannot be had."""

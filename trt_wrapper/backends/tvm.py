@@ -38,7 +38,7 @@ def require(device: torch.device) -> None:
 
 
 def hardware(device: torch.device) -> str:
-    """The code uses every instruction of the processor that it was built on."""
+    """The kind of processor, all of whose instructions the code may use."""
     return f"{platform.system()} {_target()}"
 
 
@@ -67,6 +67,10 @@ def build(job: Job) -> bytes:
     return file.read_bytes()
 
 
+def refits_quickly() -> bool:
+    return False
+
+
 def refit(job: Job, plan: bytes) -> None:
     return None
 
@@ -79,7 +83,8 @@ class Runner:
     def __init__(self, plan: memoryview) -> None:
         tvm = _tvm()
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            (file := Path(folder, "engine.so")).write_bytes(plan)
+            file = Path(folder, "engine.so")
+            file.write_bytes(plan)
             self._main = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(file)), tvm.cpu())["main"]
         self._lock = threading.Lock()
 

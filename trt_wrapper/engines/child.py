@@ -7,6 +7,7 @@ job, so that PyTorch is imported once for all of them. Elsewhere the process doe
 import dataclasses
 import importlib
 import json
+import math
 import os
 import pickle
 import shutil
@@ -21,21 +22,26 @@ import torch
 from ..backends import BACKENDS
 from ..errors import EngineError
 from ..modules.measure import relative_error, seconds_per_call
-from .task import EXIT, LOCK, OUTCOME, TASK, Failure, Task, Verdict
+from .diagnosis import layer_errors
+from .task import EXIT, KERNELS, LOCK, OUTCOME, PLAN, TASK, TENSORS, Failure, Task, Verdict
 
 FORKS = sys.platform == "linux"
 
 
 def perform(task: Task) -> Verdict | Failure:
-    backend, job, folder, device = BACKENDS[sys.argv[1]], task.job, task.job.folder, task.job.device
+    """Build or refit the task's engine, run it, and compare its outputs with the expected ones."""
+    backend = BACKENDS[sys.argv[1]]
+    job = task.job
+    folder = job.folder
+    device = job.device
     torch.set_num_threads(task.threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.synchronize()  # creates the context that TensorRT builds in
-    plan = backend.refit(job, (folder / "plan").read_bytes()) if task.refit else backend.build(job)
+    plan = backend.refit(job, (folder / PLAN).read_bytes()) if task.refit else backend.build(job)
     if plan is None:
         return Failure("it cannot refit this engine", lasting=False)
-    kernels = memoryview((folder / "kernels").read_bytes())
+    kernels = memoryview((folder / KERNELS).read_bytes())
     try:
         runner = backend.load(memoryview(plan), kernels, device)
     except EngineError:
@@ -44,17 +50,20 @@ def perform(task: Task) -> Verdict | Failure:
         # TensorRT-RTX picks its kernels at load, and may have none for an engine that asks more of it.
         plan = backend.build(dataclasses.replace(job, refittable=False, specialised=False))
         runner = backend.load(memoryview(plan), None, device)
-    (folder / "plan").write_bytes(plan)
-    inputs, expected = torch.load(folder / "tensors", mmap=True, weights_only=True)
+    (folder / PLAN).write_bytes(plan)
+    inputs, expected = torch.load(folder / TENSORS, mmap=True, weights_only=True)
     inputs = [tensor.to(device) for tensor in inputs]
+    if task.by_layer:
+        errors = layer_errors(runner(inputs), expected)
+        return Verdict(max(errors), math.nan, errors)
     error = relative_error(runner(inputs), expected)
     seconds = seconds_per_call(lambda: runner(inputs), device)
-    (folder / "kernels").write_bytes(runner.kernels())
+    (folder / KERNELS).write_bytes(runner.kernels())
     return Verdict(error, seconds)
 
 
 def _leave_with_caller(folder: Path) -> None:
-    """Waits for a lock. To wait on standard input would hang Windows while it loads a library."""
+    """End when the caller's lock is released. To wait on standard input would hang Windows while it loads a library."""
     with filelock.FileLock(folder / LOCK):
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(1)
@@ -83,10 +92,12 @@ def main() -> None:
         name, environment = json.loads(line)
         os.environ.clear()
         os.environ.update(environment)
-        if not FORKS or not (worker := os.fork()):
+        worker = os.fork() if FORKS else 0
+        if worker == 0:
             _work(Path(name))
         code = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
-        (partial := Path(name, "exit.partial")).write_text(str(code))
+        partial = Path(name, "exit.partial")
+        partial.write_text(str(code))
         partial.replace(Path(name, EXIT))
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..backends import BACKENDS
-from ..errors import EngineError, LastingError, UnsupportedError
+from ..errors import EngineError, LastingError, MismatchError, UnsupportedError
 from ..modules.contents import named_weights
 from ..options import Options
 from .engine import Engine
@@ -66,7 +66,23 @@ def _library_engine(request: Request, start: float) -> Engine:
         if not request.options.partition:
             raise
         engine = obtain_partitioned(request, start)
+    except MismatchError as error:
+        engine = _without_layers(request, start, error)
     return replace(engine, status=replace(engine.status, backend=request.options.backend))
+
+
+def _without_layers(request: Request, start: float, error: MismatchError) -> Engine:
+    """Engines for all but the layers that made the whole one wrong. Raises the error if that is no remedy."""
+    if not error.layers or "" in error.layers:
+        raise error
+    try:
+        engine = obtain_partitioned(request, start, excluded=error.layers)
+    except LastingError:
+        raise error from None
+    summary, newline, table = str(error).partition("\n")
+    finding = summary.partition(" This failure is remembered")[0]
+    report = f"{finding} PyTorch now runs the {len(error.layers)} layers of that class.{newline}{table}"
+    return replace(engine, status=replace(engine.status, report=report))
 
 
 def _may_fuse(module: nn.Module, device: torch.device, options: Options) -> bool:

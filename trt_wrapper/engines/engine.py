@@ -58,6 +58,8 @@ class Header:
     speedup: float
     refitted: bool
     build_seconds: float
+    fp32_layers: list[str]  # the submodules that a repair has kept in FP32
+    report: str | None  # of that repair
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"interface": self.interface.to_json()}

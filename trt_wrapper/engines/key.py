@@ -51,6 +51,11 @@ class Request:
     def backend(self) -> Backend:
         return BACKENDS[self.options.backend]
 
+    @property
+    def refit(self) -> bool:
+        """Whether new weights go into an earlier engine. Unless the caller says, the library's speed at it decides."""
+        return self.backend.refits_quickly() if self.options.refit is None else self.options.refit
+
     @cached_property
     def store(self) -> Cache:
         return Cache(self.options.cache_dir)
@@ -61,7 +66,7 @@ class Request:
 
     @cached_property
     def platform(self) -> tuple[str, str]:
-        """GPUs of one kind share their engines, whatever their index."""
+        """The library and the kind of device. GPUs of one kind share their engines, whatever their index."""
         return self.backend.library(), self.backend.hardware(self.call.device)
 
     @cached_property
@@ -72,7 +77,9 @@ class Request:
     @cached_property
     def family_key(self) -> str:
         """Equal for engines that differ only in their weights."""
-        return fingerprint(self.trace_key, self.platform, self.options.tolerance, self.options.refit)
+        options = self.options
+        builder = options.workspace, options.optimization_level
+        return fingerprint(self.trace_key, self.platform, options.tolerance, self.refit, builder)
 
     @cached_property
     def weights(self) -> str:
@@ -91,6 +98,6 @@ def toolchain() -> str:
 
 
 def code_digest(folder: Path) -> str:
-    """Of the source without its comments, which takes a fraction of the time of compiling it."""
+    """A digest of a package's source without its comments, which is far quicker than compiling it."""
     texts = [_COMMENT.sub(b"", path.read_bytes()) for path in sorted(folder.rglob("*.py"))]
     return fingerprint([b"\n".join(line for line in text.splitlines() if line.strip()) for text in texts])

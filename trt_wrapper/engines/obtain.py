@@ -3,15 +3,17 @@
 import logging
 import math
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 
 from ..backends.protocol import Runner
-from ..errors import EngineError, LastingError, UnsupportedError, summarise
+from ..errors import EngineError, LastingError, MismatchError, UnsupportedError, summarise
 from ..modules.fingerprint import weights_digest
 from ..status import EngineStatus
 from .build import Built, build
+from .cuda_graph import Graphed
 from .engine import Engine, Header
 from .key import Request
 from .progress import Progress
@@ -26,8 +28,10 @@ class _Loaded(NamedTuple):
 
 
 def obtain(request: Request, start: float) -> Engine:
-    """`start` is when, by `perf_counter`, the work on this call began."""
-    loaded, built, building = _from_cache(request), None, 0.0
+    """Load the request's engine, after making it if need be. `start` is when, by `perf_counter`, the call began."""
+    loaded = _from_cache(request)
+    built = None
+    building = 0.0
     if loaded is None:
         began = time.perf_counter()
         with Progress(type(request.module).__name__) as progress, request.store.lock(request.key):
@@ -49,8 +53,17 @@ def obtain(request: Request, start: float) -> Engine:
         error=header.error,
         speedup=header.speedup,
         refitted=header.refitted,
+        report=header.report,
     )
+    if request.options.cuda_graph and request.options.backend == "tensorrt":
+        return Engine(Graphed(loaded.runner), header.interface, status)
     return Engine(loaded.runner, header.interface, status)
+
+
+def discard(request: Request) -> None:
+    """Remove from the cache an engine that has turned out wrong."""
+    with suppress(OSError):
+        (request.store.folder / f"{request.key}.engine").unlink()
 
 
 def _load(request: Request, header: Header, plan: memoryview, kernels: memoryview | None) -> _Loaded:
@@ -65,8 +78,10 @@ def _load(request: Request, header: Header, plan: memoryview, kernels: memoryvie
 
 
 def _from_cache(request: Request) -> _Loaded | None:
-    store, key = request.store, request.key
-    if (entry := store.read(f"{key}.engine")) is None:
+    store = request.store
+    key = request.key
+    entry = store.read(f"{key}.engine")
+    if entry is None:
         return None
     store.mark_used(f"{key}.engine")
     kernels = store.read(f"{key}.kernels")
@@ -79,7 +94,8 @@ def _from_cache(request: Request) -> _Loaded | None:
 
 def _make(request: Request, progress: Progress) -> Built:
     """Build or refit, and file the engine, or a failure that would recur."""
-    store, key = request.store, request.key
+    store = request.store
+    key = request.key
     _raise_remembered(request)
     try:
         built = build(request, progress)
@@ -102,7 +118,7 @@ def _make(request: Request, progress: Progress) -> Built:
 
 
 def require_unchanged(request: Request) -> None:
-    """Nothing may be filed under a key that is not of the weights that it was made from."""
+    """Raise if the weights are no longer those of the key, under which nothing may then be filed."""
     if weights_digest(request.module) != request.weights:
         raise EngineError("The module changed while its engine was being built. Call it again.")
 
@@ -116,6 +132,7 @@ def _remember(request: Request, error: LastingError) -> None:
         "library": request.backend.library(),
         "failure": str(error),
         "path": getattr(error, "path", None),
+        "layers": getattr(error, "layers", None),
         "timeout": math.inf if unsupported else request.options.timeout,
     }
     request.store.write(f"{request.family_key if unsupported else request.key}.failed", header)
@@ -123,11 +140,15 @@ def _remember(request: Request, error: LastingError) -> None:
 
 def _raise_remembered(request: Request) -> None:
     failed = request.store.read(f"{request.family_key}.failed") or request.store.read(f"{request.key}.failed")
-    if failed and request.options.timeout <= failed.header["timeout"]:
-        message = (
-            f"{failed.header['failure']} This failure is remembered; to try again, run "
-            f"`python -m trt_wrapper prune --failed --cache-dir {request.store.folder}`."
-        )
-        raise (
-            LastingError(message) if failed.header["path"] is None else UnsupportedError(message, failed.header["path"])
-        )
+    if failed is None or request.options.timeout > failed.header["timeout"]:
+        return
+    first_line, newline, table = failed.header["failure"].partition("\n")
+    message = (
+        f"{first_line} This failure is remembered; to try again, run "
+        f"`python -m trt_wrapper prune --failed --cache-dir {request.store.folder}`.{newline}{table}"
+    )
+    if failed.header["path"] is not None:
+        raise UnsupportedError(message, failed.header["path"])
+    if failed.header["layers"] is not None:
+        raise MismatchError(message, failed.header["layers"])
+    raise LastingError(message)

@@ -30,11 +30,14 @@ Values = dict[str, Any]
 _SIGNATURE = inspect.signature(lambda *inputs: None)
 
 
-def obtain_partitioned(request: Request, start: float) -> Engine:
-    """Each engine is checked in the child, like any other. Only this process has the user's kernels, so it checks
-    the whole, each time that it is put together."""
+def obtain_partitioned(request: Request, start: float, excluded: Sequence[str] = ()) -> Engine:
+    """Chain engines and PyTorch, which runs what does not convert and the submodules at the `excluded` paths.
+
+    Each engine is checked in the child, like any other. Only this process has the user's kernels, so it checks the
+    whole, each time that it is put together.
+    """
     call = request.call
-    name = f"{fingerprint(request.family_key, call.shapes)}.steps"
+    name = f"{fingerprint(request.family_key, call.shapes, excluded)}.steps"
     expected = reference.compute(request.module, call, request.options, timed=True)
     if known := request.store.read(name):
         request.store.mark_used(name)
@@ -44,10 +47,12 @@ def obtain_partitioned(request: Request, start: float) -> Engine:
             progress.stage = "partitioning"
             trace = trace_call(request.module, call, expected)
         translated = {*map(str, request.options.translations)}
+        prefixes = tuple(f"{path}." for path in excluded)
         eager = {
             operation.name
             for operation in trace.operations
-            if _is_foreign(operation) and operation.operator not in translated
+            if (_is_foreign(operation) and operation.operator not in translated)
+            or f"{operation.module}.".startswith(prefixes)
         }
     chain = _assemble(request, trace, eager)
     error = relative_error(chain(call.tensors), expected.outputs)

@@ -15,7 +15,7 @@ from ..errors import LastingError
 from ..modules.contents import any_weight_among
 from ..modules.reference import Reference, place, run_matching
 from .flat import Flat
-from .trace import tracing
+from .trace import module_path, tracing
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class Operation:
     kwargs: dict[str, Any]
     autocast: torch.dtype | None  # as it was when the operation was traced; `run` does not apply it
     result: TensorType | None  # None if that is no tensor
+    module: str = ""  # the path of the innermost submodule that ran it
 
     @property
     def short_name(self) -> str:
@@ -172,7 +173,9 @@ def _unroll(
         else:
             values[node] = Slot(prefix + node.name)
             full_name = name if name == "getitem" else str(node.target)
-            operations.append(Operation(prefix + node.name, full_name, args, kwargs, autocast, _type_of(node)))
+            operations.append(
+                Operation(prefix + node.name, full_name, args, kwargs, autocast, _type_of(node), module_path(node))
+            )
     return _plain(owner.graph.output_node().args[0], values)
 
 

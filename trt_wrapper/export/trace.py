@@ -46,8 +46,8 @@ def tracing(flat: Flat, call: Call) -> Iterator[None]:
             raise _explain(error, flat) from error
 
 
-def to_onnx(flat: Flat, call: Call, ranges: Mapping[int, ShapeRange], options: Options) -> Any:
-    """An `onnx_ir.Model`, as the exporter leaves it. Call it under `tracing`."""
+def to_onnx(flat: nn.Module, call: Call, ranges: Mapping[int, ShapeRange], options: Options) -> Any:
+    """Export a `Flat` to an `onnx_ir.Model`, unoptimised. Call it under `tracing`."""
     # The tracer takes a size of 1 for a constant, so free axes are traced at their largest.
     examples = tuple(
         torch.empty(ranges[index].max if index in ranges else tensor.shape, dtype=tensor.dtype, device="cpu")
@@ -72,6 +72,12 @@ def blame(message: str, module: nn.Module) -> tuple[str, str] | None:
     return match and (f"Operator {match[1]} in {_locate(module, match[2])} is not supported. {_REMEDY}", match[2])
 
 
+def module_path(node: torch.fx.Node) -> str:
+    """The path of the innermost submodule that ran a node of a `Flat`'s graph."""
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    return str(stack[-1][0]).partition(".")[2] if stack else ""
+
+
 def _locate(module: nn.Module, path: str) -> str:
     owner = type(dict(module.named_modules(remove_duplicate=False)).get(path, module)).__name__
     return f"'{path}' ({owner})" if path else owner
@@ -79,8 +85,7 @@ def _locate(module: nn.Module, path: str) -> str:
 
 def _explain(error: Exception, flat: Flat) -> UnsupportedError:
     if node := _failed_node(error):
-        stack = list(node.meta.get("nn_module_stack", {}).values())
-        path = stack[-1][0].partition(".")[2] if stack else ""
+        path = module_path(node)
         place = _locate(flat.module, path)
         return UnsupportedError(
             f"Operator {node.target} in {place} has no ONNX form ({summarise(error)}). {_REMEDY}", path
@@ -108,7 +113,7 @@ def _failed_node(error: BaseException | None) -> torch.fx.Node | None:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """The exporter logs about packages that we do not use, and about errors that it also raises."""
+    """Silence the exporter, which logs about packages that we do not use, and about errors that it also raises."""
     loggers = [logging.getLogger(name) for name in _NOISY]
     levels = [logger.level for logger in loggers]
     try:
@@ -122,7 +127,7 @@ def quiet() -> Iterator[None]:
 
 
 def _thread_silenced() -> Any:
-    """A failed export prints its graph on standard error. Other threads keep theirs."""
+    """Drop this thread's standard error, on which a failed export prints its graph."""
     return redirect_stderr(_OtherThreadsOnly(sys.stderr))  # type: ignore[type-var]
 
 

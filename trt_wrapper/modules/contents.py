@@ -197,7 +197,7 @@ def replicate(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]
     memo = contents.shared | {id(hooks): hooks.copy() for hooks in contents.hooks}
     with torch.inference_mode(False), torch.no_grad():
         for tensor in contents.tensors:
-            new = convert(tensor.detach())
+            new = convert(tensor).detach()
             is_parameter = isinstance(tensor, nn.Parameter)
             if new.is_inference() or not is_parameter:
                 new = new.clone()

@@ -28,6 +28,7 @@ class Cause(Enum):
     """Where a call had a side effect."""
 
     NONE = auto()
+    STORES = auto()  #: It only replaced tensors that the module keeps, which an engine can do as well.
     OWN_STATE = auto()  #: In the module, or in a library's globals. A copy of the module can safely repeat the call.
     GLOBAL_STATE = auto()  #: In a global, a class or a closure.
     ELSEWHERE = auto()  #: In its arguments, a random generator or the world outside.
@@ -73,7 +74,7 @@ def observe(module: nn.Module, call: Call) -> Observation:
         return found(Cause.GLOBAL_STATE, "changes a global, a class or a closure")
     if changed_itself or changed_files:
         return found(Cause.OWN_STATE, "changes its own buffers or attributes on every call")
-    return Observation(result, profiler.code)
+    return Observation(result, profiler.code, Cause.STORES if stored else Cause.NONE)
 
 
 def _has_changed(watch: Watch) -> bool:

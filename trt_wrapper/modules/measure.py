@@ -17,7 +17,8 @@ def relative_error(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tens
 def _error(got: torch.Tensor, want: torch.Tensor) -> float:
     if not want.is_floating_point():
         return int((got != want).sum()) / max(want.numel(), 1)
-    got, want = got.float(), want.float()
+    got = got.float()
+    want = want.float()
     difference = (got - want).masked_fill_(got == want, 0)  # equal infinities agree
     want = want.nan_to_num(posinf=0, neginf=0)
     peak = float(want.abs().max()) if want.numel() else 0
@@ -27,10 +28,13 @@ def _error(got: torch.Tensor, want: torch.Tensor) -> float:
 
 
 def mismatch(error: float, tolerance: float) -> str:
-    found = f"differs from PyTorch's by {error:.3g} (relative L2), above the tolerance of {tolerance:g}"
+    """A sentence about an error that is above the tolerance."""
     if not math.isfinite(error):
-        found = "differs from PyTorch's by a NaN, an infinity or its shape"
-    return f"The engine's result {found}. Choose a higher precision, and make sure that the module is deterministic."
+        return "The engine's result differs from PyTorch's by a NaN, an infinity or its shape."
+    return (
+        f"The engine's result differs from PyTorch's by {error:.3g} (relative L2), "
+        f"above the tolerance of {tolerance:g}."
+    )
 
 
 def seconds_per_call(run: Callable[[], object], device: torch.device) -> float:
@@ -48,4 +52,7 @@ def seconds_per_call(run: Callable[[], object], device: torch.device) -> float:
         return time.perf_counter()
 
     first = lap(1)
-    return first if first > 0.2 else min(lap(min(10, math.ceil(0.01 / first))) for _ in range(5))
+    if first > 0.2:
+        return first
+    calls = min(10, math.ceil(0.01 / first))
+    return min(lap(calls) for _ in range(5))

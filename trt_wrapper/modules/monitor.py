@@ -64,16 +64,18 @@ class Monitor:
         if observation.cause in (Cause.OWN_STATE, Cause.GLOBAL_STATE):
             self._forget()
         if observation.effect is None:
-            self._effects.pop(call.form, None)
             self._pure.add(call.key)
             self._start_watch()
             return observation
 
         is_first = call.form not in self._effects
-        schedule = Schedule(calls=1) if is_first else self._effects[call.form][1]
-        schedule.postpone()
-        self._effects[call.form] = (observation.effect, schedule)
+        self._note_effect(call, observation.effect)
         return dataclasses.replace(observation, tentative=is_first and observation.cause is Cause.GLOBAL_STATE)
+
+    def _note_effect(self, call: Call, effect: str) -> None:
+        _, schedule = self._effects.get(call.form, (effect, Schedule(calls=1)))
+        schedule.postpone()
+        self._effects[call.form] = (effect, schedule)
 
     def _has_settled(self, runnable: nn.Module, pristine: Call) -> bool:
         """Whether a second call would change nothing, as when the first has filled a cache. A copy makes that call."""
@@ -82,18 +84,19 @@ class Monitor:
         except EngineError:
             return False
         with torch.no_grad():
-            return observe(copy, pristine.cloned()).cause is Cause.NONE
+            return observe(copy, pristine.cloned()).effect is None
 
-    def note_stores(self, reference: Reference) -> None:
+    def note_stores(self, call: Call, reference: Reference) -> None:
         """Stop watching the values of tensors that calls leave in the module, as long as no call reads them."""
         stores = {where for where, _ in reference.stores}
         reads = set(reference.reads)
-        if clashes := stores & (reads | self._reads) | reads & self._stores:
-            where = min(clashes, key=str)
-            raise SideEffectError(
-                f"The module carries state from call to call, in {where.attribute!r}. "
-                "Wrap the submodules that hold none."
-            )
+        clashes = (stores & (reads | self._reads)) | (reads & self._stores)
+        if clashes:
+            name = min(where.attribute for where in clashes)
+            effect = f"The module carries state from call to call, in {name!r}. Wrap the submodules that hold none."
+            self._note_effect(call, effect)
+            raise SideEffectError(effect)
+        self._effects.pop(call.form, None)
         self._reads |= reads
         if not stores <= self._stores:
             self._stores |= stores

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ..protocol import Job, Runner
-from .installation import library, require
+from .installation import is_rtx, library, require
 
-__all__ = ["PRELOAD", "adapt", "build", "hardware", "library", "load", "refit", "require"]
+__all__ = ["PRELOAD", "adapt", "build", "hardware", "library", "load", "refit", "refits_quickly", "require"]
 PRELOAD: Sequence[str] = ()
 
 
@@ -28,6 +28,11 @@ def build(job: Job) -> memoryview:
     from . import builder
 
     return builder.build(job)
+
+
+def refits_quickly() -> bool:
+    """TensorRT-RTX builds in seconds, which is sooner than it refits."""
+    return not is_rtx()
 
 
 def refit(job: Job, plan: bytes) -> memoryview | None:

@@ -21,8 +21,7 @@ def build(job: Job) -> memoryview:
         raise RuntimeError(" ".join(str(parser.get_error(index)) for index in range(parser.num_errors)))
     config = configure(builder, job)
     if not is_rtx():  # RTX does not time kernels
-        timings = config.create_timing_cache(job.tuning.read_bytes() if job.tuning.exists() else b"")
-        config.set_timing_cache(timings, ignore_mismatch=False)
+        attach_timings(config, job.tuning.read_bytes() if job.tuning.exists() else b"")
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise RuntimeError("the builder gave no engine")
@@ -31,9 +30,25 @@ def build(job: Job) -> memoryview:
     return _view(plan)
 
 
+def attach_timings(config: trt.IBuilderConfig, earlier: bytes) -> None:
+    """Give the build a timing cache: the earlier one, or an empty one if that is refused, as of another device."""
+    for data in (earlier, b""):
+        timings = config.create_timing_cache(data)
+        if timings is not None and config.set_timing_cache(timings, ignore_mismatch=False):
+            return
+    raise RuntimeError("the builder refused an empty timing cache")
+
+
 def configure(builder: trt.Builder, job: Job) -> trt.IBuilderConfig:
     config = builder.create_builder_config()
-    (config.set_flag if job.tf32 else config.clear_flag)(trt.BuilderFlag.TF32)
+    if job.tf32:
+        config.set_flag(trt.BuilderFlag.TF32)
+    else:
+        config.clear_flag(trt.BuilderFlag.TF32)
+    if job.workspace is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, job.workspace)
+    if job.optimization_level is not None:
+        config.builder_optimization_level = job.optimization_level
     if job.refittable and job.device.type == "cuda":  # such a build needs the GPU
         config.set_flag(trt.BuilderFlag.REFIT)
     if job.ranges:
@@ -41,13 +56,14 @@ def configure(builder: trt.Builder, job: Job) -> trt.IBuilderConfig:
         for name, (least, best, most) in job.ranges.items():
             profile.set_shape(name, trt.Dims(least), trt.Dims(best), trt.Dims(most))
         config.add_optimization_profile(profile)
-    if is_rtx() and (found := capability(job.device)) and (job.specialised or found == _TURING):
+    found = capability(job.device)
+    if is_rtx() and found and (job.specialised or found == _TURING):
         _target(config, found)
     return config
 
 
 def _target(config: Any, found: tuple[int, int]) -> None:
-    """By default an RTX engine is for many GPUs: slower than one for this GPU, and of no use on Turing."""
+    """Build for this GPU alone. By default an RTX engine is for many, which is slower and of no use on Turing."""
     names = bindings().ComputeCapability
     config.num_compute_capabilities = 1
     config.set_compute_capability(names.SM75 if found == _TURING else names.CURRENT, 0)

@@ -2,6 +2,8 @@
 
 import importlib
 import importlib.util
+import platform
+import sys
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,8 +14,7 @@ from ...errors import EngineError, summarise
 
 _OLDEST_GPU = (7, 5)
 _HOPPER = (9, 0)
-#: Compute capabilities that NVIDIA lists for TensorRT-RTX 1.4, and Hopper, on which it runs all the same.
-_RTX_GPUS = {(7, 5), (8, 0), (8, 6), (8, 9), _HOPPER, (12, 0)}
+_RTX_GPUS = {(7, 5), (8, 6), (8, 9), (12, 0)}  # the compute capabilities that NVIDIA lists for TensorRT-RTX
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,14 @@ def tensorrt_installation(device: torch.device | str = "cuda") -> Installation:
 
 
 def requirement(device: torch.device | None = None) -> str:
-    """The plain names `tensorrt` and `tensorrt-rtx` give CUDA 13 builds, whatever PyTorch has."""
+    """The package to install, named with its CUDA version. Without that, pip gives CUDA 13 builds."""
     cuda = (torch.version.cuda or "13").partition(".")[0]
-    if capability(device) in (*_RTX_GPUS, None):
+    found = capability(device)
+    has_rtx_1_4 = sys.version_info < (3, 14) and platform.machine() != "aarch64"  # those wheels start at 1.6
+    if has_rtx_1_4 and found in (*_RTX_GPUS, _HOPPER, None):  # 1.4 runs on Hopper, though NVIDIA does not list it
         return f"tensorrt-rtx-cu{cuda}==1.4.0.76"
+    if found in (*_RTX_GPUS, None):
+        return f"tensorrt-rtx-cu{cuda}>=1.6,<2"
     return f"tensorrt-cu{cuda}>=10.12,<12"
 
 
@@ -76,7 +81,7 @@ def is_rtx() -> bool:
 
 @cache
 def logger() -> Any:
-    """TensorRT keeps the first logger that it sees for the life of the process."""
+    """The one logger, since TensorRT keeps the first that it sees for the life of the process."""
     return bindings().Logger(bindings().Logger.ERROR)
 
 
@@ -90,7 +95,8 @@ def require(device: torch.device) -> None:
         raise EngineError(
             "TensorRT needs an NVIDIA GPU, and PyTorch sees none. Check the driver, and install PyTorch with CUDA."
         )
-    if (found := capability(device)) is None:
+    found = capability(device)
+    if found is None:
         raise EngineError(f"TensorRT runs on a GPU, but the inputs are on {device}. Move them with .cuda().")
     if found < _OLDEST_GPU:
         raise EngineError(f"{name} needs compute capability 7.5, and this GPU has {found[0]}.{found[1]}. Use PyTorch.")

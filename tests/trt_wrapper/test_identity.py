@@ -1,0 +1,106 @@
+"""A wrapped module stays itself, and whatever cannot have an engine gets one warning."""
+
+import inspect
+import logging
+
+import pytest
+import torch
+from torch import nn
+
+from trt_wrapper import TRTWrapper, status, trt_wrap
+
+from .conftest import close, record
+from .networks import Apply, SmallNet, small_net
+
+pytestmark = pytest.mark.usefixtures("shared_traces")
+
+
+class Film(nn.Linear):
+    def forward(self, x, condition=None):
+        return super().forward(x) * (1 if condition is None else condition)
+
+
+class Blocks(nn.Sequential):
+    def forward(self, x, condition):
+        assert not x.isnan().any()  # this does not export
+        for layer in self:
+            x = layer(x, condition) if isinstance(layer, Film) else layer(x)
+        return x
+
+
+def test_a_parent_still_knows_its_child_s_class_however_that_is_wrapped(rig, capfd):
+    film, x, condition = Film(4, 4), rig.randn(2, 4), rig.randn(2, 4)
+    model = Blocks(film, nn.ReLU()).eval().to(rig.device)
+    want = model(x, condition)
+    descended = rig.wrap(model, descend=True, fallback=True)
+    for fast in descended, Blocks(rig.wrap(film), nn.ReLU()):
+        close(fast(x, condition), want)
+        assert status(fast)[-1].backend == rig.backend
+    assert capfd.readouterr() == ("", "")  # the failed export has printed no graph
+
+    attributes = set(vars(film))
+    close(trt_wrap(model, ["0"], **rig.options())(x, condition), want)
+    assert (model[0] is film, type(film), set(vars(film)) - attributes) == (True, Film, {"forward"})
+    assert record(model).backend == rig.backend
+
+
+def test_the_signature_of_forward_is_the_module_s():
+    want = inspect.signature(small_net().forward)
+    assert inspect.signature(TRTWrapper(small_net()).forward) == want
+    assert inspect.signature(trt_wrap(nn.Sequential(small_net()), ["0"])[0].forward) == want
+
+
+class Predictor(SmallNet):
+    def predict(self, x):
+        return self(x).argmax(1), self.forward(x)
+
+
+class Doubling(SmallNet):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+def test_a_method_of_the_module_reaches_the_engine_through_the_wrapper(rig):
+    module, x = Predictor(), rig.randn(2, 4)
+    fast = rig.wrap(module)
+    close(fast.predict(x), module.predict(x))
+    assert record(fast).backend == rig.backend
+
+
+def test_a_class_s_own_call_and_hooks_and_a_later_patch_of_forward_all_apply_once(rig):
+    module, x = Doubling().eval().to(rig.device), rig.randn(2, 4)
+    want = module(x)
+    close(rig.wrap(module)(x), want)
+    trt_wrap(nn.Sequential(module), ["0"], **rig.options(fallback=True))
+    module.register_forward_hook(lambda _, args, result: result + 1)
+    close(module(x), want + 2)
+    assert record(module).backend == rig.backend
+    wrapped = module.forward
+    module.forward = lambda x: -wrapped(x)
+    close(module(x), 2 - want)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("convert", [torch.jit.script, lambda module: torch.jit.trace(module, torch.ones(2, 4))])
+def test_torchscript_runs_in_pytorch_with_one_warning(rig, caplog, convert):
+    caplog.set_level(logging.WARNING)
+    module, x = convert(nn.Linear(4, 2).eval()), rig.randn(2, 4)
+    fast = rig.wrap(module, fallback=True)
+    close([fast(x), fast(x)], [module(x)] * 2)
+    assert caplog.text.count("TorchScript cannot be exported") == 1
+
+
+def test_vmap_and_forward_derivatives_run_in_pytorch(warm):
+    module, x = small_net(), warm.randn(3, 2, 4)
+    fast = warm.wrap(module, fallback=True)
+    fast(x[0])
+    close(torch.vmap(fast)(x), module(x))
+    close(torch.func.jvp(fast, (x[0],), (x[1],)), torch.func.jvp(module, (x[0],), (x[1],)))
+    assert "vmap" in record(fast).reason
+
+
+def test_a_model_with_submodules_wrapped_in_place_can_be_compiled(warm):
+    model, x = nn.Sequential(small_net(), Apply(torch.tanh)).eval().to(warm.device), warm.randn(2, 4)
+    want = model(x)
+    close(torch.compile(trt_wrap(model, ["0"], **warm.options()), backend="eager")(x), want)
+    assert record(model).backend == warm.backend

@@ -8,13 +8,13 @@ from typing import Any
 from .anatomy.prompts import class_prompt
 from .common.errors import InputError
 from .config.load import load_settings
+from .connect import model_for
 from .editing.editor import Editor
 from .editing.history import EditHistory
 from .outputs.given import given_result
 from .outputs.result import Result
 from .outputs.writers import check_settings
 from .runtime.job import Job, run_job
-from .runtime.model import Model
 from .runtime.reading import ScanInput, read_scan
 from .runtime.scan import OpenScan
 from .runtime.worker import Progress
@@ -28,15 +28,26 @@ class Vista3d:
     `config_file` is a path, or a list in which later files override earlier ones. Keywords override both, such as
     `trt=False`. Bad input raises `InputError`, whose message names the cause and the remedy.
 
+    `server` is the URL of a `vista3d serve` that is to run the network, and `token` is that server's. They default to
+    VISTA3D_SERVER and VISTA3D_TOKEN. An empty `server` runs the network in this process.
+
     An `image` is a path, a nibabel image, a SimpleITK image, a MONAI `MetaTensor`, or an (X, Y, Z) array or tensor in
     HU with `affine`, the 4x4 matrix from its indices to RAS millimetres. `name` is what saved results are called after.
     `series` picks one of several DICOM series.
     """
 
-    def __init__(self, config_file: _Path | Sequence[_Path] | None = None, **overrides: Any) -> None:
-        self._settings = load_settings(config_file, overrides)
-        check_settings(self._settings.output)
-        self._model = Model(self._settings)
+    def __init__(
+        self,
+        config_file: _Path | Sequence[_Path] | None = None,
+        *,
+        server: str | None = None,
+        token: str | None = None,
+        **overrides: Any,
+    ) -> None:
+        settings = load_settings(config_file, overrides)
+        check_settings(settings.output)
+        self._model = model_for(settings, server, token)
+        self._settings = self._model.settings
 
     def segment(
         self,
@@ -58,7 +69,9 @@ class Vista3d:
         self, image: Any, *, affine: Any = None, name: str | None = None, series: int | str | None = None
     ) -> OpenScan:
         """Read and prepare an image once, for any number of prompts and clicks."""
-        return self._model.open(image, affine=affine, name=name, series=series)
+        scan = self._model.open(image, affine=affine, name=name, series=series)
+        scan.keep_ready()
+        return scan
 
     def load_result(
         self,

@@ -15,7 +15,7 @@ from ..common.logs import log
 from ..demo.phantom import make_phantom
 from ..runtime.model import Model
 from ..version import __version__
-from . import editing_routes, nim, pages, routes, scan_routes
+from . import editing_routes, nim, pages, remote_routes, routes, scan_routes
 from .accounts import can_tell_accounts
 from .data_folder import DataFolder
 from .errors import add_error_handlers
@@ -33,7 +33,18 @@ _TICKS_PER_HOUR = 36_000
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="VISTA3D", version=__version__, docs_url=None, redoc_url=None)
     app.state.service = service
-    for module in (routes, scan_routes, editing_routes, connecting, inference, sessions, datastore, nim, pages):
+    for module in (
+        routes,
+        scan_routes,
+        editing_routes,
+        remote_routes,
+        connecting,
+        inference,
+        sessions,
+        datastore,
+        nim,
+        pages,
+    ):
         app.include_router(module.router)
     # A request meets these in the opposite order.
     app.add_middleware(BodyLimits, options=service.options)
@@ -89,6 +100,7 @@ class Server(uvicorn.Server):
         """Expire scans every hour, and say whether to stop. uvicorn calls this ten times a second."""
         if counter > 0 and counter % _TICKS_PER_HOUR == 0:
             threading.Thread(target=self.service.expire, daemon=True).start()
+        self.service.held.expire()
         stopping = await super().on_tick(counter) or self.service.failure is not None
         if stopping:
             self.service.cancel_all()

@@ -14,7 +14,7 @@ from ..common.logs import log
 from ..common.urls import Url
 from ..outputs.place import Place
 from ..version import __version__
-from ..volumes.dicom.series import Facts
+from ..volumes.dicom.series import SeriesTags
 
 _NAME = ".dicom-index.json.gz"
 _FORMAT = 1
@@ -28,7 +28,7 @@ class DicomIndex:
 
     def __init__(self, output_folder: Path, modality: str) -> None:
         self._file = output_folder / _NAME
-        self._version = [_FORMAT, __version__, modality, *Facts._fields]
+        self._version = [_FORMAT, __version__, modality, *SeriesTags._fields]
         self._added: dict[str, str] = {}
 
     def get(self, path: Path, stamp: str) -> dict[str, Any] | None:

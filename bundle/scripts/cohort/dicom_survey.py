@@ -183,7 +183,7 @@ class Surveyor:
                 own = Snapshot({file: files.states[file] for file in sorted(series.files) if file in files.states})
             has_room = self._surveyed_slices < BATCH_SLICES
             volumes.append(DicomVolume.of(series, own.stamp, in_folder=in_folder, keep_headers=has_room))
-            self._surveyed_slices += len(series.places)
+            self._surveyed_slices += len(series.stack)
         return Findings(volumes, surveyed.others, surveyed.damaged)
 
     def _read_again(self, folder: _Folder) -> _Headers:
@@ -238,7 +238,7 @@ def _digest(*parts: str) -> str:
 
 
 def _links(contents: Contents) -> list[str]:
-    kinds = {frame.facts for frame in contents.frames}
+    kinds = {frame.tags for frame in contents.frames}
     studies = {_digest("study", facts.patient, facts.study_uid) for facts in kinds}
     series = {_digest("series", facts.patient, facts.series_uid) for facts in kinds}
     return sorted(studies | series)

@@ -10,7 +10,7 @@ from typing import Any, Self
 import xxhash
 
 from ..common.errors import InputError
-from ..volumes.dicom.series import Facts, Selectable, Series
+from ..volumes.dicom.series import Selectable, Series, SeriesTags
 from ..volumes.filesystem import open_filesystem
 from ..volumes.identity import series_digest
 from ..volumes.read import find_contents
@@ -23,7 +23,7 @@ class DicomVolume(Selectable):
     path: Path
     key: str
     usable: bool
-    pieces: tuple[Facts, ...]
+    pieces: tuple[SeriesTags, ...]
     summary: str
     notes: tuple[str, ...]
     digest: str
@@ -40,7 +40,7 @@ class DicomVolume(Selectable):
     @classmethod
     def of(cls, series: Series, stamp: str, *, in_folder: bool, keep_headers: bool) -> Self:
         depth = len(series.path.parts)
-        layout = [[("/".join(frame.path.parts[depth:]), frame.index) for frame in place] for place in series.places]
+        layout = [[("/".join(frame.path.parts[depth:]), frame.index) for frame in place] for place in series.stack]
         return cls(
             series.path,
             series.key,
@@ -57,7 +57,7 @@ class DicomVolume(Selectable):
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], path: Path) -> Self:
-        pieces = tuple(Facts(*map(_as_tuple, piece)) for piece in stored["pieces"])
+        pieces = tuple(SeriesTags(*map(_as_tuple, piece)) for piece in stored["pieces"])
         return cls(**stored | {"path": path, "pieces": pieces, "notes": tuple(stored["notes"])})
 
     def to_json(self) -> dict[str, Any]:
@@ -65,7 +65,7 @@ class DicomVolume(Selectable):
         return stored | {"path": str(self.path)}
 
     @property
-    def facts(self) -> Facts:
+    def tags(self) -> SeriesTags:
         return self.pieces[0]
 
     @property
@@ -81,7 +81,7 @@ class DicomVolume(Selectable):
 
     def short_id(self, *more: str) -> str:
         """Eight characters that stand for the patient, the series and `more`, whatever else lies in the folder."""
-        return xxhash.xxh64_hexdigest(ascii((self.facts.patient, self.facts.series_uid, *more)).encode())[:8]
+        return xxhash.xxh64_hexdigest(ascii((self.tags.patient, self.tags.series_uid, *more)).encode())[:8]
 
     def read_series(self, path: Path, stamp: str) -> Series:
         """The series with its headers, from `path`: the volume's own or a copy's, whose files now have `stamp`."""

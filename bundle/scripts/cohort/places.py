@@ -94,7 +94,7 @@ class _ResultFolder:
         if volume is None:
             return plain
         # Letters such as that of `2a` depend on what else is in the folder. These do not.
-        number = "" if volume.facts.number is None else f"_{volume.facts.number}"
+        number = "" if volume.tags.number is None else f"_{volume.tags.number}"
         ids = (volume.short_id(), volume.short_id(volume.digest), volume.short_id(str(scan.key), scan.path.name))
         lasting = [f"{stem}{number}_{short_id}" for short_id in ids]
         if scan.patient_count > 1 and not (alone and stem not in self._existing):

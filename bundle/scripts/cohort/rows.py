@@ -43,7 +43,7 @@ def result_row(entry: Entry, outcome: Outcome, record: Record, root: Path, outpu
         raise InputError(f"The statistics of {entry.label_map} changed while the cohort ran. Run again.")
     statistics["scan"] = str(scan.path)
     if scan.dicom:
-        statistics |= zip(SERIES_COLUMNS, (scan.dicom.facts.number, scan.dicom.facts.description), strict=True)
+        statistics |= zip(SERIES_COLUMNS, (scan.dicom.tags.number, scan.dicom.tags.description), strict=True)
     preview = _listed_name(record, "_preview", ".png")
     if preview:
         preview = "/".join((folder / preview).relative_to(output_folder).parts)

@@ -195,9 +195,9 @@ class Search:
         chosen_at = Counter(named or volume.path for volume in chosen)
         patients_at: dict[Path, set[str]] = defaultdict(set)
         for volume in findings.volumes:
-            patients_at[named or volume.path].add(volume.facts.patient)
+            patients_at[named or volume.path].add(volume.tags.patient)
 
-        for volumes in grouped(findings.volumes, lambda volume: volume.facts.patient):
+        for volumes in grouped(findings.volumes, lambda volume: volume.tags.patient):
             lacks_series = chosen.isdisjoint(volumes)
             first_usable = next((volume for volume in volumes if volume.usable), None)
             for volume in volumes:
@@ -210,7 +210,7 @@ class Search:
                         setting = key
                     self._add_volume(Scan(path, setting, key, volume, len(patients_at[path])), volume)
                 elif lacks_series and volume is first_usable:
-                    held = "; ".join(f"{other.key} {other.facts.description}".strip() for other in volumes)
+                    held = "; ".join(f"{other.key} {other.tags.description}".strip() for other in volumes)
                     error = f"{path}: this patient has no series {wanted!r}, only: {held}. Name one of those in a list."
                     self.scans[path, key] = Scan(path, wanted, key, error=error)
                 else:

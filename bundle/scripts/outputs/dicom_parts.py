@@ -48,7 +48,7 @@ def dataset(**tags: Any) -> Dataset:
 def identity(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
     """The scan's patient, study and frame of reference, as it spells them: a PACS files the result by these."""
     tags = source.tags
-    facts = source.series.facts
+    facts = source.series.tags
     found = Dataset()
     for keyword in IDENTITY:
         if keyword in tags:
@@ -64,7 +64,7 @@ def identity(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
 
 def content_digest(source: DicomSource, structures: Sequence[Structure]) -> str:
     """A hash of all that a file of these structures says, but for the time at which it is written."""
-    slices = [(frame.instance_uid, frame.index, frame.position.tolist()) for frame, *_ in source.series.places]
+    slices = [(frame.instance_uid, frame.index, frame.position.tolist()) for frame, *_ in source.series.stack]
     digest = xxhash.xxh128(ascii((__version__, slices)).encode())
     digest.update(ascii([(element.tag, element.value) for element in identity(source, structures).iterall()]).encode())
     for structure in structures:
@@ -115,7 +115,7 @@ def anatomy(found: ClassCodes) -> Dataset:
 
 def reference(frame: Frame, *, whole_file: bool = False) -> Dataset:
     """The item that refers to one slice of the scan, or with `whole_file` to the file that holds it."""
-    item = dataset(ReferencedSOPClassUID=frame.facts.sop_class, ReferencedSOPInstanceUID=frame.instance_uid)
+    item = dataset(ReferencedSOPClassUID=frame.tags.sop_class, ReferencedSOPInstanceUID=frame.instance_uid)
     if frame.index is not None and not whole_file:
         item.ReferencedFrameNumber = frame.index + 1
     return item

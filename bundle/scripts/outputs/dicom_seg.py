@@ -62,9 +62,9 @@ def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
     highdicom builds them for a stand-in slice with one pixel for each segment. Given the scan itself, it would
     compare every slice with every segment, and refuse a faulty or missing tag.
     """
-    first = source.series.places[0][0]
+    first = source.series.stack[0][0]
     spacing = np.linalg.norm(first.steps, axis=1)
-    gaps = np.diff(heights(source.series.places))
+    gaps = np.diff(heights(source.series.stack))
     stand_in = dataset(
         **dict.fromkeys(REQUIRED_IDENTITY),
         SOPClassUID=uid.CTImageStorage,
@@ -78,7 +78,7 @@ def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
         ImageOrientationPatient=_decimals((first.steps / spacing[:, None]).ravel()),
         PixelSpacing=_decimals(spacing[::-1]),
         SliceThickness=_decimals(np.median(gaps, keepdims=True))[0],
-        Modality=first.facts.modality,
+        Modality=first.tags.modality,
     )
     digest = parts.content_digest(source, structures)
     header = hd.seg.Segmentation(
@@ -99,7 +99,7 @@ def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
     header.update(parts.identity(source, structures))
     for item in (*header.DimensionOrganizationSequence, *header.DimensionIndexSequence):
         item.DimensionOrganizationUID = parts.repeatable_uid(digest, "SEG dimensions")
-    header.Columns, header.Rows = first.facts.size
+    header.Columns, header.Rows = first.tags.size
     if source.tags.get("LossyImageCompression") == "01":
         for keyword in _LOSSY_TAGS:
             if keyword in source.tags:
@@ -110,13 +110,13 @@ def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
     measures.pop("SpacingBetweenSlices", None)
     if source.planes == tuple(range(len(source.planes))):
         measures.SpacingBetweenSlices = _decimals(gaps.mean(keepdims=True))[0]
-    files = {frame.instance_uid: frame for frame, *_ in source.series.places}.values()
+    files = {frame.instance_uid: frame for frame, *_ in source.series.stack}.values()
     header.ReferencedSeriesSequence = [
         dataset(
-            SeriesInstanceUID=series[0].facts.series_uid,
+            SeriesInstanceUID=series[0].tags.series_uid,
             ReferencedInstanceSequence=[parts.reference(frame, whole_file=True) for frame in series],
         )
-        for series in grouped(files, lambda frame: frame.facts.series_uid)
+        for series in grouped(files, lambda frame: frame.tags.series_uid)
     ]
     header.pop("SourceImageSequence", None)  # It names the stand-in.
     return header
@@ -147,7 +147,7 @@ def _frame_groups(source: DicomSource, frames: list[tuple[int, int]]) -> Iterato
     def group(keyword: str, **tags: Any) -> bytes:
         return parts.sequence(keyword, [parts.encoded(dataset(**tags), implicit=False)], implicit=False)
 
-    slices = {index: source.series.places[index][0] for index in sorted({index for _, index in frames})}
+    slices = {index: source.series.stack[index][0] for index in sorted({index for _, index in frames})}
     ranks = {index: rank for rank, index in enumerate(slices, start=1)}
     derived = {index: group("DerivationImageSequence", **_derivation(frame)) for index, frame in slices.items()}
     placed = {

@@ -34,7 +34,7 @@ def check_source(volume: Volume) -> list[str]:
     series = source.series
     if importlib.util.find_spec("highdicom") is None:
         raise ResourceError("dicom_seg and rtstruct need another package. Run: pip install highdicom")
-    if not all(frame.instance_uid and frame.facts.series_uid and frame.facts.sop_class for frame, *_ in series.places):
+    if not all(frame.instance_uid and frame.tags.series_uid and frame.tags.sop_class for frame, *_ in series.stack):
         raise InputError(
             f"{volume} has slices without a series, class or instance UID, so dicom_seg and rtstruct cannot refer to "
             "them. Export the series again, or leave these out of the outputs."
@@ -44,7 +44,7 @@ def check_source(volume: Volume) -> list[str]:
             source.tags.get(keyword)
         except Exception as error:  # pydicom parses values on use, and has no one error for a broken one
             raise InputError(f"{volume} has a damaged {keyword} ({error}). Export the series again.") from error
-    uids = {"Study Instance UID": series.facts.study_uid, "Frame of Reference UID": series.facts.frame_of_reference}
+    uids = {"Study Instance UID": series.tags.study_uid, "Frame of Reference UID": series.tags.frame_of_reference}
     return [
         f"The series has no {name}. The DICOM outputs get a new one, so a PACS may not link them to the scan."
         for name, uid in uids.items()

@@ -30,7 +30,7 @@ def write_rtstruct(volume: Volume, structures: Sequence[Structure], path: Path) 
     source = dicom_source(volume)
     starts = [
         _encoded(ContourImageSequence=[parts.reference(frame)], ContourGeometricType="CLOSED_PLANAR")
-        for frame, *_ in source.series.places
+        for frame, *_ in source.series.stack
     ]
     regions = []
     for structure in structures:
@@ -64,8 +64,8 @@ def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
     )
     header.update(identity)
     series = [
-        dataset(SeriesInstanceUID=frames[0].facts.series_uid, ContourImageSequence=list(map(parts.reference, frames)))
-        for frames in grouped((place[0] for place in source.series.places), lambda frame: frame.facts.series_uid)
+        dataset(SeriesInstanceUID=frames[0].tags.series_uid, ContourImageSequence=list(map(parts.reference, frames)))
+        for frames in grouped((place[0] for place in source.series.stack), lambda frame: frame.tags.series_uid)
     ]
     study = dataset(
         ReferencedSOPClassUID=_STUDY_CLASS,
@@ -108,7 +108,7 @@ def _contours(source: DicomSource, structure: Structure) -> Iterator[tuple[int, 
     x, y, span = structure.box
     for index, z in enumerate(source.planes):
         if span.start <= z < span.stop:
-            frame = source.series.places[index][0]
+            frame = source.series.stack[index][0]
             origin = frame.position + np.dot([x.start, y.start], frame.steps)
             for polygon in trace(structure.plane(z).T):
                 yield index, origin + polygon @ frame.steps[::-1]

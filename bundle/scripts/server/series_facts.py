@@ -19,7 +19,7 @@ def describe_choices(upload: Path, choices: Sequence[Series]) -> list[dict[str, 
     described = []
     with open_filesystem(upload) as files:
         for series in choices:
-            with files.open(series.places[0][0].path) as stream:
+            with files.open(series.stack[0][0].path) as stream:
                 facts = describe_series(series, read_dataset(stream, pixels=False))
             if len(patients) > 1:
                 number = f"Patient {patients.index(series.patient) + 1}"

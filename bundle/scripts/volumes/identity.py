@@ -92,8 +92,8 @@ def identify_scan(path: Path, series: Series | None = None) -> ScanIdentity:
 
 def series_digest(series: Series) -> str:
     """A digest that tells a DICOM volume from the others at its path, and gives no tag away."""
-    first = series.places[0][0]
-    facts = (series.uid, first.instance_uid, first.index, len(series.places))
+    first = series.stack[0][0]
+    facts = (series.uid, first.instance_uid, first.index, len(series.stack))
     return xxhash.xxh64_hexdigest(ascii(facts).encode())
 
 

@@ -59,7 +59,7 @@ def _check_same_patient(tags: Dataset, source: DicomSource | None, path: Path, g
         return
     own = {item.get("FrameOfReferenceUID") for item in [tags, *tags.get("ReferencedFrameOfReferenceSequence", [])]}
     own -= {None, ""}
-    frame = source.series.facts.frame_of_reference
+    frame = source.series.tags.frame_of_reference
     if frame and own:
         differs = frame not in own
     else:

@@ -14,7 +14,7 @@ from pydicom.tag import Tag
 from ...common.errors import InputError
 from ..filesystem import ZIP_ERRORS, FileSystem
 from ..formats import DICOM_START_BYTES
-from .series import Contents, Facts, Frame, Other
+from .series import Contents, Frame, Other, SeriesTags
 from .tags import tag_checksums
 
 _NOT_SCANS = ("SEG", "RTDOSE")
@@ -166,13 +166,13 @@ def _frame(
         position += np.cross(*directions) * (_frame_offset(header, index) or 0)
     if not np.isfinite([position, *steps]).all():
         raise ValueError("the geometry is not finite")
-    facts = _facts(header, index)
+    tags = _series_tags(header, index)
     phase = tuple(str(frame_tag(header, index, *names)) for names in _PHASE_TAGS)
     protocol_tags, other_tags = checksums
     return Frame(
         path=file,
         index=index,
-        facts=shared.setdefault(facts, facts),
+        tags=shared.setdefault(tags, tags),
         instance_uid=str(header.get("SOPInstanceUID") or ""),
         instance_number=_whole(header, "InstanceNumber") if index is None else None,
         phase=shared.setdefault(phase, phase),
@@ -187,12 +187,12 @@ def _frame(
     )
 
 
-def _facts(header: Dataset, index: int | None) -> Facts:
+def _series_tags(header: Dataset, index: int | None) -> SeriesTags:
     def text(keyword: str) -> str:
         return str(header.get(keyword) or "").strip()
 
     patient = text("PatientID"), text("PatientName").casefold().rstrip("^")
-    return Facts(
+    return SeriesTags(
         patient=hashlib.sha256(ascii(patient).encode()).hexdigest()[:16],
         study_uid=text("StudyInstanceUID"),
         frame_of_reference=text("FrameOfReferenceUID"),

@@ -51,8 +51,8 @@ def join_stacks(pieces: list[Stack]) -> list[Stack]:
 
 def _coordinate_system(stack: Stack) -> Hashable:
     """Positions can be compared only within one study and frame of reference."""
-    facts = stack[0][0].facts
-    return facts.study_uid, facts.frame_of_reference
+    tags = stack[0][0].tags
+    return tags.study_uid, tags.frame_of_reference
 
 
 def _find_links(pieces: list[Stack], indices: list[int]) -> list[_Link]:
@@ -95,10 +95,10 @@ def _follows(lower: Stack, upper: Stack, shortest_seam: float) -> bool:
 
 def _may_overlap(lower: Stack, upper: Stack) -> bool:
     """Whether the tags say that two stacks are parts of one scan: they share a series, or at least a description."""
-    one, other = lower[0][0].facts, upper[0][0].facts
+    one, other = lower[0][0].tags, upper[0][0].tags
     return _are_reconstructed_alike(lower, upper) and (one.series_uid == other.series_uid or bool(one.description))
 
 
 def _are_reconstructed_alike(lower: Stack, upper: Stack) -> bool:
-    one, other = lower[0][0].facts, upper[0][0].facts
+    one, other = lower[0][0].tags, upper[0][0].tags
     return (one.description, one.kernel) == (other.description, other.kernel)

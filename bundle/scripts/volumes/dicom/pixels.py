@@ -31,7 +31,7 @@ def read_planes(frames: list[Frame], fs: FileSystem, air: float) -> list[NDArray
     Padding pixels get the value `air`.
     """
     file = frames[0].path
-    columns, rows = frames[0].facts.size
+    columns, rows = frames[0].tags.size
     with fs.open(file) as stream:
         content = io.BytesIO(stream.read())
     try:
@@ -77,7 +77,7 @@ def _rescaled(stored: NDArray[Any], frame: Frame, image: Dataset, air: float) ->
         plane = stored.astype(np.int32) + int(frame.intercept)
     else:
         plane = stored * frame.slope + frame.intercept
-    padding = _padding(stored, frame, image, air) if frame.facts.modality == "CT" else None
+    padding = _padding(stored, frame, image, air) if frame.tags.modality == "CT" else None
     if padding is not None:
         plane[padding] = air
     with np.errstate(invalid="ignore", over="ignore"):

@@ -16,7 +16,7 @@ class NoVolumeError(InputError):
     """There are only scouts, dose pages, reports and the like. A cohort passes such a place over."""
 
 
-class Facts(NamedTuple):
+class SeriesTags(NamedTuple):
     """The tags that the slices of a series usually share."""
 
     patient: str
@@ -42,7 +42,7 @@ class Frame:
     path: Path
     index: int | None
     """The frame's index in a multi-frame file, from 0. None for a file of one slice."""
-    facts: Facts
+    tags: SeriesTags
     instance_uid: str
     instance_number: int | None
     phase: tuple[str, ...]
@@ -88,7 +88,7 @@ class Selectable:
 
     key: str
     usable: bool
-    pieces: tuple[Facts, ...]
+    pieces: tuple[SeriesTags, ...]
 
     def is_called(self, wanted: str) -> bool:
         """Whether `wanted` is the key, or the number or UID of a series that this stack is made of."""
@@ -117,49 +117,49 @@ class Series(Selectable):
     """The series number, with a letter where that is missing or shared within `path`."""
     usable: bool
     """Whether it has the modality that was asked for, and for CT is in HU."""
-    places: list[list[Frame]] = field(repr=False)
+    stack: list[list[Frame]] = field(repr=False)
     """The slice positions in ascending order along the normal, each with its frames. The first of them is used."""
     notes: tuple[str, ...] = ()
     """Warnings about how the stack was put together and chosen."""
-    pieces: tuple[Facts, ...] = field(init=False, repr=False)
-    """The facts of each DICOM series that it is made of, from the lowest slice up."""
+    pieces: tuple[SeriesTags, ...] = field(init=False, repr=False)
+    """The tags of each DICOM series that it is made of, from the lowest slice up."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "pieces", tuple(dict.fromkeys(place[0].facts for place in self.places)))
+        object.__setattr__(self, "pieces", tuple(dict.fromkeys(place[0].tags for place in self.stack)))
 
     @property
-    def facts(self) -> Facts:
-        return self.places[0][0].facts
+    def tags(self) -> SeriesTags:
+        return self.stack[0][0].tags
 
     @property
     def number(self) -> int | None:
-        return self.facts.number
+        return self.tags.number
 
     @property
     def description(self) -> str:
-        return self.facts.description
+        return self.tags.description
 
     @property
     def uid(self) -> str:
-        return self.facts.series_uid
+        return self.tags.series_uid
 
     @property
     def patient(self) -> str:
-        return self.facts.patient
+        return self.tags.patient
 
     @property
     def files(self) -> list[Path]:
-        return list(dict.fromkeys(frame.path for place in self.places for frame in place))
+        return list(dict.fromkeys(frame.path for place in self.stack for frame in place))
 
     @property
     def kind(self) -> str:
         """The modality, with its units where a CT is not in HU."""
-        return f"{self.facts.modality} in {self.facts.units}" if self.facts.units else self.facts.modality
+        return f"{self.tags.modality} in {self.tags.units}" if self.tags.units else self.tags.modality
 
     @property
     def summary(self) -> str:
         """The kind and size, for messages. The description is left out: it is free text, which may name a patient."""
-        return f"{self.kind}, {size_text((*self.facts.size, len(self.places)))}"
+        return f"{self.kind}, {size_text((*self.tags.size, len(self.stack)))}"
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def find_stacks(frames: list[Frame], *, folders_apart: bool) -> tuple[list[Stack
 
 
 def _patient_and_image_kind(frame: Frame) -> Hashable:
-    return frame.facts.patient, frame.facts.modality, frame.facts.units, frame.facts.size
+    return frame.tags.patient, frame.tags.modality, frame.tags.units, frame.tags.size
 
 
 def _by_direction(frames: list[Frame]) -> list[list[Frame]]:
@@ -52,7 +52,7 @@ def _by_direction(frames: list[Frame]) -> list[list[Frame]]:
     known_steps = np.empty((0, 2, 3))
     for identical in grouped(frames, lambda frame: frame.steps.tobytes()):
         steps = identical[0].steps
-        corner_shifts = np.abs(known_steps - steps).max(axis=(1, 2)) * max(identical[0].facts.size)
+        corner_shifts = np.abs(known_steps - steps).max(axis=(1, 2)) * max(identical[0].tags.size)
         alike = corner_shifts <= np.abs(steps).max() / 4
         if alike.any():
             groups[alike.argmax()] += identical
@@ -64,16 +64,16 @@ def _by_direction(frames: list[Frame]) -> list[list[Frame]]:
 
 def _by_series(frames: list[Frame]) -> list[list[Frame]]:
     """Group frames by series, in the order of the series numbers."""
-    frames_per_uid = Counter(frame.facts.series_uid for frame in frames)
+    frames_per_uid = Counter(frame.tags.series_uid for frame in frames)
 
     def series(frame: Frame) -> Hashable:
-        facts = frame.facts
-        if frames_per_uid[facts.series_uid] > 1:
-            return facts.number, facts.series_uid
+        tags = frame.tags
+        if frames_per_uid[tags.series_uid] > 1:
+            return tags.number, tags.series_uid
         # Some anonymisers give every slice a series UID of its own.
-        return facts.number, facts.study_uid, facts.description
+        return tags.number, tags.study_uid, tags.description
 
-    return sorted(grouped(frames, series), key=lambda group: group[0].facts.number or 0)
+    return sorted(grouped(frames, series), key=lambda group: group[0].tags.number or 0)
 
 
 def _by_folder(frames: list[Frame]) -> list[list[Frame]]:

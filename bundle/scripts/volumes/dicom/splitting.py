@@ -79,7 +79,7 @@ def _proposals(images: list[Frame], stack: Stack) -> Iterator[_Groups]:
 
 def _phase_groups(frames: list[Frame]) -> Iterator[_Groups]:
     """Group by each tag that is known to mark phases, in the order of its values: 9 comes before 10."""
-    values = [(*frame.phase, frame.facts.kernel, frame.facts.description) for frame in frames]
+    values = [(*frame.phase, frame.tags.kernel, frame.tags.description) for frame in frames]
     for column in zip(*values, strict=True):
         if len(set(column)) > 1:
             value = dict(zip(frames, column, strict=True))
@@ -205,7 +205,7 @@ def _is_one_even_stack(stack: Stack, finest_pass_step: float) -> bool:
         return True
     # MR often excites every other slice in one acquisition, and those between them in the next.
     first = stack[0][0]
-    return first.facts.modality == "MR" and 0 < first.thickness < 0.75 * finest_pass_step
+    return first.tags.modality == "MR" and 0 < first.thickness < 0.75 * finest_pass_step
 
 
 def _fill_gaps(passes: _Groups, strays: Sequence[Frame]) -> list[Frame]:

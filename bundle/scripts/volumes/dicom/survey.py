@@ -30,8 +30,8 @@ def make_survey(path: Path, contents: Contents, modality: str, *, by_folder: boo
         folder = home(place[0].path for place in neighbours[0])
         damaged = [file for file in contents.damaged if file.is_relative_to(folder)]
         for key, stack in _named(neighbours).items():
-            facts = stack[0][0].facts
-            usable = facts.modality == modality and not facts.units
+            tags = stack[0][0].tags
+            usable = tags.modality == modality and not tags.units
             volumes.append(Series(folder, key, usable, stack, _notes(stack, damaged, left_out, contents.nested)))
 
     others = contents.others + [Other(frame.path, "picture{} in no stack", "") for frame in loose]
@@ -78,7 +78,7 @@ def _describe_matches(survey: Survey, matches: list[Series], wanted: str | None,
         return f"several volumes in series {wanted!r}" if matches else f"no series {wanted!r}"
     if matches:
         return f"{len(matches)} {modality} volumes"
-    has_other_units = any(series.facts.units for series in survey.volumes)
+    has_other_units = any(series.tags.units for series in survey.volumes)
     return f"no {modality} volumes in HU" if has_other_units else f"no {modality} volumes"
 
 
@@ -87,13 +87,13 @@ def _count_left_out(stacks: list[Stack], loose: list[Frame], others: list[Other]
 
     def neighbourhood(frame: Frame) -> Hashable:
         # This shows where a slice belongs even if its series UID is garbled.
-        return frame.path.parent, frame.facts.number, frame.facts.size
+        return frame.path.parent, frame.tags.number, frame.tags.size
 
     slices = [place[0] for stack in stacks for place in stack]
     used = {(frame.instance_uid, frame.index) for frame in slices if frame.instance_uid}
-    series_uids = {neighbourhood(frame): frame.facts.series_uid for frame in slices}
+    series_uids = {neighbourhood(frame): frame.tags.series_uid for frame in slices}
     lost = [frame for frame in loose if (frame.instance_uid, frame.index) not in used]
-    counts = Counter(series_uids.get(neighbourhood(frame), frame.facts.series_uid) for frame in lost)
+    counts = Counter(series_uids.get(neighbourhood(frame), frame.tags.series_uid) for frame in lost)
     counts.update(other.series_uid for other in others if other.series_uid)
     return counts
 
@@ -101,7 +101,7 @@ def _count_left_out(stacks: list[Stack], loose: list[Frame], others: list[Other]
 def _notes(stack: Stack, damaged: list[Path], left_out: Counter[str], nested: list[Path]) -> tuple[str, ...]:
     """The warnings for a stack: which files were left out, and which series were joined."""
     notes = []
-    series = {place[0].facts.series_uid: place[0].facts.number for place in stack}
+    series = {place[0].tags.series_uid: place[0].tags.number for place in stack}
     if damaged:
         notes.append(f"Files left out that may be slices, but cannot be read: {_listed(damaged)}. {_CUT_SHORT}")
     count = sum(left_out[series_uid] for series_uid in series)
@@ -139,10 +139,10 @@ def _listing(patients: list[list[Series]]) -> str:
 
 def _named(stacks: list[Stack]) -> dict[str, Stack]:
     """Name each stack by its series number, with a, b, c... added where that is missing or shared."""
-    ordered = sorted(stacks, key=lambda stack: (stack[0][0].facts.number or 0, stack[0][0].facts.series_uid))
+    ordered = sorted(stacks, key=lambda stack: (stack[0][0].tags.number or 0, stack[0][0].tags.series_uid))
     named = {}
-    for namesakes in grouped(ordered, lambda stack: stack[0][0].facts.number):
-        number = namesakes[0][0][0].facts.number
+    for namesakes in grouped(ordered, lambda stack: stack[0][0].tags.number):
+        number = namesakes[0][0][0].tags.number
         if number is not None and len(namesakes) == 1:
             named[str(number)] = namesakes[0]
             continue

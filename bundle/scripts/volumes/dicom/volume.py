@@ -34,10 +34,10 @@ class DicomScan(NamedTuple):
 
 def read_dicom(path: Path, series: Series, fs: FileSystem, modality: str, air: float) -> DicomScan:
     """Read the pixels of `series`. `modality` is what the model expects, and `air` the value for padding pixels."""
-    affine, indices, warnings = find_grid(path, series.places)
-    shape = checked_shape(path, (*series.facts.size, round(indices[-1]) + 1))
+    affine, indices, warnings = find_grid(path, series.stack)
+    shape = checked_shape(path, (*series.tags.size, round(indices[-1]) + 1))
     if series.kind != modality:
-        expected = f"{modality} in HU" if series.facts.units and modality == "CT" else modality
+        expected = f"{modality} in HU" if series.tags.units and modality == "CT" else modality
         warnings.append(f"Series {series.key} is {series.kind}, but the model expects {expected}.")
 
     values, rivals = _read_slices(series, fs, air)
@@ -45,7 +45,7 @@ def read_dicom(path: Path, series: Series, fs: FileSystem, modality: str, air: f
     if not np.array_equal(indices, np.arange(len(indices))):
         values = _resampled(values, indices, shape)
 
-    with fs.open(series.places[0][0].path) as stream:
+    with fs.open(series.stack[0][0].path) as stream:
         tags = read_dataset(stream, pixels=False)
     planes = tuple(np.rint(indices).astype(int).tolist())
     return DicomScan(RawVolume(values, affine, (*series.notes, *warnings)), planes, tags)
@@ -56,10 +56,10 @@ def _read_slices(series: Series, fs: FileSystem, air: float) -> tuple[NDArray[An
 
     A rival lies at the position of a slice, whose index comes with it, and has other pixels.
     """
-    values: NDArray[Any] = np.zeros((*series.facts.size, len(series.places)), np.int16, order="F")
-    index_of = {frame: z for z, place in enumerate(series.places) for frame in place}
-    slices = [place[0] for place in series.places]
-    repeats = [frame for place in series.places for frame in place[1:]]
+    values: NDArray[Any] = np.zeros((*series.tags.size, len(series.stack)), np.int16, order="F")
+    index_of = {frame: z for z, place in enumerate(series.stack) for frame in place}
+    slices = [place[0] for place in series.stack]
+    repeats = [frame for place in series.stack for frame in place[1:]]
     batches = grouped(slices, lambda frame: frame.path) + grouped(repeats, lambda frame: frame.path)
     rivals = []
     pool = ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS))
@@ -79,8 +79,8 @@ def _read_slices(series: Series, fs: FileSystem, air: float) -> tuple[NDArray[An
 
 def _explain_rival(path: Path, series: Series, z: int, rival: Frame) -> str:
     """Return a warning if the rival's tags show that it is the odd one at its position. Refuse the series if not."""
-    used = series.places[z][0]
-    if oddness(rival, series.places, z) <= oddness(used, series.places, z):
+    used = series.stack[z][0]
+    if oddness(rival, series.stack, z) <= oddness(used, series.stack, z):
         raise InputError(
             f"{path} has several slices at one position, and their pixels differ: {used.path.name} and "
             f"{rival.path.name}. Nothing in their tags says which belongs to the scan. Remove the wrong one. If the "

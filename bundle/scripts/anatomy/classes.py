@@ -60,22 +60,6 @@ EVERYTHING: Mapping[str, tuple[int, ...]] = {
 """The classes of an empty prompt, by modality."""
 SPECIAL_CLICKS = frozenset({23, 24, 25, 26, 27, 57, 128})
 """Classes whose clicks the network wants labelled 3 and 2, in place of 1 and 0."""
-LIES_INSIDE: Mapping[int, tuple[int, ...]] = {
-    23: (*LUNG_LOBES, 135, 136),
-    24: (4,),
-    25: (1,),
-    26: (1,),
-    27: (62,),
-    128: GROUPS[21],
-    132: (*LUNG_LOBES, 57, 135, 136),
-    **dict.fromkeys((28, 29), (135,)),
-    **dict.fromkeys((30, 31, 32), (136,)),
-    **dict.fromkeys(range(33, 57), (146,)),
-    **dict.fromkeys((147, 148), (118,)),
-    **dict.fromkeys((149, 151, 152, 153, 154), (115,)),
-    **dict.fromkeys((150, 176, *EVERYTHING["MRI_BRAIN"]), (22,)),
-}
-"""The classes that claim the same voxels as each key."""
 
 
 @cache

@@ -11,8 +11,9 @@ from ..config.load import setting_names
 from .console import reporting
 from .edit import edit
 from .evaluate import evaluate
+from .export import export
 from .list_scans import list_scans
-from .scans import click, export, segment
+from .scans import click, segment
 from .serve import serve
 from .tools import build, classes, demo, doctor
 from .verify import verify

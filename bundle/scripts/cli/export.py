@@ -13,6 +13,7 @@ from ..config.settings import OutputSettings
 from . import options
 from .console import Answer
 from .options import Clean, Config, Json, Names, Output, Outputs, Quiet, Series, Set, UsageError
+from .scans import answer_for, destination_for
 
 
 def export(
@@ -58,13 +59,8 @@ def export(
         summary = export_cohort(list_paths([scan], settings, glob=glob), labels, given_names, settings)
         return Answer(summary.paths, summary.document, summary.error)
 
-    from ..cohort.summary import summarise_one
-    from ..outputs.destination import label_map_path
     from ..runtime.export import export_labels
     from ..runtime.job import Job
-    from ..volumes.read import stem_of
 
-    label_map = label_map_path(settings.output, stem_of(scan))
-    result = export_labels(Job(scan, Prompt(()), label_map), labels, given_names, settings)
-    summary = summarise_one(result, label_map)
-    return Answer(summary.paths, summary.document)
+    scan, label_map, _ = destination_for(scan, settings.output, "export")
+    return answer_for(export_labels(Job(scan, Prompt(()), label_map), labels, given_names, settings), label_map)

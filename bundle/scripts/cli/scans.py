@@ -1,6 +1,5 @@
 """The subcommands that write results."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,6 @@ import typer
 from ..anatomy.prompts import class_prompt
 from ..common import logs, values
 from ..common.errors import InputError
-from ..common.logs import log
 from ..config.settings import OutputSettings
 from . import options
 from .console import Answer
@@ -156,41 +154,6 @@ def click(
     model.check()
     with logs.to_file(settings.output.log_file):
         return answer_for(run_reported(model, job), label_map)
-
-
-def export(
-    scan: Scan,
-    labels: Annotated[
-        Path, typer.Argument(metavar="LABELS", help="Its label map, which may have been edited.", show_default=False)
-    ],
-    outputs: Outputs = None,
-    names: options.Names = None,
-    clean: options.Clean = False,
-    output: Output = None,
-    series: Series = None,
-    config: Config = None,
-    assignments: Set = None,
-    as_json: Json = False,
-    quiet: Quiet = False,
-) -> Answer:
-    """Write statistics, masks and more for a label map. Runs no network."""
-    settings = options.load(config, assignments, output=output, outputs=outputs, series=series, clean=clean or None)
-
-    from ..outputs.given import given_result
-    from ..runtime.job import save_timed
-    from ..runtime.reading import ScanInput, read_scan
-
-    if not settings.output.outputs:
-        raise UsageError("Say what to write, such as --outputs statistics,masks.")
-    path, label_map, written = destination_for(scan, settings.output, "export")
-    began = time.perf_counter()
-    volume, origin, _ = read_scan(ScanInput(path), settings)
-    result = given_result(volume, origin, labels, names)
-    if written.clean:
-        result = result.cleaned()
-    for warning in result.warnings:
-        log.warning("%s: %s", volume, warning)
-    return answer_for(save_timed(result, label_map, written, began), label_map)
 
 
 def _points(name: str, texts: Sequence[str] | None) -> list[tuple[float, float, float]]:

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 _SUFFIXES = (*(suffix for suffix in SCAN_SUFFIXES if suffix != ".zip"), ".dcm")
 _ENDINGS = re.compile(
-    r"([._-](0000|seg|segmentation|label|labels|mask|gt|truth|trans|export|click|rtstruct|ct|image))+$"
+    r"([._-](0000|seg|segmentation|label|labels|mask|gt|truth|trans|export|click|edit|rtstruct|ct|image))+$"
 )
 _GENERIC = frozenset({"ct", "image", "imaging", "img", "scan", "seg", "segmentation", "label", "labels", "mask", "gt"})
 _IMAGE_FOLDER = re.compile(r"images(Tr|Ts|Val?)")
@@ -112,7 +112,7 @@ def without_variants(files: Mapping[Path, Key]) -> tuple[dict[Path, Key], dict[P
     others = {
         path: f"{main[path.parent, key].name} beside it is taken instead"
         for path, key in files.items()
-        if (path.parent, key) in main and re.search(r"_(click|export)$", stem_without_suffix(path))
+        if (path.parent, key) in main and re.search(r"_(click|edit|export)$", stem_without_suffix(path))
     }
     return {path: key for path, key in files.items() if path not in others}, others
 

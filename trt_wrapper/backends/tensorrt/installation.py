@@ -41,10 +41,11 @@ def requirement(device: torch.device | None = None) -> str:
     """The package to install, named with its CUDA version. Without that, pip gives CUDA 13 builds."""
     cuda = (torch.version.cuda or "13").partition(".")[0]
     found = capability(device)
-    has_rtx_1_4 = sys.version_info < (3, 14) and platform.machine() != "aarch64"  # those wheels start at 1.6
+    on_arm = platform.machine() == "aarch64"
+    has_rtx_1_4 = sys.version_info < (3, 14) and not on_arm  # those wheels start at 1.6
     if has_rtx_1_4 and found in (*_RTX_GPUS, _HOPPER, None):  # 1.4 runs on Hopper, though NVIDIA does not list it
         return f"tensorrt-rtx-cu{cuda}==1.4.0.76"
-    if found in (*_RTX_GPUS, None):
+    if found in (*_RTX_GPUS, None) and not (on_arm and cuda == "12"):
         return f"tensorrt-rtx-cu{cuda}>=1.6,<2"
     return f"tensorrt-cu{cuda}>=10.12,<12"
 

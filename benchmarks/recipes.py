@@ -15,7 +15,6 @@ import torch
 from torch import nn
 
 from trt_wrapper import status, trt_compile
-from trt_wrapper.modules.reference import without_tf32
 
 from .timer import timed
 
@@ -128,7 +127,7 @@ RECIPES = {"nnunet": nnunet, "vista3d": vista3d}
 def compare(name: str, recipe: Recipe, folder: Path) -> str:
     """One row of the table. Each time is that of a second run."""
     network, label = recipe
-    with without_tf32(True), torch.backends.cudnn.flags(enabled=True, benchmark=False):
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
         vars(network)["forward"] = torch.autocast("cuda", enabled=False)(network.forward)
         truth = label()
         del vars(network)["forward"]

@@ -27,7 +27,6 @@ from trt_wrapper import status, trt_compile
 from trt_wrapper.fusion.operators import TunedOperators
 from trt_wrapper.kernels.storage import cache_folder
 from trt_wrapper.modules.measure import relative_error
-from trt_wrapper.modules.reference import without_tf32
 
 from .timer import milliseconds, seconds
 
@@ -96,7 +95,7 @@ class Contender:
         self._network = workload.make().eval().cuda()
         self._window = torch.rand(1, 1, *workload.window, device="cuda")
         self._keywords = workload.keywords()
-        with torch.no_grad(), without_tf32(True), torch.backends.cudnn.flags(enabled=True, benchmark=False):
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
             self._truth = self._network(self._window, **self._keywords).cpu()
         torch.backends.cudnn.benchmark = True
         if name == COMPILED:

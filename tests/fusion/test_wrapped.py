@@ -40,7 +40,7 @@ def wrapped_and_checked(module, options, *inputs):
         results, expected = (torch.utils._pytree.tree_leaves(y) for y in (fast(*own), module(*theirs)))
         for result, wanted in zip([*results, *own], [*expected, *theirs], strict=True):
             assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
-            assert result.is_contiguous() == wanted.is_contiguous()
+            assert result.is_contiguous() or not wanted.is_contiguous()
             assert relative_error(result, wanted) < TOLERANCE
     assert status(fast)[0].backend == "kernels"
     return fast

@@ -53,7 +53,7 @@ def test_kernels_get_the_module_s_own_dtype_and_weights_and_new_weights_need_no_
     (engine,) = record(fast).engines
     assert (record(fast).backend, engine.pieces, len(engine.pytorch_operators)) == (rig.backend, 2, 3)
 
-    monkeypatch.setattr(partition, "trace", lambda *_: pytest.fail("it traced again"))
+    monkeypatch.setattr(partition, "trace_call", lambda *_: pytest.fail("it traced again"))
     again = rig.wrap(module, partition=True, precision="fp16")
     close([again(x), again(x[:1])], [got, module(x[:1])], tolerance=1e-2)
     assert (record(again).from_cache, len(record(again).engines)) == (True, 1)

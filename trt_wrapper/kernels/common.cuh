@@ -145,12 +145,14 @@ struct RunMoments {
   // Writes the warp's sums for its 16 channels, from `first` on, into a table that is (2, width).
   __device__ void store(float* first, int width) const {
     const int lane = threadIdx.x % 32;
+    Four warp_total, warp_square;
     UNROLL for (int i = 0; i < 4; ++i) {
-      const float warp_total = sum_over_rows(total[i]), warp_square = sum_over_rows(square[i]);
-      if (lane >= 4) continue;
-      first[4 * lane + i] = warp_total;
-      first[width + 4 * lane + i] = warp_square;
+      warp_total.v[i] = sum_over_rows(total[i]);
+      warp_square.v[i] = sum_over_rows(square[i]);
     }
+    if (lane >= 4) return;
+    reinterpret_cast<Four*>(first)[lane] = warp_total;
+    reinterpret_cast<Four*>(first + width)[lane] = warp_square;
   }
 };
 

@@ -62,6 +62,11 @@ constexpr int halo_plane(int plane, int tap) {
   return plane % 2 == tap % 2 ? -1 : plane / 2 + (tap == 0);
 }
 
+// The norms of one cell's channels, aligned for wide loads.
+struct alignas(16) CellAffines {
+  Affine channels[8];
+};
+
 // The steps and the chunks that a block works through.
 struct Work {
   int first_step, end_step, first_chunk, end_chunk;
@@ -202,9 +207,10 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) void
   const int corner = ((tile.x * a.out_Y + y) * a.out_Z + z) * voxel_runs + own_run;
   const auto place = [&](int i) { return corner + (i / 2 * a.out_Y + i % 2 * SPREAD_Y) * a.out_Z * voxel_runs; };
   const auto exists = [&](int i) { return tile.x + i / 2 < a.out_X && y + i % 2 * SPREAD_Y < a.out_Y && z < a.out_Z; };
-  if (a.residual)
+  constexpr int PREFETCH_RUNS = 8;  // 64 bytes
+  if (a.residual && lane % 4 * PREFETCH_RUNS < COLUMNS / 4)
     UNROLL for (int i = 0; i < 2 * TILE_X; ++i)
-      if (exists(i)) prefetch_l2(a.residual + place(i) + lane % 4 * (COLUMNS / 16 - 1));
+      if (exists(i)) prefetch_l2(a.residual + place(i) + lane % 4 * (PREFETCH_RUNS - 1));
 
   const bool has_norm = a.input.has_norm();
   if (has_norm) {
@@ -213,16 +219,22 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) void
     __syncthreads();
   }
 
+  // The sums of the first slice start from the bias.
+  float sums[TILE_X][COLUMNS / 2];
+  UNROLL for (int run = 0; run < COLUMNS / 16; ++run) {
+    const Four bias = a.bias && blockIdx.y == 0 ? a.bias[own_run + 4 * run] : Four{};
+    UNROLL for (int plane = 0; plane < TILE_X; ++plane)
+      UNROLL for (int i = 0; i < 8; ++i) sums[plane][8 * run + i] = bias.v[i / 4 * 2 + i % 2];
+  }
+
   // Multiply, while the steps ahead are fetched.
-  float sums[TILE_X][COLUMNS / 2] = {};
 #pragma unroll 1
   for (; now.chunk < work.end_chunk; now.advance(work)) {
     cp_async_wait_group<STEPS_AHEAD - 1>();
     if (has_norm && now.starts_halo()) {
-      Affine own[8];
-      UNROLL for (int i = 0; i < 8; ++i) own[i] = affines[16 * (now.chunk - first_chunk) + threadIdx.x % 2 * 8 + i];
+      const CellAffines own = reinterpret_cast<const CellAffines*>(affines)[2 * (now.chunk - first_chunk) + threadIdx.x % 2];
       for_halo(a, tile, now, [&](int cell, int, bool exists) {
-        const uint4 normalised = Eight::of(halos[cell]).normalised(own).cell();
+        const uint4 normalised = Eight::of(halos[cell]).normalised(own.channels).cell();
         if (exists) halos[cell] = normalised;  // the padding stays 0
       });
     }
@@ -239,27 +251,23 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) void
   UNROLL for (int plane = 0; plane < TILE_X; ++plane) fence_registers(sums[plane]);
 #endif
 
-  // Store. The first slice carries the bias.
-  const auto bias_of = [&](int run) { return a.bias && blockIdx.y == 0 ? a.bias[own_run + 4 * run] : Four{}; };
+  // Store.
   if (a.partial) {
     Four* const slice = a.partial + blockIdx.y * a.out_X * a.out_Y * a.out_Z * voxel_runs;
-    UNROLL for (int run = 0; run < COLUMNS / 16; ++run) {
-      const Four bias = bias_of(run);
-      UNROLL for (int i = 0; i < 2 * TILE_X; ++i)
-        if (exists(i)) slice[place(i) + 4 * run] = Four::of_product(sums[i / 2] + 8 * run, i % 2) + bias;
-    }
+    UNROLL for (int i = 0; i < 2 * TILE_X; ++i)
+      UNROLL for (int run = 0; run < COLUMNS / 16; ++run)
+        if (exists(i)) slice[place(i) + 4 * run] = Four::of_product(sums[i / 2] + 8 * run, i % 2);
     return;
   }
   __syncthreads();
   float* const tables = reinterpret_cast<float*>(weight_slots);
   UNROLL for (int run = 0; run < COLUMNS / 16; ++run) {
-    const Four bias = bias_of(run);
     uint2 residuals[2 * TILE_X] = {};
     UNROLL for (int i = 0; i < 2 * TILE_X; ++i)
       if (a.residual && exists(i)) residuals[i] = a.residual[place(i) + 4 * run];
     RunMoments moments;
     UNROLL for (int i = 0; i < 2 * TILE_X; ++i) {
-      const Four result = Four::of_product(sums[i / 2] + 8 * run, i % 2) + bias + Four::of(residuals[i]);
+      const Four result = Four::of_product(sums[i / 2] + 8 * run, i % 2) + Four::of(residuals[i]);
       if (exists(i)) a.output[place(i) + 4 * run] = moments.count(result);
     }
     if (a.moments) moments.store(tables + warp * 2 * COLUMNS + 16 * run, COLUMNS);

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..outputs.destination import record_path
+from ..outputs.destination import is_overlap_file, record_path
 from ..outputs.record_file import FORMAT_VERSION, Record, read_record
 from ..outputs.result import Result
 from .scans import Entry, Outcome, PassedOver, Scan
@@ -75,5 +75,6 @@ def summarise_one(result: Result, label_map: Path, passed_over: Sequence[PassedO
     outcomes = {Entry(scan, volume.name, label_map): Outcome("done", "", result.seconds, result.warnings)}
     document = summarise(outcomes, passed_over, [result.backend], result.seconds["total"])
     files = (read_record(record_path(label_map)) or {}).get("files", ())
+    files = [name for name in files if not is_overlap_file(name)]  # Like the record, it only serves the label map.
     names = dict.fromkeys(name.partition("/")[0] for name in files)  # A subfolder stands for the files in it.
     return Summary(document, [label_map.parent / name for name in names])

@@ -1,8 +1,9 @@
 import pytest
 from vista3d_trt import Vista3dError
 from vista3d_trt.scripts.anatomy import classes
-from vista3d_trt.scripts.anatomy.prompts import class_prompt, click_prompt
+from vista3d_trt.scripts.anatomy.prompts import class_prompt
 from vista3d_trt.scripts.anatomy.table import standard_table
+from vista3d_trt.scripts.upstream.prompts import click_prompt
 
 # TotalSegmentator's task `total`, by the patterns of its names.
 PAIRED = """kidney adrenal_gland lung_upper_lobe lung_lower_lobe kidney_cyst subclavian_artery common_carotid_artery

@@ -3,8 +3,9 @@ import pytest
 import torch
 from vista3d_trt import InferClass, Vista3dError
 from vista3d_trt.scripts.anatomy.classes import class_names, find_class
-from vista3d_trt.scripts.anatomy.prompts import Clicks, class_prompt, click_prompt
+from vista3d_trt.scripts.anatomy.prompts import Clicks, class_prompt
 from vista3d_trt.scripts.anatomy.table import standard_table
+from vista3d_trt.scripts.upstream.prompts import click_prompt
 
 
 def clicked(point="[[1,2,3],[4,5,6]]", point_label="[1,0]", label_prompt=None, prompt_class=None, point_start=0):

@@ -8,9 +8,10 @@ from vista3d_trt import InputError, Vista3d
 from vista3d_trt.scripts.anatomy.classes import EVERYTHING, class_name
 from vista3d_trt.scripts.anatomy.clicking import structure_prompt
 from vista3d_trt.scripts.anatomy.names import names_from
-from vista3d_trt.scripts.anatomy.prompts import class_prompt, click_prompt
+from vista3d_trt.scripts.anatomy.prompts import class_prompt
 from vista3d_trt.scripts.anatomy.table import read_class_table, standard_table
 from vista3d_trt.scripts.demo.phantom import ORGANS
+from vista3d_trt.scripts.upstream.prompts import click_prompt
 
 from tests.study import put, record
 

@@ -1,4 +1,4 @@
-"""The options that several subcommands share, and their way from text to settings."""
+"""The options that several subcommands share, and how they become settings."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +15,7 @@ from ..common.imports import import_nibabel
 from ..common.paths import CONFIGS
 from ..config.load import load_settings, setting_names
 from ..config.settings import Settings
+from ..outputs.writers import WRITERS, check_settings
 
 if TYPE_CHECKING:
     from ..runtime.job import ModelLike
@@ -43,8 +44,7 @@ Outputs = Annotated[
     list[str] | None,
     typer.Option(
         metavar="KIND,...",
-        help="What to write beside the label map: masks, statistics, preview, slicer, itksnap, dicom_seg, rtstruct; "
-        "and for a cohort, report.",
+        help=f"What to write beside the label map: {', '.join(WRITERS)}; and for a cohort, report.",
     ),
 ]
 Series = Annotated[
@@ -79,6 +79,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the summary as JSON, i
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only errors.")]
 
 _KEYS = {"output": "infer#output_path", "weights": "infer#ckpt_name"}
+"""The settings' keys of the options that have another name."""
 
 
 @contextmanager
@@ -116,8 +117,6 @@ def config_files(config: Sequence[Path] | None, fast: bool) -> list[Path]:
 def load(config: Sequence[Path] | None, assignments: Sequence[str] | None, **options: object) -> Settings:
     """Load and check the settings, from `--config`, `--set` and the options that stand for a setting."""
     import_nibabel()
-    from ..outputs.writers import check_settings
-
     with usage():
         settings = load_settings(config, overrides(assignments, **options))
         check_settings(settings.output)

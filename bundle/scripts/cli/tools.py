@@ -48,7 +48,7 @@ def demo(
 def build(
     weights: Weights = None, device: Device = None, config: Config = None, assignments: Set = None, quiet: Quiet = False
 ) -> None:
-    """Make the plan and the engines now, so that no scan waits."""
+    """Fetch the weights, autotune and build the engines now, so that no scan waits."""
     from ..runtime.model import Model
 
     model = Model(options.load(config, assignments, weights=weights, device=device))

@@ -3,13 +3,11 @@
 Each function takes the name of the setting or argument, so that its refusal can say which one is wrong.
 """
 
-import ast
 import difflib
 import math
 import os
 import sys
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -120,18 +118,6 @@ def location(name: str, value: object) -> Path:
         return parse_url(str(value))
     expanded = os.path.expanduser(file_name(name, value))  # noqa: PTH111 - Path's raises on a file named ~x
     return Path(expanded).absolute()
-
-
-def scan_path(value: object, image_key: str) -> Path:
-    """The path in `image_file`: itself, or the one entry of `{"image": path}`."""
-    if isinstance(value, str) and value.startswith("{") and value.endswith("}"):
-        with suppress(SyntaxError, ValueError):
-            value = ast.literal_eval(value)
-    if isinstance(value, Mapping):
-        if set(value) not in ({"image"}, {image_key}):
-            raise refusal("image_file", f"a path, or {{{image_key!r}: path}} with no other key", value)
-        (value,) = value.values()
-    return path("image_file", value)
 
 
 def choice(name: str, value: object, valid: Collection[_Choice]) -> _Choice:

@@ -33,18 +33,9 @@ _TICKS_PER_HOUR = 36_000
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="VISTA3D", version=__version__, docs_url=None, redoc_url=None)
     app.state.service = service
-    for module in (
-        routes,
-        scan_routes,
-        editing_routes,
-        remote_routes,
-        connecting,
-        inference,
-        sessions,
-        datastore,
-        nim,
-        pages,
-    ):
+    own = (routes, scan_routes, editing_routes, remote_routes)
+    monai_label = (connecting, inference, sessions, datastore)
+    for module in (*own, *monai_label, nim, pages):
         app.include_router(module.router)
     # A request meets these in the opposite order.
     app.add_middleware(BodyLimits, options=service.options)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, HTTPException, Request, Response
 from pydantic import Field
 
-from ..anatomy.prompts import click_prompt
+from ..anatomy.prompts import one_class
 from ..common.errors import InputError
 from ..outputs.result import Result
 from ..runtime.job import Question
@@ -97,7 +97,11 @@ def _question(service: Service, prompts: Prompts) -> Question:
     table = service.model.settings.classes
     points_of: dict[int, list[Point]] = {}
     for name, points in (prompts.points or {}).items():
-        class_id = click_prompt(points, [1] * len(points), name, None, 0, table).class_ids[0]
+        if table.ctmr:
+            raise InputError("The CT+MR model takes no clicks. Leave out points.")
+        class_id = one_class("Each key of points", name, table)
+        if class_id is None:
+            raise InputError(f"There is no class {name!r}.")
         points_of.setdefault(class_id, []).extend(points)
     classes = [*(prompts.classes or ()), *(class_id for class_id in points_of if class_id in table.trained)]
     prompt = service.prompt(classes or None)

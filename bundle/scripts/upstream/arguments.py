@@ -11,7 +11,7 @@ from ..config.load import setting_names
 from .infer_class import InferClass
 
 VERBS = ("infer_everything", "infer", "batch_infer_everything", "classes", "build_engines", "clear_cache")
-_SUBCOMMANDS = ("segment", "click", "export", "evaluate", "verify", "demo", "build", "doctor", "serve")
+_SUBCOMMANDS = ("segment", "click", "edit", "export", "evaluate", "verify", "demo", "build", "doctor", "serve")
 _SWITCHES = ("trt", "amp", "save_mask", "separate_folder", "huggingface#enabled", "rewrites#")
 
 

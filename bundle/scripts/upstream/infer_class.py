@@ -7,9 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..anatomy.prompts import Prompt, class_prompt, click_prompt
+from ..anatomy.prompts import Prompt, class_prompt
 from ..common import logs, values
 from ..config.load import load_settings
+from .prompts import click_prompt, scan_path
 
 if TYPE_CHECKING:
     import torch
@@ -45,7 +46,7 @@ class InferClass:
 
         The label map lies on the input's own grid. `rank` is the index of the GPU.
         """
-        scan = values.scan_path(image_file, self._settings.scan.image_key)
+        scan = scan_path(image_file, self._settings.scan.image_key)
         prompt = class_prompt(label_prompt, self._settings.classes)
         if not values.is_unset(rank):
             self._model.use_gpu(values.index("rank", rank))
@@ -68,7 +69,7 @@ class InferClass:
         1 inside, 0 outside, -1 ignored. A call whose points extend the previous call's refines its mask, and then runs
         the network only for the points from `point_start` on. Labels are uint8, or uint16 where the ids need it.
         """
-        scan = values.scan_path(image_file, self._settings.scan.image_key)
+        scan = scan_path(image_file, self._settings.scan.image_key)
         prompt = click_prompt(point, point_label, label_prompt, prompt_class, point_start, self._settings.classes)
         result, _ = self._run(scan, prompt, save=values.boolean("save_mask", save_mask), keep=True)
         import torch
@@ -130,6 +131,7 @@ class InferClass:
         return Model(self._settings)
 
     def _logged(self) -> AbstractContextManager[None]:
+        """A block whose messages also go to the log file."""
         self._model.check()  # Before the log creates the weights' folder.
         return logs.to_file(self._settings.output.log_file)
 

@@ -1,5 +1,6 @@
 """What the server keeps: for how long, for whose eyes, and what happens when it is damaged."""
 
+import json
 import logging
 import os
 import shutil
@@ -10,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.server.running import files, labels_at, segment, serving, upload
-from tests.volumes.scans import save_nifti
+from tests.server.running import files, labels_at, nifti_in, segment, serving, upload
+from tests.volumes.scans import HU, save_nifti
 
 OLD_FOLDER = Path(__file__).parents[1] / "release/server/data"
 
@@ -94,10 +95,32 @@ def test_a_scan_that_was_stored_for_another_model_can_be_uploaded_again(model, t
         assert http.get("/datastore/label?label=2: Abdomen (earlier, 7a2e8711)").is_success
 
 
+def test_an_older_folders_labels_stay_on_their_scan_though_this_release_reads_otherwise(model, tmp_path):
+    root = shutil.copytree(OLD_FOLDER, tmp_path / "data", copy_function=shutil.copy)
+    dicom, corrected, session = (next(root.glob(f"scans/{start}*")) for start in ("1417", "2bca", "18c3"))
+
+    def change_facts(folder, change):
+        facts = json.loads((folder / "scan.json").read_text())
+        (folder / "scan.json").write_text(json.dumps(facts | change(facts)))
+
+    change_facts(dicom, lambda facts: {"choices": facts["choices"][::-1], "choice": 0})
+    change_facts(session, lambda _: {"shape": [28, 24, 9]})
+    save_nifti(corrected / "upload.nii.gz", HU + 1024)  # 87bddeb took such a scan.
+    expected = np.load(OLD_FOLDER.with_name("labels.npz"))
+    with serving(model, root) as http:
+        assert http.post("/api/scans", files=files(corrected / "upload.nii.gz")).status_code == 400
+        replies = [http.get(f"/api/scans/{folder.name}/download") for folder in (dicom, corrected, session)]
+    assert np.array_equal(nifti_in(replies[0].content), expected["dicom"])
+    assert np.array_equal(nifti_in(replies[1].content), expected["corrected"][3])
+    assert "intercept" in replies[1].headers["x-warnings"]
+    assert "Upload it again" in replies[2].json()["detail"]
+
+
 @pytest.mark.parametrize(
     ("file", "content"),
     [
         ("2bca*/history/index.json", b""),
+        ("2bca*/history/index.json", b'{"steps": [], "done": 4, "revision": 6, "clicked": true}'),
         ("2bca*/scan.json", b"{}"),
         ("2bca*/scan.json", b"\xff"),
         ("7a2e*/labels/000001.json", b""),

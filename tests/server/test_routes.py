@@ -101,6 +101,9 @@ def test_a_zip_holds_the_record_and_every_download_the_scans_warnings(http, tmp_
         record = read_record(folder / "DICOM_seg.json")
         assert is_whole(record, folder) and len(record["files"]) == len(list(folder.iterdir())) - 1
         assert record["names"] == {"1": "liver", "26": "hepatic tumor"} and len(record["input"]["sha256"]) == 64
+        assert (
+            "DICOM_seg.overlap.seg.nrrd" in record["files"] and "DICOM_seg.zip" in reply.headers["content-disposition"]
+        )
         assert record["warnings"] == json.loads(reply.headers["x-warnings"])
     assert slices[-1].name in http.get(f"{address}/download").headers["x-warnings"]
     assert "DICOM_masks.zip" in http.get(f"{address}/download?outputs=masks").headers["content-disposition"]

@@ -47,12 +47,19 @@ class Index:
     corrected: bool = False
     """Whether the present structures hold a user's work."""
 
+    def __post_init__(self) -> None:
+        if not 0 <= self.done <= len(self.steps):
+            raise ValueError(f"{self.done} of {len(self.steps)} steps cannot be done.")
+
 
 def read_index(folder: Path) -> Index:
     """The index of the history in a folder. It is empty if there is none."""
     path = folder / "index.json"
     with reading(path):
-        return Index(**json.loads(path.read_bytes())) if path.exists() else Index()
+        if not path.exists():
+            return Index()
+        stored = json.loads(path.read_bytes())
+        return Index(**{name: stored[name] for name in asdict(Index())})
 
 
 @contextmanager

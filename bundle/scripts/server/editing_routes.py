@@ -9,13 +9,14 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 
 from ..anatomy.prompts import Prompt
-from ..common.errors import Cancelled, InputError, Vista3dError
-from ..common.logs import log
+from ..common.errors import Cancelled, InputError
 from ..editing.editor import Editor
 from ..outputs.label_files.read import UnnamedLabelsError
 from . import schemas
 from .describing import ReplyFormat, Revision, change_reply, check_revision, describe
 from .forms import form_schema
+from .jobs import segment_stored
+from .monitoring import log_failure
 from .service import Served, Service
 from .uploads import assemble, calling
 from .workspace import Task, Workspace
@@ -177,10 +178,7 @@ def cancel_segmentation(scan_id: str, service: Served) -> None:
 def _segment(service: Service, workspace: Workspace, prompt: Prompt, replace_corrected: bool, task: Task) -> None:
     """Run a segmentation, and note its outcome in `task`. The lock is free meanwhile, so that clients can poll."""
     try:
-        with service.using(workspace):
-            scan = workspace.scan()
-        with calling(workspace.upload, workspace.facts["name"]):
-            result = scan.answer(prompt, task.advance, task.cancel, transient=True)
+        result = segment_stored(service, workspace, prompt, task.cancel, task.advance)
         with service.using(workspace):
             if not task.cancel.is_set():
                 workspace.editor.add_segmentation(result, replace_corrected)
@@ -190,7 +188,7 @@ def _segment(service: Service, workspace: Workspace, prompt: Prompt, replace_cor
     except Exception as error:
         task.error = str(error)
         task.outcome = "failed"
-        log.error("%s", error, exc_info=not isinstance(error, Vista3dError))
+        log_failure(error)
         raise
 
 

@@ -11,7 +11,7 @@ from .monitoring import log_failure, without_keys
 
 
 def add_error_handlers(app: FastAPI) -> None:
-    # After the handler for `Exception`, the error goes on to uvicorn, which logs its traceback.
+    # After the handler for `Exception`, the error goes on to uvicorn, which logs it and closes the connection.
     for kind in (Vista3dError, OSError, ClientDisconnect, RequestValidationError, Exception):
         app.add_exception_handler(kind, _explain)
 
@@ -24,7 +24,8 @@ async def _explain(request: Request, error: Exception) -> JSONResponse:
     if isinstance(error, InputError):
         return _reply(413 if isinstance(error, TooLargeError) else 400, str(error))
     if not isinstance(error, Vista3dError | OSError):
-        return _reply(500, f"The server failed with a {type(error).__name__}. Its log has the details.")
+        detail = f"The server failed with a {type(error).__name__}. Its log has the details."
+        return JSONResponse({"detail": detail}, 500, {"Connection": "close"})
     log_failure(error)
     if isinstance(error, OSError):
         return _reply(500, f"The server cannot use its disk: {error.strerror or 'an error'}. Tell its operator.")

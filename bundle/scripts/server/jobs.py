@@ -8,6 +8,7 @@ from threading import Event
 from ..anatomy.prompts import Prompt
 from ..outputs.result import Result
 from ..runtime.job import Job, Question, run_job
+from ..runtime.worker import Progress
 from .service import Service
 from .uploads import calling
 from .workspace import Workspace
@@ -30,11 +31,14 @@ def segment_upload(
     return result
 
 
-def segment_stored(service: Service, workspace: Workspace, prompt: Prompt | Question, cancel: Event) -> Result:
+def segment_stored(
+    service: Service, workspace: Workspace, prompt: Prompt | Question, cancel: Event, progress: Progress | None = None
+) -> Result:
     """Segment a stored scan. Its stored labels play no part, and stay as they are."""
     with service.using(workspace):
         scan = workspace.scan()
     with calling(workspace.upload, workspace.facts["name"]):
-        result = run_job(service.model, Job(scan, prompt), cancel=cancel)
-    service.metrics.count_stages(result.seconds)
+        result = run_job(service.model, Job(scan, prompt), progress, cancel)
+    # The scan was open already, so its reading and preparing are not counted as instant.
+    service.metrics.count_stages({stage: seconds for stage, seconds in result.seconds.items() if seconds})
     return result

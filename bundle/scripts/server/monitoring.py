@@ -5,6 +5,7 @@ Neither holds a patient's name or a scan's key. So a request goes by its route's
 
 import re
 import time
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from http import HTTPMethod
@@ -13,6 +14,7 @@ import torch
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..common.errors import Vista3dError
 from ..common.logs import log
 from .work_queue import WorkQueue
 
@@ -86,11 +88,12 @@ def without_keys(text: object) -> str:
 
 
 def log_failure(error: BaseException) -> None:
-    """Log a fault of the server's. It is worded as before `uploads.calling` put the client's name for a scan in it."""
+    """Log a fault, with its traceback if it is a bug, and without the name that `uploads.calling` may have put in."""
     while type(error.__cause__) is type(error):
         assert error.__cause__ is not None
         error = error.__cause__
-    log.error("%s", without_keys(error))
+    is_expected = isinstance(error, Vista3dError | OSError)
+    log.error("%s", without_keys(error if is_expected else "".join(traceback.format_exception(error))))
 
 
 def _gpu_bytes() -> float:

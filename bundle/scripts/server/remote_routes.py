@@ -14,13 +14,13 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 
 from ..common.errors import Cancelled, InputError, Vista3dError
-from ..common.logs import log
 from ..common.memory_limit import memory_limit
 from ..remote.connection import ERRORS, PREFIX
 from ..remote.description import Description, describe_model
 from ..remote.wire import MEDIA_TYPE, Decoder, Message, encode
 from .held_scans import HeldScan
 from .limits import BODY_LIMIT, busy
+from .monitoring import log_failure
 from .remote_tasks import ClicksTask, carry_out, open_scan, parse_request, start_in, volume_in
 from .service import Served, Service
 
@@ -99,7 +99,7 @@ async def run(request: Request, service: Served) -> Response:
         reports.put_nowait(None)
         error = None if task.cancelled() else task.exception()
         if error is not None and not isinstance(error, InputError | Cancelled):
-            log.error("%s", error, exc_info=None if isinstance(error, Vista3dError) else error)
+            log_failure(error)
 
     queue = service.clicks if isinstance(asked.task, ClicksTask) and volume is None else service.scans
     place = ExitStack()

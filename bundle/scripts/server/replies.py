@@ -14,10 +14,13 @@ from fastapi import Response
 
 from ..common import values
 from ..common.errors import InputError
+from ..outputs.destination import overlap_path
 from ..outputs.record_file import FORMAT_VERSION, format_record, hash_file
 from ..outputs.result import Result
+from ..outputs.slicer import write_overlap
 from ..outputs.writers import WRITERS, check_outputs, write_outputs
 from ..volumes.formats import LABEL_SUFFIXES
+from ..volumes.volume import Volume
 from ..volumes.write import write_labels
 from .service import Service
 
@@ -47,19 +50,18 @@ def result_reply(
     warnings = (*result.volume.warnings, *result.warnings, *check_outputs(outputs_among(kinds), result.volume))
     result = replace(result, warnings=tuple(dict.fromkeys(warnings)))
     with service.data.scratch() as folder:
-        paths = {path.relative_to(folder).as_posix(): path for path in _write(result, kinds, folder)}
+        written = _write(result, kinds, folder, in_zip=bool(extra))
+        paths = {path.relative_to(folder).as_posix(): path for path in written}
         files = {member: path.read_bytes() for member, path in paths.items()} | dict(extra or {})
         if len(files) == 1:
             ((member, content),) = files.items()
             filename, media_type = member.rpartition("/")[2], "application/octet-stream"
         else:
             content = _zip(files | {f"{name}_seg.json": _record(result, kinds, paths)})
-            has_label_map = any(kind in FORMATS for kind in kinds)
-            stem = name if has_label_map else "_".join([name, *kinds])
-            filename, media_type = f"{stem}.zip", "application/zip"
-    written = {"write": time.perf_counter() - began}
-    service.metrics.count_stages(written)
-    timing = ", ".join(f"{stage};dur={1000 * value:.1f}" for stage, value in {**result.seconds, **written}.items())
+            filename, media_type = _zip_name(result.volume, kinds), "application/zip"
+    writing = {"write": time.perf_counter() - began}
+    service.metrics.count_stages(writing)
+    timing = ", ".join(f"{stage};dur={1000 * value:.1f}" for stage, value in {**result.seconds, **writing}.items())
     headers = attachment(filename) | warnings_header(result.warnings) | {"Server-Timing": timing}
     return Response(content, media_type=media_type, headers=headers)
 
@@ -81,7 +83,8 @@ def warnings_header(warnings: Sequence[str]) -> dict[str, str]:
     return {"X-Warnings": json.dumps(shown)}
 
 
-def _write(result: Result, kinds: Sequence[str], folder: Path) -> list[Path]:
+def _write(result: Result, kinds: Sequence[str], folder: Path, in_zip: bool) -> list[Path]:
+    """Write the files. In a zip, a label map also gets the file of what its overlapping structures hide."""
     # The statistics would name the server's path, which holds the key to the scan.
     volume = replace(result.volume, source=replace(result.volume.source, path=None))
     labelled = replace(result.labelled, volume=volume)
@@ -92,7 +95,18 @@ def _write(result: Result, kinds: Sequence[str], folder: Path) -> list[Path]:
     label_maps = [folder / f"{volume.name}_seg.{kind}" for kind in kinds if kind in FORMATS]
     for path in label_maps:
         write_labels(labelled.labels, volume, path)
-    return label_maps + write_outputs(outputs, labelled, folder)
+    paths = label_maps + write_outputs(outputs, labelled, folder)
+    if label_maps and (in_zip or len(paths) > 1):
+        paths += write_overlap(labelled, overlap_path(label_maps[0]))
+    return paths
+
+
+def _zip_name(volume: Volume, kinds: Sequence[str]) -> str:
+    if not any(kind in FORMATS for kind in kinds):
+        return f"{'_'.join([volume.name, *kinds])}.zip"
+    # `curl -OJ` will not save a reply under the name of the zip that it has just sent.
+    came_as_zip = volume.source.path is not None and volume.source.path.suffix == ".zip"
+    return f"{volume.name}_seg.zip" if came_as_zip else f"{volume.name}.zip"
 
 
 def _record(result: Result, kinds: Sequence[str], paths: Mapping[str, Path]) -> bytes:

@@ -19,6 +19,11 @@ from .migration import index_of, open_history
 from .series_facts import describe_choices, describe_series
 from .uploads import calling
 
+_READ_OTHERWISE = (
+    "This release sorts that upload's slices into other volumes than the one that stored it, so its labels would not "
+    "fit. Upload it again."
+)
+
 
 @dataclass
 class Task:
@@ -90,8 +95,11 @@ class Workspace:
         """The open scan, which is read and prepared when it is first needed."""
         with self.lock:
             if self._scan is None:
-                with calling(self.upload, self.facts["name"]):
-                    scan = self._model.open(self.upload, name=self.facts["name"], series=self._series())
+                name, shape = self.facts["name"], self.facts.get("shape")
+                with calling(self.upload, name):
+                    scan = self._model.open(self.upload, name=name, series=self._series(), was_accepted=bool(shape))
+                if shape and tuple(shape) != scan.shape:
+                    raise InputError(_READ_OTHERWISE)
                 source = scan.volume.source
                 self.note(
                     shape=scan.shape,
@@ -126,7 +134,13 @@ class Workspace:
             return self.facts.get("series")
         if "choice" not in self.facts:
             raise InputError(f"{self.upload} holds several series. Choose one of them first.")
-        return self._usable_series()[self.facts["choice"]]
+        # Another release may list an upload's series otherwise, so the index counts only among those that look alike.
+        choices = [(each["number"], each["description"], each["summary"]) for each in self.facts["choices"]]
+        chosen = choices[self.facts["choice"]]
+        alike = [each for each in self._usable_series() if (each.number, each.description, each.summary) == chosen]
+        if len(alike) != choices.count(chosen):
+            raise InputError(_READ_OTHERWISE)
+        return alike[choices[: self.facts["choice"]].count(chosen)]
 
     def _usable_series(self) -> list[Series]:
         found = survey(self.upload, "CT" if self._model.settings.scan.expects_hu else "MR")

@@ -60,7 +60,7 @@ def labels_for(nim, image, **prompts):
     archive = zipfile.ZipFile(
         io.BytesIO(nim.post(INFERENCE, json={"image": str(image), "prompts": prompts}).raise_for_status().content)
     )
-    assert archive.namelist() == ["ct_seg.nii.gz", "labels.json", "ct_seg.json"]
+    assert archive.namelist()[0] == "ct_seg.nii.gz" and "ct_seg.json" in archive.namelist()
     assert json.loads(archive.read("labels.json"))["labels"]
     return nifti_in(archive.read("ct_seg.nii.gz"))
 

@@ -1,0 +1,228 @@
+"""A real S3 server and real Ray clusters. `test_cloud.py` runs these in a network namespace, and they skip elsewhere."""
+
+import ipaddress
+import json
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.cohort.studies import save_series
+from tests.isolated import is_isolated
+from tests.study import files, put
+from tests.verbs import BUNDLE, ENVIRONMENT
+
+pytestmark = pytest.mark.skipif(not is_isolated(), reason="needs `python -m tests.isolated`")
+
+SECRET = "secret-of-the-test"
+OPTIONS = ["--classes", "liver,spleen", "--outputs", "report"]
+
+
+class S3:
+    """moto's server, which pages its listings after five keys. `hook` sees each request first, and may answer it."""
+
+    def __init__(self):
+        import s3fs
+        from moto.moto_server.werkzeug_app import create_backend_app
+        from werkzeug.serving import make_server
+
+        self.requests, self.hook = [], None
+        self._moto = create_backend_app("s3")
+        self.server = make_server("127.0.0.1", 0, self._serve, threaded=True)
+        threading.Thread(target=self.server.serve_forever, daemon=True).start()
+        os.environ.update(
+            AWS_ENDPOINT_URL=f"http://127.0.0.1:{self.server.port}",
+            AWS_ACCESS_KEY_ID="key-of-the-test",
+            AWS_SECRET_ACCESS_KEY=SECRET,
+            AWS_DEFAULT_REGION="us-east-1",
+            AWS_CONFIG_FILE=os.devnull,
+            AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+            MOTO_S3_DEFAULT_MAX_KEYS="5",
+        )
+        self.client = s3fs.S3FileSystem(use_listings_cache=False)
+
+    def _serve(self, request, respond):
+        self.requests.append((request["REQUEST_METHOD"], request["PATH_INFO"], request["QUERY_STRING"]))
+        answer = self.hook and self.hook(request, respond)
+        return self._moto(request, respond) if answer is None else answer
+
+    def upload(self, folder, bucket):
+        self.client.mkdir(bucket)
+        self.client.pipe({f"{bucket}/{folder}/{name}": content for name, content in files(folder).items()})
+
+    def files(self, folder):
+        return {name.removeprefix(f"{folder}/"): self.client.cat_file(name) for name in self.client.find(folder)}
+
+
+@pytest.fixture(scope="module")
+def server():
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    yield (s3 := S3())
+    s3.server.shutdown()
+
+
+@pytest.fixture
+def s3(server):
+    yield server
+    server.hook = None
+
+
+def downloaded_scan(request):
+    return request["REQUEST_METHOD"] == "GET" and "/in/" in request["PATH_INFO"] and Path(request["PATH_INFO"]).name
+
+
+def assert_like_a_local_run(study, s3, bucket):
+    study.run("segment in", *OPTIONS)
+    remote = s3.files(f"{bucket}/out")
+    for name, content in files().items():
+        if name.endswith((".nii.gz", ".csv")):
+            assert remote[name].replace(f"s3://{bucket}".encode(), str(study.folder).encode()) == content, name
+    assert not any(SECRET.encode() in content for content in remote.values())
+
+
+def start_driver(study, bucket, address):
+    """`vista3d segment` in a process of its own, whose messages go to driver.log."""
+    words = [f"s3://{bucket}/in", "-o", f"s3://{bucket}/out", "--ray", address, *OPTIONS, "--json"]
+    command = [sys.executable, "-m", "scripts.infer", "segment", *words, "--config", study.folder / "small.json"]
+    with Path("driver.log").open("a") as log:
+        return subprocess.Popen(command, cwd=BUNDLE, env=ENVIRONMENT | os.environ, stdout=subprocess.PIPE, stderr=log)
+
+
+def wait_for(condition, driver):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert driver.poll() is None and time.monotonic() < deadline, Path("driver.log").read_text()
+        time.sleep(0.1)
+
+
+def test_storage_is_listed_in_pages_outlasts_passing_errors_and_is_not_downloaded_again(study, s3):
+    for seed in range(6):
+        study.scan(f"in/{seed} +é.nii.gz", seed)
+    save_series("in/P1", "A"), save_series("in/P1", "A", 3, mark=1)
+    s3.upload("in", "scans")
+    s3.client.pipe({"scans/in/empty/": b"", "scans/out/P1_2/P1_2_seg.nii.gz": b"the user's"})
+    spared = set()
+
+    def slow_down_once(request, respond):
+        if "3 +" in request["PATH_INFO"] and (request["REQUEST_METHOD"], request["PATH_INFO"]) not in spared:
+            spared.add((request["REQUEST_METHOD"], request["PATH_INFO"]))
+            request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
+            respond("503 Slow Down", [("Content-Type", "application/xml")])
+            return [b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"]
+        return None
+
+    s3.hook = slow_down_once
+    line = "segment s3://scans/in -o s3://scans/out --json"
+    assert [row["outcome"] for row in json.loads(study.run(line, *OPTIONS))["scans"]] == ["done"] * 8
+    assert {method for method, _ in spared} >= {"GET", "PUT"} and SECRET not in study.err
+    assert any("continuation-token" in query for _, _, query in s3.requests)
+    assert s3.files("scans/out")["P1_2/P1_2_seg.kept-1.nii.gz"] == b"the user's"
+    assert_like_a_local_run(study, s3, "scans")
+
+    s3.requests.clear()
+    assert [row["outcome"] for row in json.loads(study.run(line, *OPTIONS))["scans"]] == ["skipped"] * 8
+    fetched = [path for method, path, _ in s3.requests if method == "GET"]
+    assert not [path for path in fetched if "/in/" in path or path.endswith(".nii.gz")]
+
+
+def test_storage_that_is_absent_or_forbidden_gets_one_message(study, s3):
+    study.scan("in/a.nii"), study.scan("in/b.nii")
+    study.run("segment in -o s3://absent/out", status=1)
+    assert "Cannot write in s3://absent/out" in study.err
+
+    def deny(request, respond):
+        respond("403 Forbidden", [("Content-Type", "application/xml")])
+        return [b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"]
+
+    s3.hook = deny
+    for line in ("segment s3://private/in", "segment in -o s3://private/out"):
+        study.run(line, status=1)
+        assert "s3://private/" in study.err and "credentials" in study.err and study.err.count("\n") == 1
+    assert not list(Path().glob("s3*"))
+
+
+def test_cluster_loses_a_node_gains_one_loses_its_driver_and_ends_like_a_local_run(study, s3):
+    from ray.cluster_utils import Cluster
+
+    for seed in range(16):
+        study.scan(f"in/{seed:02}.nii.gz", seed)
+    save_series("in/P1", "A")
+    s3.upload("in", "cluster")
+    asked, gate = [], threading.Event()
+    free = {"00.nii.gz", "01.nii.gz"}
+
+    def hold_scans(request, _):
+        if (name := downloaded_scan(request)) and name.endswith(".nii.gz") and name not in free:
+            asked.append(name)
+            gate.wait(300)
+
+    def records():
+        return {name for name in s3.client.find("cluster/out") if name.endswith("_seg.json")}
+
+    s3.hook = hold_scans
+    small = {"num_cpus": 1, "object_store_memory": 80 << 20}
+    cluster = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False})
+    try:
+        doomed = cluster.add_node(**small)
+        driver = start_driver(study, "cluster", cluster.address)
+        wait_for(lambda: len(set(asked)) == 8 and len(records()) == 2, driver)  # Four on each node.
+        before = set(asked)
+        cluster.remove_node(doomed, allow_graceful=False)
+        wait_for(lambda: "was lost" in Path("driver.log").read_text(), driver)
+
+        # The head's worker is still held, so only the node that joins can finish the lost node's scans.
+        free.update(before)
+        cluster.add_node(**small)
+        wait_for(lambda: len(records()) >= 6, driver)
+        driver.kill(), driver.wait()
+        wait_for(lambda: not actors(), subprocess.Popen(["sleep", "300"]))
+        gate.set()
+
+        finished = len(records())
+        driver = start_driver(study, "cluster", cluster.address)
+        summary = json.loads(driver.communicate(timeout=600)[0])
+        assert driver.returncode == 0, Path("driver.log").read_text()
+    finally:
+        gate.set()
+        cluster.shutdown()
+    outcomes = [row["outcome"] for row in summary["scans"]]
+    assert (outcomes.count("skipped"), outcomes.count("done")) == (finished, 17 - finished) and finished < 17
+    assert_like_a_local_run(study, s3, "cluster")
+
+
+def actors():
+    return [process for process in psutil.process_iter(["name"]) if process.info["name"].startswith("ray::Cohort")]
+
+
+def test_local_cluster_listens_on_loopback_only_and_outlasts_a_scan_that_kills_its_worker(study, s3, monkeypatch):
+    # The namespace gets an address that Ray takes for the machine's public one. It leads nowhere but back here.
+    subprocess.run("ip address add 192.0.2.1/32 dev lo".split(), check=True)
+    subprocess.run("ip route add default dev lo src 192.0.2.1".split(), check=True)
+    for seed, name in enumerate(("a", "b", "poison")):
+        study.scan(f"in/{name}.nii", seed)
+    put("in/bad.nii", b"no scan")
+    s3.upload("in", "local")
+    listening, driver_maps = set(), []
+
+    def kill_the_worker(request, _):
+        if downloaded_scan(request) == "poison.nii":
+            listening.update(found.laddr.ip for found in psutil.net_connections("tcp") if found.status == "LISTEN")
+            driver_maps.append(Path(f"/proc/{driver.pid}/maps").read_text())
+            for actor in actors():
+                actor.kill()
+
+    s3.hook = kill_the_worker
+    driver = start_driver(study, "local", "local")
+    rows = json.loads(driver.communicate(timeout=600)[0])["scans"]
+    assert driver.returncode == 1
+    assert [row["outcome"] for row in rows] == ["done", "done", "failed", "failed"], Path("driver.log").read_text()
+    assert "s3://local/in/bad.nii" in rows[2]["error"] and "ended its worker 3 times" in rows[3]["error"]
+    addresses = [ipaddress.ip_address(text.removeprefix("::ffff:")) for text in listening]
+    assert addresses and all(address.is_loopback for address in addresses), listening
+    assert not any("libtorch" in maps for maps in driver_maps)

@@ -94,10 +94,10 @@ def start_driver(study, bucket, address):
         return subprocess.Popen(command, cwd=BUNDLE, env=ENVIRONMENT | os.environ, stdout=subprocess.PIPE, stderr=log)
 
 
-def wait_for(condition, driver):
+def wait_for(condition, driver=None):
     deadline = time.monotonic() + 300
     while not condition():
-        assert driver.poll() is None and time.monotonic() < deadline, Path("driver.log").read_text()
+        assert (driver is None or driver.poll() is None) and time.monotonic() < deadline, Path("driver.log").read_text()
         time.sleep(0.1)
 
 
@@ -181,7 +181,7 @@ def test_cluster_loses_a_node_gains_one_loses_its_driver_and_ends_like_a_local_r
         cluster.add_node(**small)
         wait_for(lambda: len(records()) >= 6, driver)
         driver.kill(), driver.wait()
-        wait_for(lambda: not actors(), subprocess.Popen(["sleep", "300"]))
+        wait_for(lambda: not actors())
         gate.set()
 
         finished = len(records())

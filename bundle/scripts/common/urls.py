@@ -8,6 +8,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import datetime
 from functools import cache
 from pathlib import Path, PosixPath
 from typing import Any, Self, TypeVar
@@ -20,7 +21,7 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 # One slash is enough, because `pathlib` turns `s3://bucket` into `s3:/bucket`. One letter is a Windows drive.
-_URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]+(::[a-z0-9+.-]+)*):/+(?P<rest>.*)", re.IGNORECASE | re.DOTALL)
+_URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]+(::[a-z0-9+.-]+)*):(/+|$)(?P<rest>.*)", re.IGNORECASE | re.DOTALL)
 _SECRETS = re.compile(r"(?<=/)[^/\s:]*:[^@\s]*@|\?\S*=\S*")
 """A user's name with a password, or a query, which may be a signature."""
 _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "last_modified", "created")
@@ -147,6 +148,7 @@ class _RangeReader(io.RawIOBase):
     """Reads an object by range requests."""
 
     def __init__(self, url: Url, head: bytes) -> None:
+        self.name = str(url)
         self._url = url
         self._head = head
         self._size = url.stat().st_size
@@ -233,6 +235,8 @@ def _as_stat(entry: Mapping[str, Any]) -> os.stat_result:
     version = next((entry[field] for field in _VERSION_FIELDS if entry.get(field)), None)
     if version is None:
         version = os.urandom(8)  # Nothing vouches for the content, so no stamp may ever match.
+    elif isinstance(version, datetime):
+        version = version.timestamp()  # Listings may give a number where a single request gives a date.
     inode = xxhash.xxh64_intdigest(str(version).encode())
     fields = (kind | 0o755, inode, 0, 1, 0, 0, entry.get("size") or 0, 0, 0, 0)
     return os.stat_result(fields, {"st_mtime_ns": 0, "st_ctime_ns": 0})

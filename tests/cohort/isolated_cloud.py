@@ -202,8 +202,8 @@ def actors():
 
 def test_local_cluster_listens_on_loopback_only_and_outlasts_a_scan_that_kills_its_worker(study, s3, monkeypatch):
     # The namespace gets an address that Ray takes for the machine's public one. It leads nowhere but back here.
-    subprocess.run("ip address add 192.0.2.1/32 dev lo".split(), check=True)
-    subprocess.run("ip route add default dev lo src 192.0.2.1".split(), check=True)
+    subprocess.run(["ip", "address", "add", "192.0.2.1/32", "dev", "lo"], check=True)
+    subprocess.run(["ip", "route", "add", "default", "dev", "lo", "src", "192.0.2.1"], check=True)
     for seed, name in enumerate(("a", "b", "poison")):
         study.scan(f"in/{name}.nii", seed)
     put("in/bad.nii", b"no scan")

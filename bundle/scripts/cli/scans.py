@@ -10,14 +10,13 @@ import typer
 
 from ..anatomy.prompts import class_prompt
 from ..common import logs, values
-from ..common.errors import InputError
 from ..config.settings import OutputSettings
 from . import options
 from .console import Answer
 from .options import Config, Device, Fast, Json, Output, Outputs, Quiet, Scan, Series, Set, UsageError, Weights
 
 if TYPE_CHECKING:
-    from ..cohort.search import PassedOver
+    from ..cohort.scans import PassedOver
     from ..outputs.result import Result
     from ..runtime.scan import OpenScan
     from ..runtime.worker import Progress
@@ -28,7 +27,8 @@ def segment(
         list[Path],
         typer.Argument(
             metavar="SCAN",
-            help="Files, zips, DICOM folders, folders of scans, or lists of them: a JSON datalist, CSV or text.",
+            help="Files, zips, DICOM folders, folders of scans, or lists of them: a JSON datalist, CSV or text. "
+            "Each may be a URL, such as s3://bucket/scans.",
             show_default=False,
         ),
     ],
@@ -55,6 +55,12 @@ def segment(
     device: Device = None,
     config: Config = None,
     assignments: Set = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS", help="Run on a Ray cluster: HOST:PORT, auto, or local for this machine's GPUs."
+        ),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be done, and write nothing.")] = False,
     as_json: Json = False,
     quiet: Quiet = False,
@@ -63,34 +69,30 @@ def segment(
     given = {"output": output, "outputs": outputs, "series": series, "weights": weights, "device": device}
     settings = options.load(options.config_files(config, fast), assignments, clean=clean or None, **given)
 
-    from ..cohort import run
+    from ..cohort.dry_run import foresee_cohort
     from ..cohort.listing import list_paths
-    from ..runtime.job import check_job, run_reported
+    from ..cohort.run import segment_alone, segment_cohort
     from ..runtime.model import Model
 
     with options.usage():
         asked = None if classes is None else options.joined(classes)
         prompt = class_prompt(asked, settings.classes)
-    paths = [values.path("SCAN", scan) for scan in scans]
+    paths = [values.location("SCAN", scan) for scan in scans]
     listing = list_paths(paths, settings, basedir, glob)
     model = Model(settings)
-    alone = listing.is_one_scan and "report" not in settings.output.outputs
+    alone = listing.is_one_scan and "report" not in settings.output.outputs and ray is None
 
     if dry_run:
-        summary = run.rehearse(listing, prompt, model, resume=not alone)
+        summary = foresee_cohort(listing, prompt, model, resume=not alone)
         rows = [*summary.document["scans"], *summary.document["passed_over"]]
         lines = (f"{row['outcome']}\t{row['image']}\t{row['reason']}" for row in rows)
-        return Answer(lines, summary.document)
+        return Answer(lines, summary.document, summary.error)
     if alone:
-        if error := listing.entries[0].found.error:
-            raise InputError(error)
-        job = check_job(run.job_for(listing.entries[0], prompt))
-    model.check()
-    with logs.to_file(settings.output.log_file):
-        if alone:
-            run.announce(listing, everything=True)
-            return answer_for(run_reported(model, job), listing.entries[0].label_map, listing.passed_over)
-        summary = run.segment_cohort(listing, prompt, model)
+        summary = segment_alone(listing, prompt, model)
+    else:
+        model.check()
+        with logs.to_file(settings.output.log_file):
+            summary = segment_cohort(listing, prompt, model, ray)
     return Answer(summary.paths, summary.document, summary.error)
 
 

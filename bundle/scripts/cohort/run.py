@@ -223,22 +223,3 @@ def log_end(summary: Summary, path: Path) -> None:
     for name, title in (("statistics.csv", "Statistics"), ("report.html", "Report")):
         if path.with_name(name) in summary.paths:
             log.info("%s: %s", title, path.with_name(name))
-
-
-# TRANSITION: until cli/scans.py calls the functions above.
-def rehearse(listing, prompt, model, resume):
-    from .dry_run import foresee_cohort
-
-    return foresee_cohort(listing, prompt, model, resume=resume)
-
-
-def announce(listing, everything):
-    listing.announce(everything=everything)
-
-
-def job_for(entry, prompt):
-    from ..runtime.job import Job
-
-    scan = entry.scan
-    series = scan.dicom.read_series(scan.dicom.path, scan.dicom.stamp) if scan.dicom else scan.series_setting
-    return Job(scan.path, prompt, entry.label_map, entry.stem, series)

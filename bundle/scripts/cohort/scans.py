@@ -63,6 +63,3 @@ class Outcome:
     @property
     def has_result(self) -> bool:
         return self.status in ("done", "skipped")
-
-
-Entry.found = property(lambda entry: entry.scan)  # TRANSITION

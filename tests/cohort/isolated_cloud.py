@@ -1,4 +1,4 @@
-"""A real S3 server and real Ray clusters. `test_cloud.py` runs these in a network namespace, and they skip elsewhere."""
+"""A real S3 server and real Ray clusters. `test_cloud.py` runs these in a network namespace; they skip elsewhere."""
 
 import ipaddress
 import json

@@ -105,10 +105,6 @@ class ModelSettings:
         """The Hugging Face repository of the pipeline's weights."""
         return "nvidia/NV-Segment-CTMR" if self.ctmr else "nvidia/NV-Segment-CT"
 
-    @property
-    def recipe(self) -> "ModelSettings":
-        return self
-
 
 @dataclass(frozen=True)
 class ScanSettings:

@@ -123,6 +123,6 @@ def _warm_up(model: Model) -> None:
         voxels, _, affine = make_phantom(0)
         scan = model.open(voxels, affine=affine)
         result = scan.segment()
-        if not model.settings.model.recipe.ctmr:
+        if not model.settings.model.ctmr:
             scan.click([(70, 50, 38)], [(50, 40, 30)], "liver", result)
         model.forget()

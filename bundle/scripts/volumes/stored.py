@@ -1,5 +1,0 @@
-"""Until server/routes.py imports from geometry."""
-
-from .geometry import header_for
-
-__all__ = ["header_for"]

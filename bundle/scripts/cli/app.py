@@ -8,12 +8,13 @@ import typer
 
 from ..common.values import setting_key
 from ..config.load import setting_names
+from .click import click
 from .console import reporting
 from .edit import edit
 from .evaluate import evaluate
 from .export import export
 from .list_scans import list_scans
-from .scans import click, segment
+from .segment import segment
 from .serve import serve
 from .tools import build, classes, demo, doctor
 from .verify import verify

@@ -9,8 +9,8 @@ import typer
 from ..common.logs import log
 from . import options
 from .console import Answer
+from .one_scan import answer_for, destination_for
 from .options import Config, Json, Output, Outputs, Quiet, Scan, Series, Set, UsageError
-from .scans import answer_for, destination_for
 
 _Repeated = list[str] | None
 

@@ -12,8 +12,8 @@ from ..common import values
 from ..config.settings import OutputSettings
 from . import options
 from .console import Answer
+from .one_scan import answer_for, destination_for
 from .options import Clean, Config, Json, Names, Output, Outputs, Quiet, Series, Set, UsageError
-from .scans import answer_for, destination_for
 
 
 def export(

@@ -18,7 +18,6 @@ from .errors import EngineError, LastingError, MismatchError, NotInferenceError,
 from .modules.checksum import all_finite
 from .modules.effects import Cause
 from .modules.fallback import Fallback
-from .modules.monitor import Monitor
 from .modules.reference import wrappers_stand_aside
 from .modules.watch import Finding
 from .options import Options
@@ -62,8 +61,8 @@ class Dispatcher:
         self._module = module
         self._in_place = in_place
         self.own_forward = own_forward
-        self._monitor = Monitor(module, options.frozen)
-        self._router = Router(module, options, self._monitor)
+        self._router = Router(module, options)
+        self._monitor = self._router.monitor
         self._fallback = Fallback(module, options, Dispatcher.install)
         self._lock = threading.RLock()
         self._signature: inspect.Signature | None = None
@@ -177,8 +176,7 @@ class Dispatcher:
     def _serve_slowly(self, call: Call, may_pad: bool) -> Any:
         self._monitor.require_no_known_effect(call)
         with self._lock:
-            if self._monitor.update():
-                self._router.invalidate()
+            self._monitor.update()
             self._require_traceable()
             self._signature = None
             call = self._parse(call.args, call.kwargs)
@@ -202,8 +200,6 @@ class Dispatcher:
         runnable, observation = self._fallback.run(
             lambda module: (module, self._monitor.observe(module, call, pristine)), call.tensors
         )
-        if observation.cause in (Cause.OWN_STATE, Cause.GLOBAL_STATE):
-            self._router.invalidate()
         if observation.effect:
             if not observation.tentative:
                 self._give_way(SideEffectError(observation.effect))

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -67,10 +68,11 @@ class _Loaded(NamedTuple):
 class Router:
     """One module's engines. Only `known`, `statuses` and `recheck` may be called without a lock."""
 
-    def __init__(self, module: nn.Module, options: Options, monitor: Monitor) -> None:
+    def __init__(self, module: nn.Module, options: Options) -> None:
         self._module = module
         self._options = options
-        self._monitor = monitor
+        router = weakref.proxy(self)  # a cycle would keep the engines on the GPU after their wrapper is gone
+        self.monitor = Monitor(module, options.frozen, on_change=lambda: router.invalidate())
         self._routes: dict[Hashable, Route | Refusal] = {}  # by the call's key
         self._engines: dict[_Signature, _Loaded] = {}
         self._refusals: dict[_Signature, Refusal] = {}
@@ -91,12 +93,12 @@ class Router:
 
     def invalidate(self) -> None:
         """The module has changed. An engine serves again only once it turns out to be the right one still."""
-        self.generation += 1
         self._earlier |= self._engines
         self._routes = {}
         self._engines = {}
         self._refusals = {}
         self._retired = set()
+        self.generation += 1  # last, so that no old route is found under the new number
 
     def require(self, call: Call) -> None:
         """Raise what can be known to rule an engine out before the module is run."""
@@ -137,7 +139,7 @@ class Router:
         if call.carriers:
             sources = reference.compute(runnable, call, self._options, with_metadata=True).sources
         sample, expected = self._sample(call, runnable)
-        self._monitor.note_stores(call, expected)
+        self.monitor.note_stores(call, expected)
 
         if padded:
             with suppress(MismatchError):

@@ -1,11 +1,13 @@
 """An engine never answers for another module, call or library."""
 
+import contextvars
 import copy
 import dataclasses
 import functools
 import inspect
 import os
 import random
+import threading
 from collections import OrderedDict, deque
 
 import numpy as np
@@ -98,6 +100,7 @@ class Slotted:
 
 
 SETTINGS = {"scale": 1.0}
+VARIABLE = contextvars.ContextVar("scale", default=1.0)
 
 
 def helper(x):
@@ -115,6 +118,8 @@ def reaching_far():
             super().__init__()
             self.array, self.slotted, self.encode = np.ones(4, "f"), Slotted(), other.forward
             self.table, self.ordered, self.queue = {"a": 1.0}, OrderedDict(a=1.0, b=2.0), deque([1.0])
+            self.local = threading.local()
+            self.local.scale = 1.0
             self.partial = functools.partial(torch.mul, other=1.0)
             self.first, self.second, self.activation = [1.0, 2.0], [3.0], nn.ReLU()
 
@@ -125,7 +130,7 @@ def reaching_far():
             x = self.partial(helper(self.shift(self.activation(self.encode(x))))) * torch.from_numpy(self.array)
             numbers = [self.slotted.scale, self.table.get("a", 5.0), next(iter(self.ordered.values())), self.queue[0]]
             numbers += [len(self.first), self.power, enclosed, SETTINGS["scale"], float(os.environ.get("SCALE", 1))]
-            return x * sum(numbers)
+            return x * sum(numbers) * VARIABLE.get() * self.local.scale
 
     def rebind(*_):
         nonlocal enclosed
@@ -146,6 +151,8 @@ def reaching_far():
         "reloaded code": lambda m, _: setattr(Far.shift, "__code__", (lambda self, x, by: x - by).__code__),
         "class": lambda m, _: setattr(m.activation, "__class__", nn.SiLU),
         "closure": rebind,
+        "context variable": lambda m, _: VARIABLE.set(VARIABLE.get() + 1),
+        "thread's own attribute": lambda m, _: setattr(m.local, "scale", 2.0),
         "global dict": lambda m, patch: patch.setitem(SETTINGS, "scale", 2.0),
         "global function": lambda m, patch: patch.setitem(globals(), "helper", torch.neg),
         "PyTorch's function": lambda m, patch: patch.setattr(nn.functional, "relu", lambda x, inplace: x.tanh()),

@@ -15,6 +15,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
+from contextvars import ContextVar
 from enum import Enum
 from functools import cache, partial
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
@@ -37,7 +38,16 @@ _OPAQUE = (logging.Logger, io.IOBase, threading.Thread, Executor, FrameType, Cod
 _OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket, torch.jit.ScriptModule)
 _FOUNDATIONS = frozenset({*sys.stdlib_module_names, "torch", "numpy", "onnx", "onnxscript", "triton", "trt_wrapper"})
 _CACHED_FUNCTION = type(cache(int))
-_NEVER_COPIED = (type, ModuleType, FunctionType, BuiltinFunctionType, _CACHED_FUNCTION, weakref.ref)
+_NEVER_COPIED = (
+    type,
+    ModuleType,
+    FunctionType,
+    BuiltinFunctionType,
+    _CACHED_FUNCTION,
+    weakref.ref,
+    ContextVar,
+    threading.local,
+)
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
@@ -104,6 +114,12 @@ class Contents:
             return [value.__wrapped__]
         if issubclass(kind, weakref.ref):
             return [value()]
+        if kind is ContextVar:  # its value, like a `threading.local`'s, depends on who asks
+            self.lookups.append(partial(value.get, None))
+            return [value.get(None)]
+        if issubclass(kind, threading.local):
+            self.lookups.append(partial(vars, value))
+            return [vars(value)]
         if "reachable_parts" in vars(kind):  # a nested wrapper, whose engines are no part of the module
             return list(value.reachable_parts())
         if issubclass(kind, _OPAQUE + _OPERATORS):

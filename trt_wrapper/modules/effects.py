@@ -22,6 +22,7 @@ from .reference import standing_aside
 from .watch import Finding, Snapshot, Watch
 
 _OUTSIDE_WORLD = (print, open, time.time, time.time_ns)
+_FILE_READERS = ("pathlib", "numpy", "torch.serialization")  # they open files for the module, and not for themselves
 
 
 class Cause(Enum):
@@ -30,8 +31,8 @@ class Cause(Enum):
     NONE = auto()
     STORES = auto()  #: It only replaced tensors that the module keeps, which an engine can do as well.
     OWN_STATE = auto()  #: In the module, or in a library's globals. A copy of the module can safely repeat the call.
-    GLOBAL_STATE = auto()  #: In a global, a class or a closure.
-    ELSEWHERE = auto()  #: In its arguments, a random generator or the world outside.
+    GLOBAL_STATE = auto()  #: In a global, a class, a closure or the world outside.
+    ELSEWHERE = auto()  #: In its arguments or a random generator.
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def observe(module: nn.Module, call: Call) -> Observation:
     if arguments.changed():
         return found(Cause.ELSEWHERE, "changes a list or dict among its arguments")
     if profiler.outside:
-        return found(Cause.ELSEWHERE, f"calls {profiler.outside}()")
+        return found(Cause.GLOBAL_STATE, f"calls {profiler.outside}()")
     if _has_changed(shared_state) or any("-packages" not in file for file in changed_files):
         return found(Cause.GLOBAL_STATE, "changes a global, a class or a closure")
     if changed_itself or changed_files:
@@ -116,8 +117,10 @@ class _Profiler:
                 self._import = None
         elif event == "call" and id(frame.f_code) not in self.code:
             self._on_first_call(frame)
-        elif event == "c_call" and argument in _OUTSIDE_WORLD and not is_foundation(frame.f_globals.get("__name__")):
-            self.outside = argument.__name__
+        elif event == "c_call" and argument in _OUTSIDE_WORLD:
+            caller = str(frame.f_globals.get("__name__"))
+            if not is_foundation(caller) or caller.startswith(_FILE_READERS):
+                self.outside = argument.__name__
 
     def _on_first_call(self, frame: FrameType) -> None:
         if frame.f_code.co_name == "_find_and_load":

@@ -1,7 +1,7 @@
 """What a wrapper knows about its module between calls: whether it has changed, and which calls have side effects."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import nn
@@ -19,7 +19,9 @@ from .watch import Finding, Watch
 class Monitor:
     """Keeps the watch on one module. Only `watch` and `require_no_known_effect` may be used without a lock."""
 
-    def __init__(self, module: nn.Module, frozen: bool) -> None:
+    def __init__(self, module: nn.Module, frozen: bool, on_change: Callable[[], None] = lambda: None) -> None:
+        """`on_change` is called before the watch accepts a change, so no thread can take an old engine for current."""
+        self._on_change = on_change
         self._module = module
         self._frozen = frozen
         self._code: dict[int, Code] = {}  # all that the observed calls ran
@@ -32,16 +34,17 @@ class Monitor:
         self._pure: set[Hashable] = set()  # the keys of calls that had no side effect, with the module as it is
         self._effects: dict[Hashable, tuple[str, Schedule]] = {}  # by the call's form
 
-    def update(self) -> bool:
-        """Catch up with the module, and return whether it had changed."""
+    def update(self) -> None:
+        """Catch up with the module."""
         finding = self.watch.check() if self.watch else Finding.NOTHING
         if finding is Finding.STRUCTURE:
             self._forget()
         elif self.watch and finding is Finding.WEIGHTS:
+            self._on_change()
             self.watch.accept_weights()
-        return finding is not Finding.NOTHING
 
     def _forget(self) -> None:
+        self._on_change()
         self.watch = None
         self._pure = set()
 

@@ -68,6 +68,7 @@ def research_config():
 def test_the_shipped_config_holds_the_defaults(tmp_path):
     assert load_settings(INFER, {}) == Settings(
         ModelSettings(
+            trt=True,
             checkpoint=tmp_path / "models/model.pt",
             hub_file=HubFile("nvidia/NV-Segment-CT", "vista3d_pretrained_model/model.pt", "main"),
         ),

@@ -1,5 +1,6 @@
 """A resumed cohort reads no DICOM header again, and a large one keeps few in memory."""
 
+import errno
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from vista3d_trt.scripts.cohort import dicom_survey
 from vista3d_trt.scripts.cohort.listing import list_paths
 from vista3d_trt.scripts.config.settings import Settings
 from vista3d_trt.scripts.volumes.dicom import headers
+from vista3d_trt.scripts.volumes.filesystem import FileSystem
 
 from tests.cohort.studies import save_series, voxels
 from tests.study import record
@@ -69,6 +71,23 @@ def test_a_damaged_index_is_made_again(study, export, content):
     INDEX.write_bytes(content)
     assert set(study.outcomes("in").values()) == {"skipped"}
     assert INDEX.stat().st_size > 100
+
+
+def test_a_slice_that_could_not_be_read_once_is_not_left_out_for_good(study, monkeypatch):
+    save_series("in/P1", "A"), study.scan("in/a.nii.gz")
+    real = FileSystem.open
+
+    def failing(file_system, file):
+        if file.name == "A2_2":
+            raise OSError(errno.EIO, "Input/output error")
+        return real(file_system, file)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(FileSystem, "open", failing)
+        study.run("segment in")
+        assert "may be cut short" in study.err
+    assert study.outcomes("in")["in/P1 2"] == "done"
+    assert labels_in("prediction/P1/P1_seg.nii.gz").shape == voxels(0).shape
 
 
 def test_series_of_two_patients_that_are_spread_under_one_folder_both_run(study):

@@ -88,6 +88,18 @@ def test_a_dry_run_finds_the_listed_scans_that_are_absent_or_empty(study):
     assert "is not DICOM" in study.run("segment a.nii.gz --dry-run --outputs rtstruct", status=1)
 
 
+def test_a_dry_run_fails_the_scans_whose_headers_are_bad_as_the_run_does(study):
+    whole = study.scan("in/a.nii").read_bytes()
+    put("in/short.nii", whole[:-10]), put("in/junk.nii.gz", b"no scan"), put("in/junk.mha", b"no scan")
+    save_nrrd(Path("in/b.nhdr"), SMALL, compress=False), save_nrrd(Path("in/lone.nhdr"), SMALL, compress=False)
+    Path("in/lone.raw").unlink(), put("notes/a.txt", b"text"), put("list.txt", b"notes\nnotes/a.txt")
+    foreseen = study.outcomes("in list.txt --dry-run", status=1)
+    assert [name for name, outcome in foreseen.items() if outcome == "to do"] == ["in/a.nii", "in/b.nhdr"]
+    assert study.outcomes("in list.txt", status=1) == {
+        name: end.replace("to do", "done") for name, end in foreseen.items()
+    }
+
+
 @pytest.mark.parametrize("sidecar", [b'{"format_version": 1}', b'{"Modality": "CT",}'])
 def test_a_sidecar_does_not_hide_its_scan(study, sidecar):
     study.scan("in/a.nii.gz"), put("in/a.json", sidecar)

@@ -99,7 +99,8 @@ class Surveyor:
             return Findings.from_json(entry["findings"], type(path)) if entry["findings"] else None
         surveyed = survey(path, self._modality)
         findings = None if surveyed is None else self._condense(surveyed, files, in_folder=False)
-        self.index.put(path, {"stamp": files.stamp, "findings": findings.to_json() if findings else None})
+        if not (findings and findings.damaged):
+            self.index.put(path, {"stamp": files.stamp, "findings": findings.to_json() if findings else None})
         return findings
 
     def add(self, path: Path, files: Sequence[Path]) -> list[Path]:
@@ -168,6 +169,8 @@ class Surveyor:
 
         key = _group_key(group)
         self._fresh[key] = findings
+        if findings.damaged:  # A read may have failed only this once, so these files are read again next time.
+            return findings
         for folder in group:
             entry: dict[str, Any] = {"stamp": folder.stamp, "links": folder.links, "foreign": folder.foreign}
             if folder is group[0]:
@@ -199,7 +202,7 @@ class Surveyor:
         contents = find_contents(path, list(files), file_system)
         for file in contents.damaged:
             if isinstance(file, Url):
-                file.read_bytes(0, 1)  # Raises if the service is at fault, so that the index never calls that damage.
+                file.read_bytes(0, 1)  # Raises if the service is at fault, so that no slice is left out for that.
         return contents
 
 

@@ -7,11 +7,11 @@ from ..anatomy.prompts import Prompt
 from ..common.errors import InputError, Vista3dError
 from ..common.logs import log
 from ..common.urls import Url
+from ..config.settings import Settings
 from ..outputs.destination import check_destination
 from ..outputs.record import describe_settings
-from ..outputs.writers import per_scan
 from ..runtime.job import ModelLike
-from ..volumes.read import check_present
+from ..volumes.read import check_headers
 from .folders import map_at
 from .listing import Listing
 from .resume import Wanted, decide
@@ -34,7 +34,7 @@ def foresee_cohort(listing: Listing, prompt: Prompt, model: ModelLike, *, resume
             outcome = Outcome("to do", "a scan on its own always runs")
         try:
             if outcome.status == "to do":
-                _check(entry, set(per_scan(settings.output.outputs)))
+                _check(entry, settings)
         except Vista3dError as error:
             return Outcome("failed", str(error))
         return outcome
@@ -48,11 +48,13 @@ def foresee_cohort(listing: Listing, prompt: Prompt, model: ModelLike, *, resume
     return summary
 
 
-def _check(entry: Entry, outputs: set[str]) -> None:
+def _check(entry: Entry, settings: Settings) -> None:
     """Raise what the entry's job would, as far as that shows without reading voxels."""
     scan = entry.scan
-    check_present(scan.path)
+    if scan.dicom is None:  # The listing has read a DICOM volume's headers already.
+        check_headers(scan.path, scan.series_setting, "CT" if settings.scan.expects_hu else "MR")
     if not isinstance(entry.label_map, Url):
         check_destination(entry.label_map, scan.path)
-    if scan.dicom is None and outputs & _NEED_DICOM:
-        raise InputError(f"{scan.path} is not DICOM, which {min(outputs & _NEED_DICOM)} needs. Leave that output out.")
+    for kind in settings.output.outputs:
+        if kind in _NEED_DICOM and scan.dicom is None:
+            raise InputError(f"{scan.path} is not DICOM, which {kind} needs. Leave that output out.")

@@ -16,12 +16,14 @@ _PATIENCE = timedelta(days=20)
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's rank, the number of ranks, and their `torch.distributed` group if it is not the default one."""
+
     rank: int = 0
     count: int = 1
     group: Any = None
 
     def gather(self, item: _Item) -> list[_Item]:
-        """Every rank's item, in the order of the ranks. Returns once all of them have called it."""
+        """Return every rank's item, in the order of the ranks, once all of them have called this."""
         if self.count == 1:
             return [item]
         from torch import distributed
@@ -36,7 +38,7 @@ class Ranks:
 
 @contextmanager
 def joined_ranks() -> Iterator[Ranks]:
-    """The ranks exchange only lists and outcomes, so they meet over gloo, which needs no GPU."""
+    """Connect to the other ranks, if there are any. They exchange only outcomes, over gloo, which needs no GPU."""
     if "RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         yield Ranks()
         return

@@ -1,11 +1,12 @@
 """Write the output folder's summary and tables: of this run's scans, and of those that other runs have put there."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
@@ -15,7 +16,8 @@ from ..common.logs import log
 from ..common.urls import Url
 from ..config.settings import Settings
 from ..outputs.cohort_tables import summarised, summary_place, unlisted_tables
-from ..outputs.record_file import Record, read_record
+from ..outputs.place import Place
+from ..outputs.record_file import Record, read_record, read_unedited_record
 from ..outputs.statistics import write_table
 from ..outputs.writers import per_scan
 from .folders import map_at
@@ -31,6 +33,16 @@ from .summary import TABLE_PREFIXES, Summary, describe_outcome, summarise
 _ATTEMPTS = 8
 """How often the tables are made afresh when other runs publish theirs in object storage at the same moment."""
 _ROWS_AT_ONCE = 256
+
+_ScanId = tuple[str, str | None]
+"""A scan's path and series, as a summary has them."""
+
+
+class _Failure(NamedTuple):
+    """A failed scan in an earlier summary, and the digest of the cohort in which it failed."""
+
+    row: Record
+    cohort: str
 
 
 @dataclass(frozen=True)
@@ -58,68 +70,83 @@ class Tables:
 
     def _write(self, own: dict[Entry, Outcome], backends: Sequence[str], seconds: float) -> Summary:
         output = self.settings.output
-        # The folder is looked at under the summary's lock, so that the last run to finish sees the results of all.
         with mirrored(output.path, TABLE_PREFIXES) as folder:
             place = summary_place(replace(output, path=folder), self.access)
+            # The folder is looked at under the summary's lock, so that the last run to finish sees the results of all.
             with place.staging() as staged:
-                earlier = read_record(place.record)
-                failures = self._earlier_failures(earlier)
+                failures = self._earlier_failures(place)
                 own |= self._finished_by_others(own, failures)
                 others = other_results(self.listing, self.settings, self.wanted)
-                everything = own | others
-                known = {(str(entry.scan.path), entry.scan.key) for entry in everything}
-                foreign = [row for key, row in failures.items() if key not in known and row["cohort"] != self._digest]
+                outcomes = own | others
+                known = {_scan_id(entry) for entry in outcomes}
+                foreign = [item for scan, item in failures.items() if scan not in known and item.cohort != self._cohort]
+                names = self._write_tables(outcomes, foreign, staged)
 
-                names = self._write_tables(everything, foreign, staged)
-                own = {entry: everything[entry] for entry in own}
-                summary = summarise(own, self.listing.passed_over, backends, seconds)
-                summary["output_path"] = str(output.path)
-                rows = [row | {"cohort": self._digest} if row["error"] else row for row in summary["scans"]]
-                rows += [describe_outcome(entry, everything[entry]) for entry in others if everything[entry].has_result]
-                document = summary | {"job": self.job_digest, "scans": rows + foreign}
-
-                label_maps = {entry.label_map for entry in everything}
-
-                def supersedes(earlier: Record) -> bool:
-                    return summarised(earlier, output) <= label_maps
-
-                if unlisted := unlisted_tables(earlier):
-                    place.make_way(unlisted, supersedes)
-                access = self.access & self._access_to(
-                    [entry.scan for entry in others], [place.record] if foreign else []
+                summary = summarise(
+                    {entry: outcomes[entry] for entry in own}, self.listing.passed_over, backends, seconds
                 )
-                replace(place, access=access).publish(staged, names, document, supersedes)
-        paths = [entry.label_map for entry, outcome in own.items() if outcome.has_result]
+                summary["output_path"] = str(output.path)
+                other_rows = [
+                    describe_outcome(entry, outcomes[entry]) for entry in others if outcomes[entry].has_result
+                ]
+                document = self._folder_summary(summary, other_rows, foreign)
+                # The earlier summary stands for the scans of the failures that are taken from it.
+                access = self._access_to([entry.scan for entry in others], [place.record] if foreign else [])
+                self._publish(replace(place, access=access & self.access), staged, names, document, outcomes)
+        paths = [entry.label_map for entry in own if outcomes[entry].has_result]
         return Summary(summary, paths + [output.path / name for name in (*names, place.record.name)])
 
     @cached_property
-    def _digest(self) -> str:
-        """Stands for the paths that this run was given, and so tells its failures from those of other shards."""
+    def _cohort(self) -> str:
+        """A digest of the paths that this run was given, which tells its failures from those of other shards."""
         return xxhash.xxh64_hexdigest(ascii([str(path) for path in self.listing.given]).encode())
 
-    def _earlier_failures(self, earlier: Record | None) -> dict[tuple[str, str | None], Record]:
-        """The failed scans in an earlier summary of the same job, by path and series."""
+    def _folder_summary(self, own: Record, other_rows: Sequence[Record], foreign: Sequence[_Failure]) -> Record:
+        """This run's summary with the other runs' scans. `failed_in` has the cohort of each failed scan, in order."""
+        cohorts = [self._cohort for row in own["scans"] if row["outcome"] == "failed"]
+        cohorts += [failure.cohort for failure in foreign]
+        rows = [*own["scans"], *other_rows, *(failure.row for failure in foreign)]
+        return own | {"scans": rows, "job": self.job_digest, "failed_in": cohorts}
+
+    def _earlier_failures(self, place: Place) -> dict[_ScanId, _Failure]:
+        """The failed scans in the folder's present summary, if that is of the same job."""
+        earlier = read_unedited_record(place.record)
         if earlier is None or earlier.get("job") != self.job_digest:
             return {}
-        return {(row["image"], row["series"]): row for row in earlier["scans"] if "cohort" in row}
+        rows = [row for row in earlier["scans"] if row["outcome"] == "failed"]
+        failures = map(_Failure, rows, earlier.get("failed_in", ()))
+        return {(failure.row["image"], failure.row["series"]): failure for failure in failures}
+
+    def _publish(
+        self, place: Place, staged: Path, names: Sequence[str], document: Record, entries: Iterable[Entry]
+    ) -> None:
+        """Put the staged tables in place. Earlier ones are replaced if these cover all their scans, and else kept."""
+        label_maps = {entry.label_map for entry in entries}
+
+        def supersedes(earlier: Record) -> bool:
+            return summarised(earlier, self.settings.output) <= label_maps
+
+        if unlisted := unlisted_tables(read_record(place.record)):
+            place.make_way(unlisted, supersedes)
+        place.publish(staged, names, document, supersedes)
 
     def _finished_by_others(
-        self, own: Mapping[Entry, Outcome], failures: Mapping[tuple[str, str | None], Record]
+        self, own: Mapping[Entry, Outcome], failures: Mapping[_ScanId, _Failure]
     ) -> dict[Entry, Outcome]:
         """What has become of the scans that this run left to another task."""
         left = [entry for entry, outcome in own.items() if outcome.status == "left"]
         outcomes = {}
         for entry, outcome in decide(left, self.wanted).items():
-            failure = failures.get((str(entry.scan.path), entry.scan.key))
+            failure = failures.get(_scan_id(entry))
             if outcome.has_result:
                 outcomes[entry] = replace(outcome, status="done", reason="another task segmented it")
             elif failure:
-                outcomes[entry] = Outcome("failed", failure["error"])
+                outcomes[entry] = Outcome("failed", failure.row["error"])
             else:
                 outcomes[entry] = Outcome("not run", "it fell to another task, which has not finished it")
         return outcomes
 
-    def _write_tables(self, outcomes: dict[Entry, Outcome], failures: Sequence[Record], staged: Path) -> list[str]:
+    def _write_tables(self, outcomes: dict[Entry, Outcome], failures: Sequence[_Failure], staged: Path) -> list[str]:
         """Write the tables that are asked for, and return their names. An unproven result becomes a failure."""
         outputs = self.settings.output.outputs
         if "statistics" not in per_scan(outputs):
@@ -133,7 +160,7 @@ class Tables:
 
         root = self.listing.root
         table = list(rows)
-        table += [Row(failure["image"], failure["image"], "failed", [failure["error"]]) for failure in failures]
+        table += [Row(row["image"], row["image"], "failed", [row["error"]]) for row, _ in failures]
         for other in self.listing.passed_over:
             if other.notable:
                 table.append(Row(short_name(other.path, root), str(other.path), "passed over", [other.reason]))
@@ -172,3 +199,7 @@ class Tables:
                 states[path] = path.stat()
         folder = self.settings.output.path
         return access_to(states, Path("/") if isinstance(folder, Url) else folder)
+
+
+def _scan_id(entry: Entry) -> _ScanId:
+    return str(entry.scan.path), entry.scan.key

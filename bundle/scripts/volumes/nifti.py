@@ -39,17 +39,29 @@ def read_nifti(path: Path, fs: FileSystem, on_planes: OnPlanes | None = None) ->
     """Read a `.nii` or `.nii.gz` file."""
     with fs.open(path) as file, explained(path, "NIfTI"):
         stream = inflating(file) if _is_gzip(path) else file
-        try:
-            header = _read_header(path, stream)
-            shape = checked_shape(path, header.get_data_shape())
-            affine, warnings = choose_affine(path, header, shape)
-            slope, intercept = header.get_slope_inter()
-        except HeaderDataError as error:
-            raise ValueError(error) from error
-        values = _allocate_values(path, header, shape, fs)
-        raw = RawVolume(values, affine, warnings, slope or 1.0, intercept or 0.0, geometry_only(header, shape))
-        _read_values(path, stream, _data_offset(header), raw, fs, on_planes)
+        raw, offset = _unfilled_volume(path, stream, fs)
+        _read_values(path, stream, offset, raw, fs, on_planes)
     return raw
+
+
+def check_nifti_header(path: Path, fs: FileSystem) -> None:
+    """Refuse a file that `read_nifti` would refuse for its header or its size."""
+    with fs.open(path) as file, explained(path, "NIfTI"):
+        _unfilled_volume(path, inflating(file) if _is_gzip(path) else file, fs)
+
+
+def _unfilled_volume(path: Path, stream: io.BufferedIOBase, fs: FileSystem) -> tuple[RawVolume, int]:
+    """Read the header. Returns the volume with its values still unset, and the offset at which those lie."""
+    try:
+        header = _read_header(path, stream)
+        shape = checked_shape(path, header.get_data_shape())
+        affine, warnings = choose_affine(path, header, shape)
+        slope, intercept = header.get_slope_inter()
+    except HeaderDataError as error:
+        raise ValueError(error) from error
+    values = _allocate_values(path, header, shape, fs)
+    raw = RawVolume(values, affine, warnings, slope or 1.0, intercept or 0.0, geometry_only(header, shape))
+    return raw, _data_offset(header)
 
 
 def _is_gzip(path: Path) -> bool:

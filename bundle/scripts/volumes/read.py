@@ -15,7 +15,8 @@ from .dicom.survey import choose_series, make_survey
 from .filesystem import FileSystem, ZipFileSystem, open_filesystem
 from .formats import DICOM_START_BYTES, METAIMAGE, NIFTI, NRRD, SCAN_SUFFIXES, ZIP, named_like_slices, starts_like_dicom
 from .geometry import RawVolume
-from .nifti import OnPlanes, read_nifti
+from .nifti import OnPlanes, check_nifti_header, read_nifti
+from .raw import explained
 from .values import AIR, to_voxels
 from .volume import DicomSource, Source, Volume
 
@@ -77,10 +78,21 @@ def survey(path: Path, modality: str = "CT", files: Sequence[Path] | None = None
     return make_survey(path, found, modality, by_folder=path.is_dir())
 
 
-def check_present(path: Path) -> None:
-    """Refuse a scan that is absent or empty, or a zip that cannot be opened, as reading it would."""
-    with _reading(path):
-        pass
+def check_headers(path: Path, series: str | None = None, modality: str = "CT") -> None:
+    """Refuse a scan that is absent or empty, or whose headers show that it cannot be read. No voxel is read."""
+    with _reading(path) as fs:
+        file = _one_file(path, fs)
+        if file is None:
+            contents = find_contents(path, fs.files(path), fs)
+            choose_series(path, make_survey(path, contents, modality, by_folder=False), series, modality)
+        elif file.name.lower().endswith(NIFTI):
+            check_nifti_header(file, fs)
+        else:
+            is_nrrd = file.name.lower().endswith(NRRD)
+            with fs.open(file) as stream, explained(file, "NRRD" if is_nrrd else "MetaImage"):
+                _, parts = (nrrd.read_header if is_nrrd else metaimage.read_header)(file, stream)
+            for part in parts:
+                fs.size(part)
 
 
 def stem_of(path: Path) -> str:

@@ -7,6 +7,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 from vista3d_trt import Vista3d
+from vista3d_trt.scripts.outputs.writers import WRITERS
 
 from tests.study import files, put, record, table
 from tests.verbs import ENVIRONMENT, labels_in, save_weights
@@ -55,7 +56,9 @@ def test_json_has_one_shape_for_a_scan_and_for_a_cohort_that_fails(study):
     many = json.loads(study.run("segment ct.nii.gz bad.nii.gz --json", status=1))
     assert one["scans"][0].keys() == many["scans"][1].keys()
     assert [row["outcome"] for row in one["scans"] + many["scans"]] == ["done", "skipped", "failed"]
-    assert many.items() <= record("prediction/summary.json").items()
+    stored = record("prediction/summary.json")
+    del stored["scans"][1]["cohort"]  # By this, a later run tells its own failures from another shard's.
+    assert many == {key: stored[key] for key in many}
 
 
 def test_quiet_prints_only_errors(study):
@@ -180,3 +183,8 @@ def test_help_dry_runs_export_and_refusals_load_neither_torch_nor_pydicom(study)
     )
     done = subprocess.run([sys.executable, "-c", code], env=ENVIRONMENT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_help_lists_every_output(study):
+    assert study.bare("segment", "--help") == 0
+    assert [kind for kind in WRITERS if kind not in study.out] == []

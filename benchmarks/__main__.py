@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from . import report
-from .contenders import CONTENDERS, DEFAULT, NO_ENGINE
+from .contenders import CONTENDERS, DEFAULT, NO_ENGINE, TRUTH
 from .schedule import Benchmark, Options
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -61,7 +61,7 @@ def pipelines_to_time(args: argparse.Namespace) -> list[str]:
     if args.only:
         return [name for name in CONTENDERS[args.device] if name in args.only]
     # `trt: false` differs from the default only after `vista3d build`. On a GPU, stock FP32 only gives the true labels.
-    left_out = (NO_ENGINE, "stock FP32") if args.device == "cuda" else ()
+    left_out = (NO_ENGINE, TRUTH) if args.device == "cuda" else ()
     return [name for name in CONTENDERS[args.device] if name not in left_out]
 
 

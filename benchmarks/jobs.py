@@ -19,7 +19,7 @@ from trt_wrapper import EngineError
 from trt_wrapper.backends import BACKENDS
 
 from . import clicks, stages, workload
-from .contenders import CONTENDERS, DEFAULT, ENGINE, STOCK, UPSTREAM, Baseline, Product, Work
+from .contenders import CONTENDERS, DEFAULT, STOCK, UPSTREAM, Baseline, Product, Work
 from .timer import GpuMemory, milliseconds, seconds, timed
 
 Figures = dict[str, Any]
@@ -80,7 +80,7 @@ def measure(work: Work, name: str, interactive: bool, everything: bool) -> Figur
                 figures |= clicks.time_corrections(work, contender)
             if work.stages:
                 figures["stages"] = _stages(work, contender)
-        if interactive and name in (STOCK, DEFAULT, ENGINE):
+        if interactive and name in (STOCK, DEFAULT):
             figures |= clicks.time_infer(work, contender)
         return figures | {"backend": contender.backend, "engines": [asdict(engine) for engine in contender.engines()]}
 

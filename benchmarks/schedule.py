@@ -58,7 +58,7 @@ class Benchmark:
     def run(self) -> Figures:
         options = self._options
         described = Worker().run(jobs.describe, options.device)
-        labellers = {name: Worker() for name in (TRUTH, *self._shown) if name == TRUTH or name not in self._names}
+        labellers = {name: Worker() for name in {TRUTH, *self._shown} - set(self._names)}
         warmers = {name: Worker() for name in self._names if name in NEEDS_WARM_CACHES}
         work = self._make_work()
         self._results["setup"] |= described.result()
@@ -70,7 +70,7 @@ class Benchmark:
         warmed = {name: worker.run(jobs.warm_up, work, name) for name, worker in warmers.items()}
         if options.everything:  # If it fails, measuring that path will say why.
             extras["engine"].run(paths.build_whole_engine, work).exception()
-        truth = Path(labelled.pop(TRUTH).result()["labels"])
+        truth = self._results["pipelines"][TRUTH] if TRUTH in self._names else labelled.pop(TRUTH).result()
         for name, future in (labelled | warmed).items():
             self._record(name, future.result)
 
@@ -99,12 +99,12 @@ class Benchmark:
         if options.interactive and name == DEFAULT:
             self._record(name, partial(commands.commands_through_a_server, work))
 
-    def _agreement(self, name: str, truth: Path) -> Figures:
+    def _agreement(self, name: str, truth: Figures) -> Figures:
         """A pipeline's labels against stock FP32's, and its clicked mask against stock FP16's."""
         figures = self._results["pipelines"][name]
         agreement: Figures = {}
         if "labels" in figures:
-            differ = workload.load(Path(figures.pop("labels")))[0] != workload.load(truth)[0]
+            differ = workload.load(Path(figures["labels"]))[0] != workload.load(Path(truth["labels"]))[0]
             agreement |= {"differing": int(differ.sum()), "agreement": 1 - float(differ.mean())}
         stock_mask = self._results["pipelines"].get(STOCK, {}).get("click_mask")
         if name != STOCK and stock_mask and "click_mask" in figures:

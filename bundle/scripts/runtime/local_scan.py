@@ -18,7 +18,6 @@ from .worker import Progress, Worker
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ..segment.corrections import Base
     from ..segment.segmenter import Prior, Scan, Segmentation, Segmenter
 
 
@@ -66,11 +65,6 @@ class LocalScan(OpenScan):
         """Apply clicks to an earlier call's logits. Returns the transient labels, and the logits to go on from."""
         made = self._click(clicks, prior, progress, cancel)
         return self._labelling(made, transient=True), made.logits
-
-    def correct_on_device(self, clicks: Clicks, base: "Base") -> tuple["Tensor", tuple[str, ...]]:
-        """For the server, whose labels stay on the device: what `click` makes of `base`, and the run's warnings."""
-        self._check_clicks(clicks)
-        return self._worker.run(lambda _: self._segmenter.correct_on_device(self._prepared, clicks, base), urgent=True)
 
     def run_probability(self, class_id: int, progress: Progress | None, cancel: Event | None) -> NDArray[np.float32]:
         return self._worker.run(

@@ -24,20 +24,15 @@ class Base:
 
     labels: Tensor
     """On the scan's device: uint8, or the bits of uint16 as int16."""
+    on_host: NDArray[Any]
     key: object = field(default_factory=object)
     """Identifies the labels in caches."""
-    on_host: NDArray[Any] | None = None
 
     @classmethod
     def of(cls, labels: NDArray[Any], wide: bool, device: torch.device) -> Self:
         """Copy `labels` to `device`, in 16 bits if `wide`."""
         stored = labels.astype(np.uint16, copy=False).view(np.int16) if wide else labels
-        return cls(torch.tensor(stored, device=device), on_host=labels)
-
-    def under(self, patch: Patch) -> Tensor:
-        labels = self.labels.clone()
-        labels[patch.box] = patch.values
-        return labels
+        return cls(torch.tensor(stored, device=device), labels)
 
 
 class Corrector:

@@ -27,11 +27,6 @@ class Segmentation:
     """Whether the labels lie in pinned memory, which is quick to fill but too scarce to keep for long."""
     logits: Tensor | None = None
     """After clicks without a base: the logits on the padded working grid, from which a `Prior` can be made."""
-    clicked: Any = None  # TRANSITION
-
-    @property
-    def label_map(self) -> LabelMap:  # TRANSITION
-        return self.label_maps[0]
 
     @property
     def labels(self) -> Tensor:

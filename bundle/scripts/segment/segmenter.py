@@ -83,8 +83,6 @@ class Segmenter:
 
     def label(self, scan: Scan, *layers: Sequence[int], progress: Progress | None = None) -> Segmentation:
         """A label map for each list of class ids, from one pass. Classes compete only within their own list."""
-        if callable(layers[-1]):  # TRANSITION
-            layers, progress = layers[:-1], layers[-1]
 
         def work() -> Segmentation:
             dtype = self._label_dtype(max(map(max, layers)))
@@ -117,26 +115,7 @@ class Segmenter:
         - An earlier result's logits: the result is the refined object alone.
         - None: the same, starting from the class `clicks.class_id` if there is one, and otherwise from nothing.
         """
-        if callable(start):  # TRANSITION
-            start, progress, previous = None, start, progress
-            if previous and len(clicks.points) > (n := len(previous[0].points)):  # noqa: SIM102
-                if (
-                    replace(clicks, points=clicks.points[:n], labels=clicks.labels[:n], start=previous[0].start)
-                    == previous[0]
-                ):
-                    start = Prior(previous[1], clicks.start)
-        made = self._attempt(scan, lambda: self._click(scan, clicks, start, progress))
-        return replace(made, clicked=(clicks, made.logits))
-
-    def correct(self, scan, clicks, base, key, progress=None):  # TRANSITION
-        return self.click(scan, clicks, replace(LabelMap.of(base), key=key), progress)
-
-    def correct_on_device(self, scan, clicks, base):  # TRANSITION
-
-        from .grid import unsigned
-
-        made = self.correct(scan, clicks, unsigned(base.labels.cpu()), base.key)
-        return base.of(made.label_map.array(), base.labels.itemsize > 1, base.labels.device).labels, made.warnings
+        return self._attempt(scan, lambda: self._click(scan, clicks, start, progress))
 
     def _click(
         self, scan: Scan, clicks: Clicks, start: LabelMap | Prior | None, progress: Progress | None

@@ -10,207 +10,186 @@ import statistics
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+import uuid
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import httpx
 import numpy as np
 import psutil
 import torch
 import xxhash
-from isal import igzip
 from vista3d_trt.scripts.anatomy.prompts import class_prompt
 from vista3d_trt.scripts.config.load import load_settings
-from vista3d_trt.scripts.editing.mask import Mask
-from vista3d_trt.scripts.runtime.job import Job, run_job, run_jobs
+from vista3d_trt.scripts.runtime.job import Job, run_job, run_pipelined
 from vista3d_trt.scripts.runtime.model import Model
 from vista3d_trt.scripts.server.app import Server
 from vista3d_trt.scripts.server.options import ServerOptions
 from vista3d_trt.scripts.volumes.read import read_volume
 from vista3d_trt.scripts.volumes.write import write_labels
 
-CLIENTS, REPEATS, CLICKS, COHORT = 8, 3, 6, 10
-Point = tuple[list[int], bool]
+from .clicks import choose_clicks, corrections
+from .server_clients import Reply, digest, post_clicks, post_scans
+from .timer import seconds, timed
+
+CLIENTS = 8
+REPEATS = 3
+CLICKS = 6
+COHORT_SCANS = 10
+
+Figures = dict[str, Any]
 
 
-class Trip(NamedTuple):
-    seconds: float
-    """Until the reply is decoded. Python's time also ends before the change is applied to the client's labels."""
-    painting: float
-    """The seconds for that."""
-    reply_bytes: int
+class Load(NamedTuple):
+    """The machine's load at one moment."""
+
+    time: float
+    host_gib: float
+    gpu_gib: float
+    gpu_busy: float
+    """The share of the time in which the GPU ran a kernel."""
 
 
-def digest(gzipped: bytes) -> str:
-    return xxhash.xxh128_hexdigest(igzip.decompress(gzipped))
+class ServerBenchmark:
+    """Each measure returns one row of figures. `cohort` must run before `many_clients`, which compares with it."""
+
+    def __init__(self, model: Model, url: str, scan: Path, folder: Path, clients: ProcessPoolExecutor) -> None:
+        self._model = model
+        self._url = url
+        self._folder = folder
+        self._clients = clients
+        self._prompt = class_prompt(None, model.settings.classes)
+        # There is a second scan, so that a result that went to the wrong client is seen.
+        volume = read_volume(scan)
+        self._scans = [scan, folder / "reversed.nii.gz"]
+        write_labels(volume.voxels[:, :, ::-1], volume, self._scans[1])
+        self._digests = [digest(self._segment(path).read_bytes()) for path in self._scans]
+        self._post([scan], clients=1)  # Warms up.
+        self._cohort: Figures = {}
+
+    def one_scan(self) -> Figures:
+        """A scan over HTTP, against the same from file to file."""
+        direct = []
+        replies = []
+        for _ in range(REPEATS):
+            direct.append(seconds(partial(self._segment, self._scans[0])))
+            replies += self._post(self._scans[:1], clients=1)
+        return {
+            "file_to_file_s": statistics.median(direct),
+            "http_s": statistics.median(reply.seconds for reply in replies),
+            "same_labels": all(reply.digest == self._digests[0] for reply in replies),
+        }
+
+    def clicks(self) -> Figures:
+        """Clicks over HTTP, against `scan.click` in Python."""
+        scan = self._model.open(self._scans[0])
+        base = scan.segment()
+        structure, points = choose_clicks(base, CLICKS)
+        for call in corrections(scan, base, structure, points):  # Warms up every shape that these clicks meet.
+            call()
+        self._model.forget()
+        direct = [timed(call) for call in corrections(scan, base, structure, points)]
+        expected = xxhash.xxh128_hexdigest(direct[-1][1].labels.ravel("F").data)
+        trips, found = self._clients.submit(post_clicks, self._url, self._scans[0], structure, points).result()
+        python_ms = [round(1000 * elapsed, 1) for elapsed, _ in direct]
+        http_ms = [round(1000 * trip.seconds, 1) for trip in trips]
+        return {
+            "python_ms": python_ms,
+            "http_ms": http_ms,
+            "median_http_overhead_ms": float(np.median(np.subtract(http_ms, python_ms))),
+            "client_painting_ms": [round(1000 * trip.painting, 1) for trip in trips],
+            "reply_bytes": [trip.reply_bytes for trip in trips],
+            "same_labels": found == expected,
+        }
+
+    def cohort(self, count: int) -> Figures:
+        """The rate of a cohort, with no server."""
+        ends = []
+
+        def run(index: int, _: threading.Event) -> None:
+            self._segment(self._scans[index % 2])
+            ends.append(time.time())
+
+        with self._watching() as samples:
+            run_pipelined(run, range(count))
+        rate, samples = _steady_state(ends, samples)
+        self._cohort = {"scans": count, "scans_per_s": rate, "gpu_busy": statistics.mean(s.gpu_busy for s in samples)}
+        return self._cohort
+
+    def many_clients(self, count: int) -> Figures:
+        """The rate and the memory of the server under load."""
+        with self._watching() as samples:
+            replies = self._post([self._scans[index % 2] for index in range(count)], CLIENTS)
+        rate, samples = _steady_state([reply.arrived for reply in replies], samples)
+        quarters = np.array_split(np.array([(sample.host_gib, sample.gpu_gib) for sample in samples]), 4)
+        host_gib, gpu_gib = np.transpose([quarter.max(axis=0) for quarter in quarters]).round(2).tolist()
+        return {
+            "scans": count,
+            "scans_with_right_labels": sum(reply.digest == self._digests[i % 2] for i, reply in enumerate(replies)),
+            "scans_per_s": rate,
+            "rate_divided_by_cohort_rate": rate / self._cohort["scans_per_s"],
+            "gpu_busy": statistics.mean(sample.gpu_busy for sample in samples),
+            "peak_host_gib_by_quarter": host_gib,
+            "peak_gpu_gib_by_quarter": gpu_gib,
+        }
+
+    def _segment(self, scan: Path) -> Path:
+        label_map = self._folder / uuid.uuid4().hex / "seg.nii.gz"
+        run_job(self._model, Job(scan, self._prompt, label_map))
+        return label_map
+
+    def _post(self, scans: Sequence[Path], clients: int) -> list[Reply]:
+        return self._clients.submit(post_scans, self._url, scans, clients).result()
+
+    @contextmanager
+    def _watching(self) -> Iterator[list[Load]]:
+        """Sample the load ten times a second."""
+        process = psutil.Process()
+        device = self._model.segmenter().device
+        samples = []
+        stop = threading.Event()
+
+        def watch() -> None:
+            while not stop.wait(0.1):
+                sample = Load(time.time(), process.memory_info().rss / 2**30, 0, 0)
+                if device.type == "cuda":
+                    gpu_gib = torch.cuda.memory_reserved(device) / 2**30
+                    sample = sample._replace(gpu_gib=gpu_gib, gpu_busy=torch.cuda.utilization(device) / 100)
+                samples.append(sample)
+
+        thread = threading.Thread(target=watch)
+        thread.start()
+        try:
+            yield samples
+        finally:
+            stop.set()
+            thread.join()
 
 
-def post_scans(url: str, scans: Sequence[Path], clients: int) -> list[tuple[float, float, str]]:
-    """For each scan: the seconds until its label map had come back, when that was, and the label map's digest."""
-
-    def post(scan: Path) -> tuple[float, float, str]:
-        began = time.perf_counter()
-        with scan.open("rb") as file:
-            content = http.post("/api/segment", files={"file": file}).raise_for_status().content
-        return time.perf_counter() - began, time.time(), digest(content)
-
-    with httpx.Client(base_url=url, timeout=None, trust_env=False) as http, ThreadPoolExecutor(clients) as pool:
-        return list(pool.map(post, scans))
-
-
-def post_clicks(url: str, scan: Path, structure: int, points: Sequence[Point]) -> tuple[list[Trip], str]:
-    """Each click's trip, and a digest of the labels that the replies add up to."""
-
-    def decoded(reply: httpx.Response) -> dict[int, Mask]:
-        masks = reply.raise_for_status().json()["masks"]
-        return {int(class_id): Mask.decode(mask) for class_id, mask in masks.items()}
-
-    as_the_page = {"reply": "masks"}
-    with httpx.Client(base_url=url, timeout=None, trust_env=False) as http, scan.open("rb") as file:
-        described = http.post("/api/scans", files={"file": file}).raise_for_status().json()
-        address = f"/api/scans/{described['id']}"
-        http.post(f"{address}/segmentation").raise_for_status()
-        while http.get(address).json()["progress"]["state"] in ("waiting", "running"):
-            time.sleep(0.05)
-        masks = decoded(http.get(f"{address}/labels", params=as_the_page))
-        trips = []
-        for point, inside in points:
-            began = time.perf_counter()
-            click = {"structure": structure, "point": point, "inside": inside}
-            reply = http.post(f"{address}/clicks", json=click, params=as_the_page)
-            flips = decoded(reply)
-            arrived = time.perf_counter()
-            masks |= {class_id: masks.get(class_id, Mask()) ^ flipped for class_id, flipped in flips.items()}
-            trips.append(Trip(arrived - began, time.perf_counter() - arrived, len(reply.content)))
-        http.delete(address)
-    labels = np.zeros(described["shape"], np.uint8, order="F")
-    for class_id, mask in masks.items():
-        mask.paint(labels, class_id)
-    return trips, xxhash.xxh128_hexdigest(labels.ravel("F").data)
-
-
-def click_in_python(model: Model, path: Path) -> tuple[int, list[Point], list[float], str]:
-    """Inside and outside clicks in turn, on the largest structure."""
-    scan = model.open(path)
-    result = base = scan.segment()
-    sample = base.labels[::2, ::2, ::2]
-    structure = int(np.bincount(sample.ravel())[1:].argmax()) + 1
-    voxels = 2 * np.random.default_rng(0).choice(np.argwhere(sample == structure), CLICKS)
-    points, seconds = [(voxel, index % 2 == 0) for index, voxel in enumerate(voxels.tolist())], []
-    for count in range(1, CLICKS + 1):
-        inside, outside = ([point for point, kind in points[:count] if kind == side] for side in (True, False))
-        began = time.perf_counter()
-        result = scan.click(inside, outside, structure, base)
-        seconds.append(time.perf_counter() - began)
-    return structure, points, seconds, xxhash.xxh128_hexdigest(result.labels.ravel("F").data)
+def _steady_state(ends: Sequence[float], samples: list[Load]) -> tuple[float, list[Load]]:
+    """Scans a second, and the samples, from the first result to the last: without the filling of the pipeline."""
+    first, last = min(ends), max(ends)
+    return (len(ends) - 1) / (last - first), [sample for sample in samples if first <= sample.time <= last]
 
 
 @contextmanager
-def sampled(read: Callable[[], Sequence[float]]) -> Iterator[list[list[float]]]:
-    """Rows of the time and what `read` gives, ten a second."""
-    rows, stop = [], threading.Event()
-
-    def watch() -> None:
-        while not stop.wait(0.1):
-            rows.append([time.time(), *read()])
-
-    (thread := threading.Thread(target=watch)).start()
-    try:
-        yield rows
-    finally:
-        stop.set()
-        thread.join()
-
-
-def gauges(model: Model) -> Callable[[], Sequence[float]]:
-    """GiB on the host, GiB on the GPU, and the share of the time in which the GPU ran a kernel."""
-    process, device = psutil.Process(), model.segmenter().device
-    if device.type != "cuda":
-        return lambda: (process.memory_info().rss / 2**30, 0, 0)
-    return lambda: (
-        process.memory_info().rss / 2**30,
-        torch.cuda.memory_reserved(device) / 2**30,
-        torch.cuda.utilization(device) / 100,
-    )
-
-
-def steady(ends: Sequence[float], rows: list[list[float]]) -> tuple[float, Any]:
-    """Scans a second, and the rows, from the first result to the last: without the filling of the pipeline."""
-    table = np.array(rows)
-    return (len(ends) - 1) / (max(ends) - min(ends)), table[(table[:, 0] >= min(ends)) & (table[:, 0] <= max(ends))]
-
-
-def measure(model: Model, url: str, scan: Path, folder: Path, count: int, say: Callable[..., None]) -> None:
-    # A second scan, so that a result that went to the wrong client is seen.
-    volume = read_volume(scan)
-    write_labels(volume.voxels[:, :, ::-1], volume, other := folder / "reversed.nii.gz")
-    scans, prompt = [scan, other], class_prompt(None)
-
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients:
-        warm = clients.submit(post_scans, url, [scan], 1)
-        run_job(model, Job(other, prompt, folder / "other/seg.nii.gz"))
-        warm.result()
-        direct, remote = [], []
-        for index in range(REPEATS):
-            direct.append(run_job(model, Job(scan, prompt, folder / f"{index}/seg.nii.gz")).seconds["total"])
-            remote += clients.submit(post_scans, url, [scan], 1).result()
-        right = [digest((folder / name / "seg.nii.gz").read_bytes()) for name in ("0", "other")]
-        ours, theirs = statistics.median(seconds for seconds, _, _ in remote), statistics.median(direct)
-        say(
-            "A scan",
-            file_to_file_s=theirs,
-            http_s=ours,
-            more_s=ours - theirs,
-            same=all(r[2] == right[0] for r in remote),
-        )
-
-        click_in_python(model, scan)  # Warms every shape that these clicks meet.
-        structure, points, direct, expected = click_in_python(model, scan)
-        trips, found = clients.submit(post_clicks, url, scan, structure, points).result()
-        *seconds, sizes = zip(*trips, strict=True)
-        python_ms, http_ms, painting_ms = np.round(np.multiply([direct, *seconds], 1000), 1).tolist()
-        more = float(np.median(np.subtract(http_ms, python_ms)))
-        say(
-            "Clicks",
-            python_ms=python_ms,
-            http_ms=http_ms,
-            median_more_ms=more,
-            painting_ms=painting_ms,
-            reply_bytes=sizes,
-            same=found == expected,
-        )
-
-        ends: list[float] = []
-        jobs = [Job(scans[index % 2], prompt, folder / f"cohort/{index}.nii.gz") for index in range(min(COHORT, count))]
-
-        def finished(_: Job, result: object) -> None:
-            if isinstance(result, Exception):
-                raise result
-            ends.append(time.time())
-
-        with sampled(gauges(model)) as rows:
-            run_jobs(model, jobs, finished)
-        cohort_rate, cohort = steady(ends, rows)
-        say("A cohort", scans=len(jobs), scans_per_s=cohort_rate, gpu_busy=cohort[:, 3].mean())
-
-        with sampled(gauges(model)) as rows:
-            replies = clients.submit(post_scans, url, [scans[index % 2] for index in range(count)], CLIENTS).result()
-    rate, load = steady([end for _, end, _ in replies], rows)
-    quarters = [part.max(axis=0).round(2).tolist() for part in np.array_split(load, 4)]
-    say(
-        f"{CLIENTS} clients",
-        scans=count,
-        right=sum(reply[2] == right[index % 2] for index, reply in enumerate(replies)),
-        scans_per_s=rate,
-        rate_of_cohort=rate / cohort_rate,
-        gpu_busy=load[:, 3].mean(),
-        busy_of_cohort=load[:, 3].mean() / cohort[:, 3].mean() if cohort[:, 3].any() else None,
-        peak_host_gib_by_quarter=[quarter[1] for quarter in quarters],
-        peak_gpu_gib_by_quarter=[quarter[2] for quarter in quarters],
-    )
+def _serving(model: Model, data_folder: Path) -> Iterator[str]:
+    """Run the server in a thread of this process, and yield its URL."""
+    server = Server(model, ServerOptions(data_folder, port=0))
+    ready = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(server.run_until_stopped, ready.set)
+        running.add_done_callback(lambda _: ready.set())
+        try:
+            ready.wait()
+            if running.done():
+                running.result()  # Raises what stopped it.
+            yield server.url
+        finally:
+            server.should_exit = True
 
 
 def main() -> None:
@@ -218,30 +197,30 @@ def main() -> None:
     parser.add_argument("--scan", type=Path, required=True)
     parser.add_argument("--checkpoint", type=Path, required=True)
     parser.add_argument("--scans", type=int, default=100, help=f"for the {CLIENTS} clients")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any setting; trt is false")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any setting")
     parser.add_argument("--json", type=Path, help="also write the figures there")
     args = parser.parse_args()
-    given = {"trt": False, "infer#ckpt_name": args.checkpoint} | dict(pair.split("=", 1) for pair in args.set)
-    model, figures = Model(load_settings(None, given)), {}
+    given = {"infer#ckpt_name": args.checkpoint} | dict(pair.split("=", 1) for pair in args.set)
+    model = Model(load_settings(None, given))
+    figures = {}
 
-    def say(title: str, **row: Any) -> None:
+    def record(title: str, row: Figures) -> None:
         figures[title] = {key: round(value, 3) if isinstance(value, float) else value for key, value in row.items()}
         print(f"{title}: {json.dumps(figures[title])}", flush=True)
         if args.json:
             args.json.write_text(json.dumps(figures, indent=2))
 
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as pool:
-        server, ready = Server(model, ServerOptions(Path(folder, "data"), port=0)), threading.Event()
-        running = pool.submit(server.run_until_stopped, ready.set)
-        running.add_done_callback(lambda _: ready.set())
-        try:
-            ready.wait()
-            if not running.done():
-                say("Set-up", backend=model.backend, cores=psutil.cpu_count())
-                measure(model, server.url, args.scan.absolute(), Path(folder), args.scans, say)
-        finally:
-            server.should_exit = True
-        running.result()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _serving(model, Path(folder, "data")) as url,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients,
+    ):
+        record("Set-up", {"backend": model.backend, "cores": psutil.cpu_count()})
+        benchmark = ServerBenchmark(model, url, args.scan.absolute(), Path(folder), clients)
+        record("A scan", benchmark.one_scan())
+        record("Clicks", benchmark.clicks())
+        record("A cohort", benchmark.cohort(min(COHORT_SCANS, args.scans)))
+        record(f"{CLIENTS} clients", benchmark.many_clients(args.scans))
 
 
 if __name__ == "__main__":

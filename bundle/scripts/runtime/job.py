@@ -188,7 +188,3 @@ def _tell(warn: Callable[[str], None] | None, warnings: Iterable[str]) -> None:
     if warn is not None:
         for warning in warnings:
             warn(warning)
-
-
-def run_jobs(model, jobs, finished):  # TRANSITION: until benchmarks/server.py calls run_pipelined.
-    run_pipelined(lambda job, cancel: finished(job, run_job(model, job, cancel=cancel)), jobs)

@@ -10,12 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from vista3d_trt import Cancelled, InputError, ResourceError, Vista3d
-from vista3d_trt.scripts.remote import connection
+from vista3d_trt.scripts.remote import connection, wire
 from vista3d_trt.scripts.remote.wire import Message, encode
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.server import held_scans
 
 from tests.networks import save_scan
+from tests.server.nginx import proxy
 from tests.server.running import serving, until
 from tests.study import put, record
 from tests.verbs import SHAPE, save_weights, small_settings
@@ -264,3 +265,23 @@ def test_a_bad_address_is_refused_before_any_connection_and_no_secret_is_repeate
     with pytest.raises(InputError, match="must be a URL") as refusal:
         Vista3d(server=url)
     assert "secret" not in str(refusal.value)
+
+
+def test_it_works_through_the_manuals_proxy_with_a_scan_of_many_slabs(local, folder, path, tmp_path, monkeypatch):
+    monkeypatch.setattr(wire, "SLAB_BYTES", 1000)
+    with serving(local, folder / "proxied", token="open-sesame") as client, proxy(client.server.url, tmp_path) as url:
+        with pytest.raises(ResourceError, match="needs a token"):
+            Vista3d(server=url)
+        assert same(Vista3d(server=url, token="open-sesame").segment(path), local.segment(path))
+
+
+def test_a_server_that_stops_or_whose_limit_is_passed_says_so(local, folder, path, held_up):
+    with serving(local, folder / "small", memory_bytes=10**7) as client, ThreadPoolExecutor(1) as pool:
+        model = Vista3d(server=client.server.url, check_hu=False)
+        with pytest.raises(InputError, match=r"above the server's limit of 0\.01 GB"):
+            model.segment(np.random.default_rng(0).integers(-999, 999, (200, 200, 200), np.int16), affine=np.eye(4))
+        running = pool.submit(model.segment, path)
+        until(held_up.entered.is_set)
+        client.server.should_exit = True
+        with pytest.raises(ResourceError, match="The server is stopping"):
+            running.result(30)

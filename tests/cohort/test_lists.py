@@ -23,6 +23,8 @@ def read(tmp_path, name, text, encoding="utf-8"):
         ("list.csv", "a.nii.gz\ngröße 2/b"),
         ("list.csv", "\ufeffid,Path\r\n1,a.nii.gz\r\n,\r\n2, größe 2/b\r\n"),
         ("list.csv", "Cohort, 2024;;\n\nid;image;dose\n1;a.nii.gz;1,5\n2;größe 2/b;2,5\n"),
+        ("list.csv", "id;image;dose, mGy\n1;a.nii.gz;1,5\n2;größe 2/b\n"),
+        ("list.csv", 'id,"Image",notes; misc\n1,"a.nii.gz",x; y\n2,größe 2/b,\n'),
         ("list.tsv", "file\timage\nx\ta.nii.gz\ny\tgröße 2/b\n"),
         ("list.txt", '["a.nii.gz", "größe 2/b"]'),
     ],

@@ -21,7 +21,6 @@ _SECTIONS = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*(\{|\[\s*["{])')
 _PATH_COLUMNS = ("image", "scan", "path", "file", "filename", "folder")
 _DELIMITERS = "\t;,"
-"""The likeliest first, where a header holds several: a comma may be part of a heading such as `dose, mGy`."""
 
 
 @dataclass(frozen=True)
@@ -142,8 +141,7 @@ def _from_table(text: str, root: Path, image_key: str) -> list[Listed]:
             raise InputError("it has several columns. Head the one that holds the scans' paths with `image`.")
         return _from_lines(text, root)
 
-    column, start = heading
-    delimiter = _delimiter(lines[start])
+    column, start, delimiter = heading
     header, *rows = _rows(lines[start:], delimiter)
     header = [cell.lower() for cell in header]
     if column not in header:
@@ -165,24 +163,19 @@ def _from_table(text: str, root: Path, image_key: str) -> list[Listed]:
     return entries
 
 
-def _find_heading(lines: Sequence[str], columns: Sequence[str]) -> tuple[str, int] | None:
-    """The first of `columns` that fills a cell, and the index of the first line on which it does."""
+def _find_heading(lines: Sequence[str], columns: Sequence[str]) -> tuple[str, int, str] | None:
+    """The first of `columns` that fills a cell, the index of the first line on which it does, and the delimiter.
+
+    Only that cell and its borders are sniffed: titles, ragged rows and headings such as `dose, mGy` would mislead.
+    """
     for column in columns:
         cell = re.compile(rf'(^|[{_DELIMITERS}])[^\S\t]*"?\s*{re.escape(column)}\s*"?\s*($|[{_DELIMITERS}])', re.I)
         for index, line in enumerate(lines):
-            if cell.search(line):
-                return column, index
+            if match := cell.search(line):
+                sample = match[0].replace('"', "")
+                is_only_column = not set(sample) & set(_DELIMITERS)
+                return column, index, "," if is_only_column else csv.Sniffer().sniff(sample, _DELIMITERS).delimiter
     return None
-
-
-def _delimiter(header: str) -> str:
-    """What parts the cells. Only the header is asked, since titles, ragged rows and decimal commas mislead."""
-    if not set(header) & set(_DELIMITERS):
-        return ","
-    sniffer = csv.Sniffer()
-    sniffer.preferred = list(_DELIMITERS)
-    # Without quoted cells, the sniffer goes by the signs that lie between them.
-    return sniffer.sniff(re.sub(r'"[^"]*"', "cell", header), _DELIMITERS).delimiter
 
 
 def _rows(lines: Sequence[str], delimiter: str) -> list[list[str]]:

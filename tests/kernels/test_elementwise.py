@@ -59,9 +59,12 @@ def test_upsampling_with_a_sum_and_its_moments(elementwise, device, size, align_
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_changes_of_layout(elementwise, device, shape, dtype):
     x = random(device, *shape)
-    planar = elementwise.to_planar(x, x.new_empty(shape[3], *shape[:3], dtype=dtype))
+    planar = elementwise.to_planar(Operand(x), None, x.new_empty(shape[3], *shape[:3], dtype=dtype))
     assert torch.equal(planar, x.permute(3, 0, 1, 2).to(dtype))
     assert torch.equal(elementwise.from_planar(planar, torch.empty_like(x)), x)
+    norm, residual = norm_of(x), random(device, *shape)
+    elementwise.to_planar(Operand(x, norm), residual, planar)
+    torch.testing.assert_close(planar.permute(1, 2, 3, 0).double(), normalised(x, norm, residual), atol=2e-3, rtol=2e-3)
 
 
 def test_the_checksum_shows_any_bit_and_any_order(device):

@@ -154,7 +154,10 @@ def failing(monkeypatch, *names):
     monkeypatch.setattr(launch, "load", unless_named)
 
 
-@pytest.mark.parametrize(("names", "kernels"), [(["blend"], " with fused kernels"), (["blend", "elementwise"], "")])
+@pytest.mark.parametrize(
+    ("names", "kernels"),
+    [(["blend"], " with fused kernels"), (["blend", "elementwise", "tiled", "marching", "pointwise"], "")],
+)
 def test_kernels_that_fail_leave_pytorch_with_one_warning(settings, volume, monkeypatch, caplog, names, kernels):
     failing(monkeypatch, *names)
     segmenter, result = run(replace(settings, trt=False), shared_network(), volume)

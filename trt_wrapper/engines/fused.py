@@ -129,7 +129,7 @@ class FusedEngine:
         chosen = self._executor.operators.chosen
         if isinstance(step, ConvolutionStep):
             return chosen.get(step.problem, PYTORCH)
-        if isinstance(step, SumStep) or isinstance(step.result, graph.FromPlanar | graph.ToPlanar):
+        if isinstance(step, SumStep) or isinstance(step.result, graph.FromPlanar):
             return chosen.get(ELEMENTWISE, PYTORCH)
         stretch = _stretch_of(step)
         return self._pieces[stretch].library if stretch in self._pieces else PYTORCH
@@ -232,7 +232,7 @@ def _name_of(step: Step) -> str | None:
         return str(step.result.function)
     if stretch := _stretch_of(step):
         return str(stretch)
-    names = {graph.FromPlanar: "To channels last", graph.ToPlanar: "To PyTorch's layout", graph.Concat: "Concatenation"}
+    names = {graph.FromPlanar: "To channels last", graph.Concat: "Concatenation"}
     return names.get(type(step.result))
 
 

@@ -56,8 +56,7 @@ class Executor:
 
     def _zeros_for_moments(self, steps: Sequence[Step]) -> Sequence[Tensor]:
         """One vector for each sample whose moments the steps make, all cleared by one kernel."""
-        counting = [step.result for step in steps if isinstance(step, SumStep) and step.makes_moments]
-        shapes = [volume.shape for volume in counting if isinstance(volume, graph.Volume)]
+        shapes = [step.shape for step in steps if isinstance(step, SumStep) and step.makes_moments]
         if not shapes:
             return ()
         count = sum(shape.batch for shape in shapes)

@@ -7,6 +7,7 @@ the nodes before it as its operator can. What that step reads is then needed in 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from ..kernels.convolution import POINTWISE, SAME
 from . import graph
@@ -70,9 +71,13 @@ class _Patterns:
             case graph.Add():
                 return self._sum(node)
             case graph.Normalisation() | graph.Activation():
-                return self._norm_with_residual(node) or NormStep(node, (_split_norm(node),))
+                return self._norm(node)
             case graph.ToPlanar(inputs=(graph.Conv() as last,)) if self._is_planar_head(node, last):
                 return self._convolution(node, last)
+            case graph.ToPlanar(inputs=(graph.Normalisation() | graph.Activation() as last,)):
+                return replace(self._norm(last), result=node) if self._has_one_reader(last) else _copy(node)
+            case graph.ToPlanar():
+                return _copy(node)
         return NodeStep(node)
 
     def _has_one_reader(self, node: graph.Node) -> bool:
@@ -96,6 +101,9 @@ class _Patterns:
             if isinstance(term, graph.Upsample) and self._has_one_reader(term):
                 return _upsampling(node, term, other)
         return self._norm_with_residual(node) or SumStep(node, (Source(later),), earlier)
+
+    def _norm(self, node: graph.Layer) -> NormStep:
+        return self._norm_with_residual(node) or NormStep(node, (_split_norm(node),))
 
     def _norm_with_residual(self, node: graph.Layer) -> NormStep | None:
         """`norm(x) + residual`, with an activation after it or without."""
@@ -152,6 +160,10 @@ def _follows_normalised_sum(activation: graph.Activation) -> bool:
     """Whether the pass that makes the activation's input can apply it too."""
     (total,) = activation.inputs
     return isinstance(total, graph.Add) and any(isinstance(term, graph.Normalisation) for term in total.inputs)
+
+
+def _copy(node: graph.ToPlanar) -> NormStep:
+    return NormStep(node, (Source(node.inputs[0]),))
 
 
 def _upsampling(result: graph.Node, node: graph.Upsample, residual: graph.Volume | None = None) -> UpsampleStep:

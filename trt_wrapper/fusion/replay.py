@@ -10,23 +10,31 @@ from torch.utils._pytree import tree_leaves
 from . import graph
 from .cuda_graph import CudaGraph
 from .executor import Executor
+from .steps import NodeStep, Step
 
 
 class Replay:
     """A function from tensors to new tensors. Threads and streams may share it, and their calls take turns.
 
-    The steps after the last volume run outside the graph. So the step that writes an output writes it to new memory,
-    and no copy follows.
+    The edges run outside the graph, so that neither needs a copy. An input changes its layout straight into the graph's
+    memory, and the steps after the last volume write to new memory.
     """
 
     def __init__(self, executor: Executor, inputs: Sequence[graph.Node], examples: Sequence[Tensor]) -> None:
         self._executor = executor
         self._device = executor.operators.device
-        self._inputs = {node: example.detach().clone() for node, example in zip(inputs, examples, strict=True)}
-        steps = executor.steps
-        cut = 1 + max(index for index, step in enumerate(steps) if isinstance(step.result, graph.Volume))
+        self._inputs = inputs
+        given = dict(zip(inputs, examples, strict=True))
+        entries = [step for step in executor.steps if _converts_input(step, inputs)]
+        steps = [step for step in executor.steps if step not in entries]
+        cut = 1 + max((index for index, step in enumerate(steps) if isinstance(step.result, graph.Volume)), default=-1)
         self._tail = steps[cut:]
-        staged = self._inputs  # The closure must not hold `self`, or only the garbage collector would free the graph.
+
+        # The graph's own inputs: the converted ones, and a copy of each that another step reads as it is.
+        read = {node for step in steps for node in step.reads}
+        self._converted = {step.result: executor.run([step], given)[step.result] for step in entries}
+        self._copies = {node: example.detach().clone() for node, example in given.items() if node in read}
+        staged = self._converted | self._copies
         with torch.cuda.device(self._device):
             self._graph = CudaGraph(lambda: executor.run(steps[:cut], staged))
         kept = [leaf for leaf in tree_leaves(list(self._graph.result.values())) if isinstance(leaf, Tensor)]
@@ -38,8 +46,7 @@ class Replay:
         stream = torch.cuda.current_stream(self._device)
         with self._lock:
             stream.wait_event(self._finished)
-            for staged, given in zip(self._inputs.values(), inputs, strict=True):
-                staged.copy_(given)
+            self._stage(dict(zip(self._inputs, inputs, strict=True)))
             values = self._graph()
             with torch.autocast("cuda", enabled=False):
                 values = self._executor.run(self._tail, values)
@@ -48,6 +55,13 @@ class Replay:
             self._finished.record(stream)
         return outputs
 
+    def _stage(self, given: Mapping[graph.Node, Tensor]) -> None:
+        for node, copy in self._copies.items():
+            copy.copy_(given[node])
+        for node, samples in self._converted.items():
+            for index, sample in enumerate(samples):
+                self._executor.operators.elementwise.from_planar(given[node.inputs[0]][index], sample.values)
+
     def update_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Take new weights, after the calls that are under way."""
         stream = torch.cuda.current_stream(self._device)
@@ -55,6 +69,10 @@ class Replay:
             stream.wait_event(self._finished)
             self._executor.update_weights(weights)
             self._finished.record(stream)
+
+
+def _converts_input(step: Step, inputs: Sequence[graph.Node]) -> bool:
+    return isinstance(step, NodeStep) and isinstance(step.result, graph.FromPlanar) and step.reads[0] in inputs
 
 
 def _memory_of(tensor: Tensor) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.convolution import Filter, Problem, size_text
+from ..kernels.convolution import Convolution, Filter, Problem, size_text
 from ..kernels.operands import Norm, Operand
 from . import graph
 from .operators import Operators
@@ -89,7 +89,7 @@ class Step:
 
 @dataclass(eq=False)
 class SumStep(Step):
-    """A step whose volume can take a residual, and come with its moments. Alone, it adds that to its source."""
+    """Adds a residual to its source, and can make the moments of that sum. Subclasses compute something else first."""
 
     sources: tuple[Source, ...]
     residual: graph.Volume | None = None
@@ -107,12 +107,23 @@ class SumStep(Step):
         """The input whose memory the result could take over, if nothing else reads it afterwards."""
         return self.residual
 
+    @property
+    def shape(self) -> graph.Shape:
+        volume = self.result.inputs[0] if isinstance(self.result, graph.ToPlanar) else self.result
+        assert isinstance(volume, graph.Volume)
+        return volume.shape
+
     def run(self, context: Context) -> Any:
-        assert isinstance(self.result, graph.Volume)
-        batch, _, channels = self.result.shape
+        batch, size, channels = self.shape
+        residuals = [None] * batch if self.residual is None else [x.values for x in context.values[self.residual]]
+        if isinstance(node := self.result, graph.ToPlanar):
+            device = context.operators.device
+            planar = torch.empty_strided((batch, channels, *size), node.strides, dtype=node.dtype, device=device)
+            for index, residual in enumerate(residuals):
+                self.compute(context, index, residual, None, planar[index])
+            return planar
         samples = []
-        for index in range(batch):
-            residual = context.values[self.residual][index].values if self.residual else None
+        for index, residual in enumerate(residuals):
             out = context.values[self.overwrites][index].values if self.overwrites else None
             moments = next(context.zeros)[: 2 * channels].view(2, channels) if self.makes_moments else None
             samples.append(Sample(self.compute(context, index, residual, moments, out), moments))
@@ -121,6 +132,7 @@ class SumStep(Step):
     def compute(
         self, context: Context, index: int, residual: Tensor | None, moments: Tensor | None, out: Tensor | None
     ) -> Tensor:
+        """Return one sample of the result."""
         x = context.values[self.sources[0].volume][index].values
         return context.operators.elementwise.add(x, residual, moments, out)
 
@@ -128,8 +140,7 @@ class SumStep(Step):
         return self._describe("Moments" if self.residual is None else "Sum")
 
     def _describe(self, name: str) -> str:
-        assert isinstance(self.result, graph.Volume)
-        return f"{name}, {self.result.shape.channels} channels on {size_text(self.result.shape.size)}"
+        return f"{name}, {self.shape.channels} channels on {size_text(self.shape.size)}"
 
 
 @dataclass(eq=False)
@@ -139,11 +150,8 @@ class UpsampleStep(SumStep):
     def compute(
         self, context: Context, index: int, residual: Tensor | None, moments: Tensor | None, out: Tensor | None
     ) -> Tensor:
-        assert isinstance(self.result, graph.Volume)
         x = context.values[self.sources[0].volume][index].values
-        return context.operators.elementwise.upsample(
-            x, self.result.shape.size, self.align_corners, residual, moments, out
-        )
+        return context.operators.elementwise.upsample(x, self.shape.size, self.align_corners, residual, moments, out)
 
     def __str__(self) -> str:
         return self._describe("Upsampling")
@@ -151,11 +159,11 @@ class UpsampleStep(SumStep):
 
 @dataclass(eq=False)
 class NormStep(SumStep):
-    """`activation(norm(source) + residual)`. It cannot make moments."""
+    """`activation(norm(source) + residual)`, as a volume or as a `ToPlanar` node's tensor. It makes no moments."""
 
     @property
     def could_overwrite(self) -> graph.Node | None:
-        return self.sources[0].volume
+        return None if isinstance(self.result, graph.ToPlanar) else self.sources[0].volume
 
     def load(self, operators: Operators, fetch: Fetch) -> Any:
         return self.sources[0].load(fetch)
@@ -165,10 +173,17 @@ class NormStep(SumStep):
     ) -> Tensor:
         (source,) = self.sources
         operand = source.operand(context.values[source.volume][index], context.weights)
+        if isinstance(self.result, graph.ToPlanar) and out is not None:
+            return context.operators.elementwise.to_planar(operand, residual, out)
         return context.operators.elementwise.normalise(operand, residual, out)
 
     def __str__(self) -> str:
-        return self._describe("Norm and activation")
+        if not isinstance(self.result, graph.ToPlanar):
+            return self._describe("Norm and activation")
+        (source,) = self.sources
+        return self._describe(
+            "Norm, to PyTorch's layout" if source.norm or source.activation else "To PyTorch's layout"
+        )
 
 
 @dataclass(eq=False, kw_only=True)
@@ -178,6 +193,7 @@ class ConvolutionStep(SumStep):
     conv: graph.Conv
     bias: str | None
     head: graph.Conv | None = None
+    _convolve: Convolution | None = None
 
     @property
     def problem(self) -> Problem:
@@ -194,22 +210,15 @@ class ConvolutionStep(SumStep):
         )
 
     def load(self, operators: Operators, fetch: Fetch) -> Any:
-        self._convolve = operators.convolution(self.problem)
+        self._convolve = self._convolve or operators.convolution(self.problem)
         head = Filter(fetch(self.head.weight), fetch(self.head.bias)) if self.head and self.head.bias else None
         weights = Filter(fetch(self.conv.weight), None if self.bias is None else fetch(self.bias), head)
         return self._convolve.pack(weights), [source.load(fetch) for source in self.sources]
 
-    def run(self, context: Context) -> Any:
-        if not isinstance(self.result, graph.ToPlanar):
-            return super().run(context)
-        planar = _new_planar(self.result, context.operators.device)
-        for index, out in enumerate(planar):
-            self.compute(context, index, None, None, out)
-        return planar
-
     def compute(
         self, context: Context, index: int, residual: Tensor | None, moments: Tensor | None, out: Tensor | None
     ) -> Tensor:
+        assert self._convolve is not None
         packed, vectors = context.weights
         operands = [
             source.operand(context.values[source.volume][index], own)
@@ -248,14 +257,4 @@ class NodeStep(Step):
                 return [
                     Sample(operators.elementwise.from_planar(x, out)) for x, out in zip(inputs[0], outs, strict=True)
                 ]
-            case graph.ToPlanar():
-                planar = _new_planar(node, operators.device)
-                for sample, out in zip(inputs[0], planar, strict=True):
-                    operators.elementwise.to_planar(sample.values, out)
-                return planar
         raise TypeError(f"No step computes a {type(node).__name__}.")
-
-
-def _new_planar(node: graph.ToPlanar, device: torch.device) -> Tensor:
-    batch, size, channels = node.inputs[0].shape
-    return torch.empty_strided((batch, channels, *size), node.strides, dtype=node.dtype, device=device)

@@ -67,7 +67,7 @@ def elementwise_trial(device: torch.device, elementwise: Elementwise) -> Run:
         fine = elementwise.upsample(coarse, size, False, residual, None)
         total = elementwise.add(fine, residual, moments)
         normalised = elementwise.normalise(Operand(total, Norm(moments, slope=0.1, group_channels=4)), fine)
-        planar = elementwise.to_planar(normalised, fine.new_empty(channels, *size))
+        planar = elementwise.to_planar(Operand(normalised), total, fine.new_empty(channels, *size))
         return [planar, elementwise.from_planar(planar, torch.empty_like(fine)), moments]
 
     return run

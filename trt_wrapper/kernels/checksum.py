@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,12 +45,11 @@ class ChecksumKernel:
     def __init__(self, vectors: Sequence[Tensor]) -> None:
         device = vectors[0].device
         self._kernel = launch.load(PROGRAM, "checksum", device)
-        spans = [
-            (vector.data_ptr() + start, min(SPAN_BYTES, len(vector) - start))
-            for vector in vectors
-            for start in range(0, len(vector), SPAN_BYTES)
-        ]
-        self._spans = torch.tensor(spans or [(0, 0)], dtype=torch.int64, device=device)
+        spans = [np.zeros((1, 2), np.int64)]  # Each is an address and a length. A grid needs at least one block.
+        for vector in vectors:
+            starts = np.arange(0, len(vector), SPAN_BYTES, dtype=np.int64)
+            spans.append(np.stack([vector.data_ptr() + starts, np.minimum(SPAN_BYTES, len(vector) - starts)], axis=1))
+        self._spans = torch.from_numpy(np.concatenate(spans)).to(device)
 
     def __call__(self) -> Tensor:
         checksum = self._spans.new_zeros(1)

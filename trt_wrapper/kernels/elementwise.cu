@@ -132,48 +132,77 @@ extern "C" __global__ __launch_bounds__(THREADS) void normalise(const NormaliseA
   }
 }
 
-// A change between channels last and PyTorch's planar (C, X, Y, Z). A thread transposes 8 voxels of 8 channels.
-struct LayoutArguments {
-  uint4* channels_last;
-  void* planar;
-  int planar_bits;  // 16 or 32
+// A tensor in PyTorch's planar layout, (C, X, Y, Z). To change the layout, a thread transposes 8 voxels of 8 channels.
+struct Planar {
+  void* values;
+  int bits;  // 16 or 32
   int voxels, channels;
 };
 
-// Calls move(first cell, first eight) for this thread's 8 x 8 values, if it has any.
-template <class Move> __device__ __forceinline__ void for_own_square(const LayoutArguments& a, Move move) {
-  const int cells = a.channels / 8, eights = a.voxels / 8, index = blockIdx.x * THREADS + threadIdx.x;
-  const int cell = index % cells, eight = index / cells;
-  if (eight < eights) move(8 * eight * cells + cell, 8 * cell * eights + eight);
+// A thread's 8 x 8 values.
+struct Square {
+  int cell, eight;  // which eight channels, and which eight voxels
+  int cells, eights;
+
+  __device__ Square(const Planar& planar) : cells(planar.channels / 8), eights(planar.voxels / 8) {
+    const int index = blockIdx.x * THREADS + threadIdx.x;
+    cell = index % cells;
+    eight = index / cells;
+  }
+
+  __device__ bool exists() const { return eight < eights; }
+  __device__ int place_of_voxel(int voxel) const { return (8 * eight + voxel) * cells + cell; }
+  __device__ int place_of_channel(int channel) const { return (8 * cell + channel) * eights + eight; }
+};
+
+struct ToPlanarArguments {
+  Operand input;
+  const uint4* residual;  // may be null
+  Planar output;
+};
+
+// activation(norm(input) + residual), planar.
+extern "C" __global__ __launch_bounds__(THREADS, 2) void to_planar(const ToPlanarArguments a) {
+  SHARED_CELLS(cells);
+  Affine* const affines = reinterpret_cast<Affine*>(cells);
+  const Square square(a.output);
+  uint4 voxels[8];
+  if (square.exists())
+    UNROLL for (int v = 0; v < 8; ++v) voxels[v] = a.input.values[square.place_of_voxel(v)];
+#pragma unroll 1
+  for (int c = threadIdx.x; c < a.output.channels; c += THREADS)
+    affines[c] = a.input.norm.of_channel(c, a.output.channels, a.output.voxels);
+  __syncthreads();
+  if (!square.exists()) return;
+  UNROLL for (int v = 0; v < 8; ++v) {
+    const Eight residual = Eight::of(a.residual ? a.residual[square.place_of_voxel(v)] : uint4{});
+    voxels[v] = Eight::of(voxels[v]).normalised(affines + 8 * square.cell, residual).cell();
+  }
+  UNROLL for (int c = 0; c < 8; ++c) {
+    Eight channel;
+    UNROLL for (int v = 0; v < 8; ++v) channel.v[v] = Eight::of(voxels[v]).v[c];
+    if (a.output.bits == 16) static_cast<uint4*>(a.output.values)[square.place_of_channel(c)] = channel.cell();
+    else static_cast<Eight*>(a.output.values)[square.place_of_channel(c)] = channel;
+  }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void to_planar(const LayoutArguments a) {
-  for_own_square(a, [&](int first_cell, int first_eight) {
-    Eight voxels[8];
-    UNROLL for (int v = 0; v < 8; ++v) voxels[v] = Eight::of(a.channels_last[first_cell + v * (a.channels / 8)]);
-    UNROLL for (int c = 0; c < 8; ++c) {
-      Eight channel;
-      UNROLL for (int v = 0; v < 8; ++v) channel.v[v] = voxels[v].v[c];
-      const int place = first_eight + c * (a.voxels / 8);
-      if (a.planar_bits == 16) static_cast<uint4*>(a.planar)[place] = channel.cell();
-      else static_cast<Eight*>(a.planar)[place] = channel;
-    }
-  });
-}
+struct FromPlanarArguments {
+  Planar input;
+  uint4* output;
+};
 
-extern "C" __global__ __launch_bounds__(THREADS) void from_planar(const LayoutArguments a) {
-  for_own_square(a, [&](int first_cell, int first_eight) {
-    Eight channels[8];
-    const auto place = [&](int c) { return first_eight + c * (a.voxels / 8); };
-    if (a.planar_bits == 16) {
-      UNROLL for (int c = 0; c < 8; ++c) channels[c] = Eight::of(static_cast<const uint4*>(a.planar)[place(c)]);
-    } else {
-      UNROLL for (int c = 0; c < 8; ++c) channels[c] = static_cast<const Eight*>(a.planar)[place(c)];
-    }
-    UNROLL for (int v = 0; v < 8; ++v) {
-      Eight voxel;
-      UNROLL for (int c = 0; c < 8; ++c) voxel.v[c] = channels[c].v[v];
-      a.channels_last[first_cell + v * (a.channels / 8)] = voxel.cell();
-    }
-  });
+extern "C" __global__ __launch_bounds__(THREADS) void from_planar(const FromPlanarArguments a) {
+  const Square square(a.input);
+  if (!square.exists()) return;
+  Eight channels[8];
+  if (a.input.bits == 16) {
+    UNROLL for (int c = 0; c < 8; ++c) channels[c] = Eight::of(static_cast<uint4*>(a.input.values)[square.place_of_channel(c)]);
+  } else {
+    UNROLL for (int c = 0; c < 8; ++c) channels[c] = static_cast<Eight*>(a.input.values)[square.place_of_channel(c)];
+  }
+  UNROLL for (int v = 0; v < 8; ++v) {
+    Eight voxel;
+    UNROLL for (int c = 0; c < 8; ++c) voxel.v[c] = channels[c].v[v];
+    a.output[square.place_of_voxel(v)] = voxel.cell();
+  }
 }

@@ -72,17 +72,33 @@ class NormaliseArguments:
 
 
 @dataclass
-class LayoutArguments:
-    channels_last: Tensor
-    planar: Tensor
-    planar_bits: int
+class Planar:
+    values: Tensor
+    bits: int
     voxels: int
     channels: int
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Planar":
+        return cls(x, 8 * x.element_size(), x.shape[1:].numel(), len(x))
+
+
+@dataclass
+class ToPlanarArguments:
+    input: Operand
+    residual: Tensor | None
+    output: Planar
+
+
+@dataclass
+class FromPlanarArguments:
+    input: Planar
+    output: Tensor
 
 
 PROGRAM = Program(
     SOURCES / "elementwise.cu",
-    (AddArguments, UpsampleArguments, NormaliseArguments, LayoutArguments),
+    (AddArguments, UpsampleArguments, NormaliseArguments, ToPlanarArguments, FromPlanarArguments),
     shared_bytes=MOMENTS_BYTES,
 )
 
@@ -137,22 +153,19 @@ class ElementwiseKernels(reference.Elementwise):
         self._kernels["upsample"](grid, THREADS, MOMENTS_BYTES, arguments)
         return out
 
-    def to_planar(self, x: Tensor, out: Tensor) -> Tensor:
-        if not _transposable(x, out):
-            return super().to_planar(x, out)
-        self._transpose("to_planar", x, out)
+    def to_planar(self, operand: Operand, residual: Tensor | None, out: Tensor) -> Tensor:
+        shared_bytes = AFFINE_BYTES * operand.channels
+        if not _transposable(operand.values, out) or shared_bytes > PROGRAM.shared_bytes:
+            return super().to_planar(operand, residual, out)
+        arguments = ToPlanarArguments(operand, residual, Planar.of(out))
+        self._kernels["to_planar"](_squares_grid(out), THREADS, shared_bytes, arguments)
         return out
 
     def from_planar(self, x: Tensor, out: Tensor) -> Tensor:
         if not _transposable(out, x):
             return super().from_planar(x, out)
-        self._transpose("from_planar", out, x)
+        self._kernels["from_planar"](_squares_grid(x), THREADS, 0, FromPlanarArguments(Planar.of(x), out))
         return out
-
-    def _transpose(self, kernel: str, channels_last: Tensor, planar: Tensor) -> None:
-        voxels, channels = channels_last.shape[:3].numel(), channels_last.shape[3]
-        arguments = LayoutArguments(channels_last, planar, 8 * planar.element_size(), voxels, channels)
-        self._kernels[kernel]([math.ceil(planar.numel() / (8 * 8 * THREADS))], THREADS, 0, arguments)
 
     def _strips(self, x: Tensor) -> tuple[tuple[int, int], Strips]:
         """The grid of a pass over `x`, and how its blocks share that out."""
@@ -170,3 +183,8 @@ def _transposable(channels_last: Tensor, planar: Tensor) -> bool:
     whole_squares = _fits(channels_last.shape) and channels_last.shape[:3].numel() % 8 == 0
     aligned = planar.is_contiguous() and planar.data_ptr() % 16 == 0
     return whole_squares and aligned and planar.dtype in (torch.float16, torch.float32)
+
+
+def _squares_grid(x: Tensor) -> list[int]:
+    """The grid in which each thread has 8 x 8 values of `x`."""
+    return [math.ceil(x.numel() / (8 * 8 * THREADS))]

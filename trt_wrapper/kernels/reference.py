@@ -69,8 +69,9 @@ class Elementwise:
         y = functional.interpolate(as_planar(x), size, mode="trilinear", align_corners=align_corners)
         return self.add(as_channels_last(y), residual, moments, out)
 
-    def to_planar(self, x: Tensor, out: Tensor) -> Tensor:
-        """Copy (X, Y, Z, C) into `out`, which is (C, X, Y, Z) with any strides and float type."""
+    def to_planar(self, operand: Operand, residual: Tensor | None, out: Tensor) -> Tensor:
+        """Like `normalise`, into an `out` that is (C, X, Y, Z), with any strides and float type."""
+        x = operand.values if operand.norm.is_identity and residual is None else self.normalise(operand, residual)
         return out.copy_(x.permute(3, 0, 1, 2))
 
     def from_planar(self, x: Tensor, out: Tensor) -> Tensor:
@@ -106,7 +107,7 @@ class LibraryConvolution:
             return self._elementwise.add(y, residual, moments, out)
         if out is None:
             out = y.new_empty(y.shape[3], *y.shape[:3], dtype=self._problem.planar)
-        return self._elementwise.to_planar(y, out)
+        return self._elementwise.to_planar(Operand(y), None, out)
 
     def _convolve(self, x: Tensor, packed: Filter) -> Tensor:
         # Only this form asks cuDNN to measure without a global switch. TF32 means nothing to FP16, but unlike

@@ -5,6 +5,7 @@
 //   TILE_X       its planes
 //   HOPPER       wgmma in place of mma.sync
 //   PAIRS        going up, an output voxel is two neighbours along Z, so that whole cache lines are stored
+//   BIAS         whether there is one
 //   TAP_ORDER    the (y, z) tap of each step
 //
 // Four warps make TILE_X x 8 x 8 voxels. For each chunk of 16 input channels they fetch the halo, the voxels around the
@@ -47,7 +48,7 @@ constexpr int FIRST_EVEN_Y_STEP = first_step_of(2);
 struct TiledArguments {
   Input input;
   const uint4* weights;
-  const Four* bias;       // may be null
+  const Four* bias;
   const uint2* residual;  // may be null, or the same as output
   uint2* output;
   double* moments;        // may be null
@@ -219,15 +220,8 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) void
     __syncthreads();
   }
 
-  // The sums of the first slice start from the bias.
-  float sums[TILE_X][COLUMNS / 2];
-  UNROLL for (int run = 0; run < COLUMNS / 16; ++run) {
-    const Four bias = a.bias && blockIdx.y == 0 ? a.bias[own_run + 4 * run] : Four{};
-    UNROLL for (int plane = 0; plane < TILE_X; ++plane)
-      UNROLL for (int i = 0; i < 8; ++i) sums[plane][8 * run + i] = bias.v[i / 4 * 2 + i % 2];
-  }
-
-  // Multiply, while the steps ahead are fetched.
+  // Multiply, while the steps ahead are fetched. (Sums that start from the bias, and not from 0, are 30% slower.)
+  float sums[TILE_X][COLUMNS / 2] = {};
 #pragma unroll 1
   for (; now.chunk < work.end_chunk; now.advance(work)) {
     cp_async_wait_group<STEPS_AHEAD - 1>();
@@ -250,6 +244,13 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) void
   wgmma_wait_group<0>();
   UNROLL for (int plane = 0; plane < TILE_X; ++plane) fence_registers(sums[plane]);
 #endif
+
+  if (BIAS && blockIdx.y == 0)
+    UNROLL for (int run = 0; run < COLUMNS / 16; ++run) {
+      const Four bias = a.bias[own_run + 4 * run];
+      UNROLL for (int plane = 0; plane < TILE_X; ++plane)
+        UNROLL for (int i = 0; i < 8; ++i) sums[plane][8 * run + i] += bias.v[i / 4 * 2 + i % 2];
+    }
 
   // Store.
   if (a.partial) {

@@ -58,6 +58,7 @@ class Tile:
     columns: int
     planes: int
     hopper: bool
+    bias: bool
     pairs: bool = False
     """Going up, whether the columns are those of two neighbouring voxels."""
 
@@ -81,6 +82,7 @@ class Tile:
             "COLUMNS": self.columns,
             "TILE_X": self.planes,
             "HOPPER": int(self.hopper),
+            "BIAS": int(self.bias),
             "PAIRS": int(self.pairs),
             "TAP_ORDER": "{" + ", ".join(f"{{{y}, {z}}}" for y, z in TAP_ORDER[self.kind]) + "}",
             "FIXED_BYTES": self.fixed_bytes,
@@ -102,12 +104,11 @@ def variants(problem: Problem, hopper: bool) -> list[Tile]:
     can_pad = len(problem.inputs) == 1 and not problem.normalises
     if not can_pad and any(channels % 16 for channels in problem.inputs):
         return []
-    widest = Tile(kind, next(columns for columns in (96, 64, 48, 32, 16) if outputs % columns == 0), 4, hopper)
+    columns = next(columns for columns in (96, 64, 48, 32, 16) if outputs % columns == 0)
+    widest = Tile(kind, columns, 4, hopper, problem.bias)
     tiles = [widest]
     if widest.columns > 48 and not hopper:
         tiles.append(replace(widest, columns=widest.columns // 2))
-    if widest.columns <= 32 and kind == SAME:
-        tiles.append(replace(widest, planes=8))
     if widest.columns == outputs <= 48 and kind == UP:
         tiles.append(replace(widest, columns=2 * outputs, pairs=True))
     return [tile for tile in tiles if hopper or tile.program.shared_bytes <= LEAST_SHARED_BYTES]

@@ -100,7 +100,7 @@ class Contender:
         torch.backends.cudnn.benchmark = True
         if name == COMPILED:
             for path in workload.submodules or [""]:
-                self._network.get_submodule(path).compile()  # type: ignore[no-untyped-call]
+                self._network.get_submodule(path).compile()
         elif name != EAGER:
             trt_compile(self._network, folder / "model.pt", OPTIONS.get(name), workload.submodules)
 

@@ -232,7 +232,7 @@ def _name_of(step: Step) -> str | None:
         return str(step.result.function)
     if stretch := _stretch_of(step):
         return str(stretch)
-    names = {graph.FromPlanar: "To channels last", graph.Concat: "Concatenation"}
+    names: dict[type, str] = {graph.FromPlanar: "To channels last", graph.Concat: "Concatenation"}
     return names.get(type(step.result))
 
 

@@ -54,7 +54,7 @@ class _Converter:
         self._end_stretch()
 
         shared = aliases.shared_with_caller(trace)
-        outputs = []
+        outputs: list[graph.Node] = []
         for name in trace.outputs:
             copy = name in shared and name not in self._volumes
             outputs.append(graph.Opaque((self._as_planar(name), *self._writers), _copy_of_first if copy else _first))

@@ -124,6 +124,6 @@ class Opaque(Node):
     function: Callable[..., Any]
 
 
-def conv(x: Volume, geometry: Geometry, channels: int, weight: str, bias: str | None = None) -> Conv:
+def conv(x: Volume, geometry: Geometry, channels: int, weight: str, bias: str | None = None) -> Volume:
     """A convolution of `x` to that many channels."""
     return Conv((x,), Shape(x.shape.batch, geometry.size_after(x.shape.size), channels), geometry, weight, bias)

@@ -87,7 +87,7 @@ class TunedOperators(Operators):
         candidates: dict[str, Callable[[], Elementwise]] = {PYTORCH: Elementwise}
         if self.can_run(elementwise.PROGRAM):
             candidates[f"{OURS}kernels"] = partial(elementwise.ElementwiseKernels, self.device)
-        return self.tune(ELEMENTWISE, candidates, partial(elementwise_trial, self.device))
+        return self.tune(ELEMENTWISE, candidates, lambda candidate: elementwise_trial(self.device, candidate))
 
     def expect(self, problems: Iterable[Problem] = (), programs: Iterable[nvrtc.Program] = ()) -> None:
         self._uncompiled.update(programs)
@@ -97,7 +97,9 @@ class TunedOperators(Operators):
                 self.expect(_two_passes(problem))
 
     def convolution(self, problem: Problem) -> Convolution:
-        return self.tune(problem, self._candidates(problem), partial(convolution_trial, self.device, problem))
+        return self.tune(
+            problem, self._candidates(problem), lambda candidate: convolution_trial(self.device, problem, candidate)
+        )
 
     def tune(self, part: object, candidates: Mapping[str, Callable[[], T]], trial: Callable[[T], Run]) -> T:
         """Make the fastest candidate for a part, which `str` names. The first is the reference for the others."""

@@ -140,10 +140,19 @@ class MarchingConvolution:
     ) -> Tensor:
         if out is None:
             out = packed.weight.new_empty(*self._size, self._march.outputs)
-        head = (packed.head.weight, packed.head.bias) if packed.head else (None, None)
         x, y, z = self._size
         arguments = MarchingArguments(
-            Input.of(*operands), packed.weight, residual, out, moments, *head, x, y, z, self._block_planes
+            input=Input.of(*operands),
+            weights=packed.weight,
+            residual=residual,
+            output=out,
+            moments=moments,
+            head_weights=packed.head.weight if packed.head else None,
+            head_bias=packed.head.bias if packed.head else None,
+            X=x,
+            Y=y,
+            Z=z,
+            block_planes=self._block_planes,
         )
         self._kernel(self._grid, THREADS, self._march.shared_bytes, arguments)
         return out

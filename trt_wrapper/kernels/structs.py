@@ -5,9 +5,9 @@ A field is an `int`, a `float`, another such dataclass, or a tensor, which stand
 
 import ctypes
 from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 from functools import cache
-from typing import Any
+from typing import Any, get_type_hints
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ from torch import Tensor
 def c_type(kind: Any) -> Any:
     """The ctypes type of a field's annotation."""
     if isinstance(kind, type) and is_dataclass(kind):
-        members = [(field.name, c_type(field.type)) for field in fields(kind)]
+        members = [(name, c_type(annotation)) for name, annotation in get_type_hints(kind).items()]
         return type(kind.__name__, (ctypes.Structure,), {"_fields_": members})
     return {int: ctypes.c_int, float: ctypes.c_float}.get(kind, ctypes.c_void_p)
 
@@ -35,12 +35,12 @@ def layout_checks(kind: type) -> Iterator[str]:
     """Lines of C++ that compile only if the structure has this dataclass's size, offsets and types."""
     name, structure = kind.__name__, c_type(kind)
     yield f'static_assert(sizeof({name}) == {ctypes.sizeof(structure)}, "{name} has another size in Python");'
-    for field in fields(kind):
-        offset = getattr(structure, field.name).offset
-        code = {ctypes.c_int: "i", ctypes.c_float: "f", ctypes.c_void_p: "p"}.get(c_type(field.type), "s")
+    for field, annotation in get_type_hints(kind).items():
+        offset = getattr(structure, field).offset
+        code = {ctypes.c_int: "i", ctypes.c_float: "f", ctypes.c_void_p: "p"}.get(c_type(annotation), "s")
         yield (
-            f"static_assert(OFFSET_OF({name}, {field.name}) == {offset} && "
-            f"KIND_OF<decltype({name}::{field.name})> == '{code}', \"{name}.{field.name} differs in Python\");"
+            f"static_assert(OFFSET_OF({name}, {field}) == {offset} && "
+            f"KIND_OF<decltype({name}::{field})> == '{code}', \"{name}.{field} differs in Python\");"
         )
-        if isinstance(field.type, type) and is_dataclass(field.type):
-            yield from layout_checks(field.type)
+        if isinstance(annotation, type) and is_dataclass(annotation):
+            yield from layout_checks(annotation)

@@ -172,17 +172,9 @@ class TiledConvolution:
         if out is None:
             out = packed.weight.new_empty(*problem.output_size, problem.outputs)
         partial = out.new_empty(slices, *out.shape, dtype=torch.float32) if slices > 1 else None
-        arguments = TiledArguments(
-            Input.of(*operands),
-            packed.weight,
-            packed.bias,
-            residual,
-            out,
-            moments,
-            partial,
-            *problem.size,
-            *self._out_shape,
-        )
+        tensors = packed.weight, packed.bias, residual, out, moments, partial
+        x, y, z = problem.size
+        arguments = TiledArguments(Input.of(*operands), *tensors, x, y, z, *self._out_shape)
         self._kernel(self._grid, THREADS, self._shared_bytes, arguments)
         if partial is not None:
             self._elementwise.add_slices(partial, residual, moments, out)

@@ -143,7 +143,7 @@ def fastest_blending(operators: Operators, size: Size, channels: int) -> Blendin
         f"{OURS}kernels": partial(BlendingKernels, channels, operators.device),
     }
     part = f"Blend and labels on {size_text((*size, channels))}"
-    return operators.tune(part, candidates, partial(_trial, operators.device, size, channels))
+    return operators.tune(part, candidates, lambda blending: _trial(operators.device, size, channels, blending))
 
 
 def _trial(device: torch.device, size: Size, channels: int, blending: Blending) -> Run:

@@ -55,7 +55,7 @@ def nnunet(scan: Path, device: torch.device, patch: int) -> Recipe:
 
 
 def _nnunet_plans(patch: int) -> dict[str, Any]:
-    """What nnU-Net's planner writes for a CT data set with 128^3 patches."""
+    """Plans like those that nnU-Net makes for a CT data set with voxels of 2 mm."""
     network = {
         "n_stages": 6,
         "features_per_stage": [32, 64, 128, 256, 320, 320],
@@ -75,7 +75,7 @@ def _nnunet_plans(patch: int) -> dict[str, Any]:
     configuration: dict[str, Any] = {
         "preprocessor_name": "DefaultPreprocessor",
         "patch_size": [patch] * 3,
-        "spacing": [1.5 * 128 / patch] * 3,
+        "spacing": [2.0] * 3,
         "normalization_schemes": ["CTNormalization"],
         "use_mask_for_norm": [False],
         "architecture": {
@@ -106,7 +106,7 @@ def vista3d(scan: Path, device: torch.device, patch: int) -> Recipe:
         [
             transforms.LoadImage(ensure_channel_first=True),
             transforms.ScaleIntensityRange(-964, 1054, 0, 1, clip=True),
-            transforms.Spacing([1.5 * 128 / patch] * 3),
+            transforms.Spacing([1.5] * 3),
         ]
     )
     image = torch.as_tensor(prepare(scan))[None].to(device)

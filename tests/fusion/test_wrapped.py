@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+from monai.bundle import ConfigParser
 from monai.networks import nets
 from torch import nn
 
@@ -86,6 +87,25 @@ def test_vista3d_is_wrapped_whole(options, tmp_path):
     results = network(x, class_vector=ids, transpose=True), network(x, class_vector=ids + 1, transpose=True)
     assert max(map(relative_error, results, expected)) < TOLERANCE
     assert not any("conv" in name for name in status(network)[0].engines[0].pytorch_operators)
+
+
+def test_the_model_zoos_config_wraps_the_encoder_and_the_class_head(options, tmp_path):
+    """With the submodules and batch ranges of the VISTA3D bundle's inference_trt.json."""
+    network, x = fresh_network().to(DEVICE), torch.rand(1, 1, 8, 8, 12, device=DEVICE)
+    prompts = [torch.arange(1, 1 + count, device=DEVICE)[:, None] for count in (3, 2)]
+    expected = [network(x, class_vector=ids) for ids in prompts]
+    config = {"imports": ["$from trt_wrapper import trt_compile"], "path": str(tmp_path / "model.pt")}
+    for name, largest in (("image_encoder.encoder", 1), ("class_head", 8)):
+        arguments = f"args=options | {{'dynamic_batchsize': [1, 1, {largest}]}}, submodule=['{name}']"
+        config[name.replace(".", "_")] = f"$trt_compile(network, @path, {arguments})"
+    parser = ConfigParser(config, globals={"torch": "torch"})
+    parser.globals |= {"network": network, "options": options}
+    assert parser.get_parsed_content("image_encoder_encoder") is parser.get_parsed_content("class_head") is network
+    assert (
+        max(relative_error(network(x, class_vector=ids), y) for ids, y in zip(prompts, expected, strict=True))
+        < TOLERANCE
+    )
+    assert [record.backend for record in status(network)] == ["kernels", "kernels"]
 
 
 class Around(nn.Module):

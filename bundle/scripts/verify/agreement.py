@@ -53,12 +53,12 @@ def compare(layers: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> Agreement:
     labelled = differing = 0
     for index in range(layers[0][0].shape[2]):
         planes = [(ours[:, :, index], stock[:, :, index]) for ours, stock in layers]
-        labelled += np.count_nonzero(np.any([plane for pair in planes for plane in pair], axis=0))
-        differing += np.count_nonzero(np.any([ours != stock for ours, stock in planes], axis=0))
+        labelled += int(np.count_nonzero(np.any([plane for pair in planes for plane in pair], axis=0)))
+        differing += int(np.count_nonzero(np.any([ours != stock for ours, stock in planes], axis=0)))
         for ours, stock in planes:
             counts += [np.bincount(labels.ravel("K"), minlength=size) for labels in (ours, stock, ours[ours == stock])]
     classes = [ClassAgreement(i, *counts[:, i].tolist()) for i in range(1, size) if counts[:, i].any()]
-    return Agreement(int(labelled), int(differing), sorted(classes, key=lambda found: found.dice))
+    return Agreement(labelled, differing, sorted(classes, key=lambda found: found.dice))
 
 
 @dataclass(frozen=True)

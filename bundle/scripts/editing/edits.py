@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ..anatomy.clicking import FIRST_NEW_ID, LONGEST_NAME, find_label, structure_prompt
+from ..anatomy.clicking import FIRST_NEW_ID, find_label, structure_prompt
 from ..anatomy.levels import CLICKED
+from ..anatomy.names import LONGEST_NAME
 from ..anatomy.table import ClassTable
 from ..common import values
 from ..common.errors import InputError

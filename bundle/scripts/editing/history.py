@@ -199,4 +199,4 @@ def _parse_step(fields: dict[str, Any]) -> Step:
     for class_id, outline in fields["structures"].items():
         colour = outline["colour"] and tuple(outline["colour"])
         structures[int(class_id)] = Structure(**outline | {"colour": colour})
-    return Step(**fields | {"structures": structures})
+    return Step(fields["number"], structures, fields["warnings"], fields["points"])

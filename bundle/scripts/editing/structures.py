@@ -44,7 +44,11 @@ def structures_of(result: Result) -> dict[int, Structure]:
         masks |= Mask.by_label(labels)
     return {
         class_id: Structure(
-            name, result.prompt.level(class_id), result.colours.get(class_id), mask=masks.get(class_id, Mask())
+            name,
+            result.prompt.level(class_id),
+            result.colours.get(class_id),
+            corrected=class_id in result.edited and class_id in masks,
+            mask=masks.get(class_id, Mask()),
         )
         for class_id, name in result.names.items()
     }
@@ -58,8 +62,9 @@ def result_of(structures: Structures, volume: Volume, origin: Origin) -> Result:
     if origin.settings.model.ctmr:
         layers = Layers.of({level: labels.astype(np.uint16) for level, labels in layers.arrays.items()})
     colours = {class_id: each.colour for class_id, each in kept.items() if each.colour}
+    edited = frozenset(class_id for class_id, each in kept.items() if each.corrected)
     given = replace(origin, weights_sha256=None)  # No run of the network would give these labels again.
-    return Result(volume, layers, prompt_of(kept), given, warnings=volume.warnings, colours=colours)
+    return Result(volume, layers, prompt_of(kept), given, warnings=volume.warnings, colours=colours, edited=edited)
 
 
 def prompt_of(structures: Structures) -> Prompt:

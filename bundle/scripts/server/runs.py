@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from ..editing.mask import Mask
+from ..editing.mask import BlockIndex, Mask
 from ..editing.structures import Structures
 
 LONGEST = 1 << 15
@@ -16,11 +16,12 @@ LONGEST = 1 << 15
 
 def runs_between(before: Structures, after: Structures, shape: Sequence[int], dtype: DTypeLike) -> bytes:
     """The runs that turn the label map of one set of structures into that of another. The topmost structure counts."""
-    changed = set()
+    changed: set[BlockIndex] = set()
     for class_id in before.keys() | after.keys():
         old, new = before.get(class_id), after.get(class_id)
         if old and new and old.level == new.level:
-            changed |= (old.mask ^ new.mask).blocks.keys() if old.mask != new.mask else set()
+            if old.mask != new.mask:
+                changed.update((old.mask ^ new.mask).blocks)
         else:
             changed |= {index for structure in (old, new) if structure for index in structure.mask.blocks}
     heights = Mask(dict.fromkeys(changed, 1)).box(shape)[2] if changed else slice(0, 0)

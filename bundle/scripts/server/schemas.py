@@ -51,8 +51,10 @@ class Structure(BaseModel):
     id: int
     name: str
     colour: tuple[int, int, int]
-    level: int = Field(0, description="Of its layer. Higher levels lie on top; within one, structures share no voxel.")
-    corrected: bool = Field(False, description="Whether it holds a user's work, which a segmentation keeps.")
+    level: int = Field(
+        default=0, description="Of its layer. Higher levels lie on top; within one, structures share no voxel."
+    )
+    corrected: bool = Field(default=False, description="Whether it holds a user's work, which a segmentation keeps.")
 
 
 class Info(BaseModel):

@@ -64,7 +64,9 @@ def result_of(structures: Structures, volume: Volume, origin: Origin) -> Result:
     colours = {class_id: each.colour for class_id, each in kept.items() if each.colour}
     edited = frozenset(class_id for class_id, each in kept.items() if each.corrected)
     given = replace(origin, weights_sha256=None)  # No run of the network would give these labels again.
-    return Result(volume, layers, prompt_of(kept), given, warnings=volume.warnings, colours=colours, edited=edited)
+    return Result(
+        volume, layers, prompt_of(kept), given, warnings=volume.warnings, colours=colours, edited_before=edited
+    )
 
 
 def prompt_of(structures: Structures) -> Prompt:

@@ -1,7 +1,7 @@
 """A seeded, CT-like abdomen whose labels are known exactly.
 
 Each organ has its own brightness, further apart than in a patient, so that a very small network can learn them.
-The liver holds a darker lesion, which is no class: only a click finds it.
+The vertebra holds a denser lesion, which is no class: only a click finds it.
 """
 
 from collections.abc import Sequence
@@ -37,8 +37,8 @@ _ORGANS = (
 )
 ORGANS = {organ.class_id: organ.name for organ in sorted(_ORGANS)}
 """The phantom's organs under VISTA3D's class ids."""
-_LIVER = 1
-_LESION = _Organ(255, "lesion", 68, (0.52, 0.12, 0.15), (0.15, 0.18, 0.2))
+_VERTEBRA = 37
+_LESION = _Organ(255, "lesion", 1100, (0.02, -0.42, 0.05), (0.09, 0.11, 0.15))
 LESION_ID = _LESION.class_id
 
 
@@ -51,7 +51,7 @@ def make_phantom(
     """(X, Y, Z) HU, (X, Y, Z) labels, both in Fortran order, and the affine from voxels to RAS millimetres.
 
     The body fills the field of view. The seed sets each organ's place, size, outline and brightness, and the noise.
-    The lesion is labelled as liver, or as `LESION_ID` with `label_lesion`.
+    The lesion is labelled as vertebra, or as `LESION_ID` with `label_lesion`.
     """
     rng = np.random.default_rng(seed)
     x, y, z = ((np.arange(size, dtype=np.float32) + 0.5) * (2 / size) - 1 for size in shape)
@@ -60,10 +60,10 @@ def make_phantom(
     for organ in _ORGANS:
         _draw(labels, organ, (x, y, z), rng)
         organ_hu[organ.class_id] = organ.hu + rng.uniform(-8, 8)
-    is_liver = labels == _LIVER
+    is_vertebra = labels == _VERTEBRA
     with_lesion = labels.copy("F")
     _draw(with_lesion, _LESION, (x, y, z), np.random.default_rng([seed, LESION_ID]))
-    np.copyto(with_lesion, labels, where=~is_liver)
+    np.copyto(with_lesion, labels, where=~is_vertebra)
     organ_hu[LESION_ID] = _LESION.hu
 
     width, depth = rng.uniform(0.90, 0.97), rng.uniform(0.82, 0.92)

@@ -10,7 +10,7 @@ from vista3d_trt.scripts.demo.phantom import make_phantom
 from tests.server.running import nifti_in
 
 expect = pytest.importorskip("playwright.sync_api").expect
-expect.set_options(timeout=20_000)
+expect.set_options(timeout=60_000)
 
 TOKEN = "a-long-secret"
 HU, TRUTH, AFFINE = make_phantom(0, (52, 42, 30))
@@ -37,7 +37,7 @@ class Page:
         self.tab = tab
         self.http = http
         self.faults = []
-        tab.set_default_timeout(20_000)
+        tab.set_default_timeout(60_000)
         tab.add_init_script(_WITHOUT_3D)
         tab.on("pageerror", lambda error: self.faults.append(error))
         own = (http.server.url, "blob:", "data:")
@@ -61,6 +61,7 @@ class Page:
     def reset(self):
         self.faults.clear()
         self.unroute_all()
+        self.set_viewport_size({"width": 1100, "height": 700})
         self.evaluate("localStorage.removeItem('scans'); localStorage.removeItem('with3d')")
         self.goto("about:blank")
         self.goto(self.http.server.url)

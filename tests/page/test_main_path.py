@@ -68,7 +68,6 @@ def test_the_demo_finds_its_lesion_with_one_click(tab):
     tab.shows("#axial .strip", "31 of 60")
     tab.work_on("lesion", "inside")
     middle = np.argwhere(truth).mean(axis=0).round().astype(int)
-    tab.keys(*["ArrowUp"] * (middle[2] - 30))
     tab.click_on(middle, truth.shape)
     found = tab.labels() == 200
     assert 2 * (found & truth).sum() / (found.sum() + truth.sum()) > 0.7

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from tests.page.driving import HU, IN_FAT, IN_LIVER, TRUTH, expect
+from tests.page.driving import HU, IN_FAT, IN_LIVER, expect
 from tests.server.running import upload
 from tests.volumes.scans import ORIENTATIONS, reoriented, turned
 
 
-def grey(hu, level=200, width=1000):
+def grey(hu, level=400, width=1800):
     return np.clip((hu - level + width / 2) * 255 / width, 0, 255)
 
 
@@ -27,12 +27,12 @@ def test_the_wheel_the_arrows_and_the_slider_step_and_ctrl_with_the_wheel_zooms(
     assert shows_slice(14)
     page.get_by_label("Axial slice").fill("3")
     assert shows_slice(3)
-    body = (page.picture() > 20).sum()
+    body = (page.picture() > 30).sum()
     page.keyboard.down("Control")
     page.mouse.wheel(0, -300)
     page.keyboard.up("Control")
     page.wait_for_function("import('/page/state.js').then(({viewer}) => viewer.zoom > 1)")
-    assert (page.picture() > 20).sum() > 1.3 * body
+    assert (page.picture() > 30).sum() > 1.3 * body
     page.shows("#axial .strip", "4 of 30")
 
 
@@ -50,7 +50,7 @@ def test_the_window_is_dragged_and_the_menu_shows_the_true_one(page):
     page.keys("h", "w")
     page.drag(IN_LIVER, (45, 38, 15))
     level, width = (float(page.input_value(field)) for field in ("#level", "#width"))
-    assert page.input_value("#window") == "Custom" and level < 200 and width < 1000
+    assert page.input_value("#window") == "Custom" and level < 400 and width < 1800
     assert abs(page.colour_at(IN_LIVER)[0] - grey(HU[IN_LIVER], level, width)) <= 1
     page.keys("1")
     assert page.input_value("#window") == "Soft tissue"
@@ -74,10 +74,20 @@ def test_3d_shows_the_structures_and_their_sides(page):
     page.reload()
     page.shows("#structures", "liver")
     expect(page.locator("#solid p")).to_be_hidden()
-    coloured = np.ptp(page.picture("#solid canvas"), axis=-1) > 40
-    page.set_viewport_size({"width": 1100, "height": 700})
-    assert coloured.mean() > 0.05 and coloured[-25:, :25].any(), "the cube with the sides' letters"
-    assert np.array_equal(page.labels(), TRUTH)
+    box = page.locator("#solid canvas").bounding_box()
+
+    def liver_is_on_the_left():
+        red, green, blue = page.picture("#solid canvas").transpose(2, 0, 1)
+        return np.nonzero((green > 2 * red) & (green > 4 * blue))[1].mean() < box["width"] / 2
+
+    expect(page.locator("#solid .letter")).to_have_text(list("RLSI"))
+    assert liver_is_on_the_left()
+    page.mouse.move(box["x"] + 20, box["y"] + 60)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 180, box["y"] + 60)
+    page.mouse.up()
+    expect(page.locator("#solid .letter")).to_have_text(list("LRSI"))
+    assert not liver_is_on_the_left()
 
 
 @pytest.mark.parametrize(

@@ -123,5 +123,6 @@ def outputs(scan_id: str, service: Served) -> list[schemas.Output]:
     for kind, writer in WRITERS.items():
         with suppress(Vista3dError):
             writer.check(volume)
-            offered.append(schemas.Output(kind=kind, title=writer.title))
+            note = ", which holds the patient's identity" if writer.title.startswith("DICOM") else ""
+            offered.append(schemas.Output(kind=kind, title=writer.title + note))
     return offered

@@ -11,7 +11,7 @@ export const PLANES = [
   { name: "Coronal", across: 0, down: 2 },
   { name: "Sagittal", across: 1, down: 2 },
 ];
-const SIDE_LETTERS = ["RL", "AP", "SI"];
+export const SIDE_LETTERS = ["RL", "AP", "SI"];
 const MARGIN = 22; // CSS pixels around a fitted slice, for the letters.
 const CROSSHAIR_GAP = 14;
 const POINT_COLOURS = { inside: "#4be08a", outside: "#ff5d5d" };

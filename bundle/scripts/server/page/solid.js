@@ -1,6 +1,7 @@
 /** The structures in 3D, on a coarser grid. NiiVue draws them, and is loaded when there first are any. */
 
 import { $ } from "./dom.js";
+import { SIDE_LETTERS } from "./plane.js";
 import { NIFTI } from "./volume.js";
 
 /** @import {Triple} from "./api.js" */
@@ -36,16 +37,32 @@ function showNote(text) {
   $("#solid p").hidden = !text;
 }
 
+/** Put the letter of the nearest side at each edge. @param {number} azimuth @param {number} elevation in degrees */
+function showSides(azimuth, elevation) {
+  const turn = (azimuth * Math.PI) / 180;
+  const tilt = (elevation * Math.PI) / 180;
+  // Where the screen's left and top point, in RAS. At an azimuth of 180, the patient faces the viewer.
+  const left = [-Math.cos(turn), Math.sin(turn), 0];
+  const top = [Math.sin(tilt) * Math.sin(turn), Math.sin(tilt) * Math.cos(turn), Math.cos(tilt)];
+  const letters = [left, top].flatMap((direction) => {
+    const sizes = direction.map(Math.abs);
+    const nearest = sizes.indexOf(Math.max(...sizes));
+    return direction[nearest] > 0 ? [...SIDE_LETTERS[nearest]] : [...SIDE_LETTERS[nearest]].reverse();
+  });
+  document.querySelectorAll("#solid .letter").forEach((element, index) => (element.textContent = letters[index]));
+}
+
 async function start() {
   if (!document.createElement("canvas").getContext("webgl2")) throw new Error("WebGL 2 is off.");
   const { Niivue, NVImage } = await import("./niivue.js");
   const view = new Niivue({
-    sliceType: NIIVUE_RENDER, isOrientCube: true, isOrientationTextVisible: false, showLegend: false,
+    sliceType: NIIVUE_RENDER, isOrientationTextVisible: false, showLegend: false,
     dragAndDropEnabled: false, loadingText: "", logLevel: "error", viewModeHotKey: "", clipPlaneHotKey: "",
   });
   await view.attachToCanvas($("#solid canvas"), false);
   view.setScale(1.25);
   await view.setVolumeRenderIllumination(0.7);
+  view.onAzimuthElevationChange = showSides;
   view.setRenderAzimuthElevation(160, 12);
   return { view, NVImage };
 }

@@ -122,7 +122,7 @@ async function deleteScan(/** @type {Session} */ session) {
 /** @param {Info} info @param {(why?: string) => void} onGone */
 export function setUpWork(info, onGone) {
   leave = onGone;
-  if (info.demo) firstWindow = "Wide";
+  if (info.demo) firstWindow = "Bone"; // It shows the phantom's lesion.
   $("#solid").before(...viewer.planes.map((plane) => plane.element));
   $("#targets").replaceChildren(...info.classes.map(({ name }) => make("option", { value: name })));
   $("#undo").onclick = () => act((session) => session.edit("POST", "undo"));

@@ -75,6 +75,12 @@ def test_segmenting_keeps_corrections_deletions_and_a_foreign_maps_ids(model, sc
     assert all(np.array_equal(editor.result().mask(name), expected.mask(name)) for name in expected.names.values())
 
 
+def test_loaded_structures_of_one_name_are_told_apart(editor):
+    editor.load(np.minimum(TRUTH, 2), {1: "Segment", 2: "Segment"})
+    editor.delete("segment (2)")
+    assert np.array_equal(editor.result().labels, TRUTH == 1)
+
+
 def test_any_series_of_edits_is_undone_and_redone_exactly_after_a_restart(editor, scan, tmp_path):
     def opened():
         return Editor(lambda: scan, scan.origin.settings.classes, EditHistory(tmp_path))

@@ -1,7 +1,6 @@
 """A scan's structures with every editing tool, and undo."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from threading import Event
 from typing import Any
 
@@ -84,7 +83,7 @@ class Editor:
             check_same_grid(labels.layers.shape, labels.affine, scan.volume, f"The result for {labels.volume}")
         else:
             labels = given_result(scan.volume, scan.origin, labels, names)
-        loaded = {i: replace(each, corrected=bool(each.mask)) for i, each in structures_of(labels).items()}
+        loaded = edits.adopt(structures_of(labels))
         return self._add(loaded, [warning for warning in labels.warnings if warning not in scan.volume.warnings])
 
     def click(self, structure: int | str, point: Sequence[float], inside: bool = True) -> bool:

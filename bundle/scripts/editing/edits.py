@@ -25,7 +25,7 @@ def find(structures: Structures, structure: int | str) -> int | None:
     if not isinstance(structure, str):
         return structure if structure in structures else None
     name = _tidy(structure)
-    by_name = {each.name.casefold(): class_id for class_id, each in structures.items()}
+    by_name = {_tidy(each.name).casefold(): class_id for class_id, each in structures.items()}
     if name.casefold() in by_name or name.isdecimal():
         return by_name.get(name.casefold())
     return find_label(name, {class_id: each.name for class_id, each in structures.items()})
@@ -125,6 +125,17 @@ def rename(structures: Structures, class_id: int, name: str, table: ClassTable) 
 def recolour(structures: Structures, class_id: int, colour: Any) -> Structures:
     """Give a structure a colour: red, green and blue from 0 to 255, or text such as "#ff8000"."""
     return {**structures, class_id: replace(structures[class_id], colour=_colour(colour))}
+
+
+def adopt(structures: Structures) -> Structures:
+    """A user's own structures, marked as corrected. Where several share a name, the later ones get their id added."""
+    adopted = {}
+    names = set()
+    for class_id, each in structures.items():
+        name = f"{each.name} ({class_id})" if each.name.casefold() in names else each.name
+        names.add(name.casefold())
+        adopted[class_id] = replace(each, name=name, corrected=bool(each.mask))
+    return adopted
 
 
 def merge_segmentation(

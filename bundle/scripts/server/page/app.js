@@ -48,7 +48,7 @@ function askForSeries({ name, choices }) {
 async function route() {
   const id = location.hash.slice(1);
   showStart();
-  if (!/^\w+$/.test(id)) return;
+  if (!/^\w{1,64}$/.test(id)) return;
   const started = visit;
   const isWanted = () => visit === started;
   showError(null);

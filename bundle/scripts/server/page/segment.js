@@ -3,13 +3,14 @@
 import { request } from "./api.js";
 import { $, ask, make, showError } from "./dom.js";
 import { isRunning } from "./session.js";
-import { act, state } from "./state.js";
+import { act, state, warn } from "./state.js";
 
 /** @import {Info} from "./api.js" */
 
 /** The names of the classes and groups to segment. @type {Set<string>} */
 const chosen = new Set();
-let wasRunning = false;
+/** The scan's revision while a run is under way. @type {number | null} */
+let runningFrom = null;
 
 /** Show the open scan's progress, and the error of a run that has just failed. */
 export function showProgress() {
@@ -22,8 +23,9 @@ export function showProgress() {
   $("#running progress").setAttribute("value", String(share));
   $("#running span").textContent = share ? `${Math.round(100 * share)}%` : "Waiting";
   $("#offline").hidden = !state.session?.offline;
-  if (wasRunning && error) showError(error);
-  wasRunning = running;
+  if (runningFrom !== null && error) showError(error);
+  if (runningFrom === scan?.revision && scan.progress?.state === "done") warn("That segmentation changed no voxel.");
+  runningFrom = scan && running ? scan.revision : null;
 }
 
 /** Start a run. Corrected structures stay as they are, unless the user agrees to replace them. @param {Info} info */

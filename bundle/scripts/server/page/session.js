@@ -136,7 +136,7 @@ export class Session extends EventTarget {
       this.offline = false;
       this.#showProgress(polled.revision === this.scan.revision ? polled : this.scan);
     } catch (error) {
-      this.offline = true;
+      this.offline = !this.#sending; // A slow click holds up the polls.
       this.#emit(error instanceof Refusal && error.status === 404 ? "gone" : "progress");
     }
   }

@@ -82,12 +82,18 @@ function takeTarget() {
 
 /** @param {Triple} point */
 function placePoint(point) {
-  const structure = takeTarget();
-  if (structure === null) return;
-  const body = { structure, point, inside: tool === "inside" };
+  if (takeTarget() === null) return;
+  const body = { structure: targetName(), point, inside: tool === "inside" };
   act(async (session) => {
     const changed = await session.edit("POST", "clicks", body);
-    if (!changed) warn("That changed no voxel. Try another point, or the brush.");
+    if (!changed) return warn("That changed no voxel. Try another point, or the brush.");
+    // The server may know the name by another spelling.
+    const clicked = session.scan.structures.find(({ id }) => id === session.scan.points?.structure);
+    if (clicked && targetName() === body.structure && clicked.name !== body.structure) {
+      $("#target").value = clicked.name;
+      state.hidden.delete(clicked.id);
+      showStructures();
+    }
   });
 }
 
@@ -105,7 +111,8 @@ function startStroke(plane, place) {
   const normal = plane.axes[2].axis;
   const axis = $("#brush-3d").checked ? null : normal;
   const brush = { radius_mm: $("#brush-size").valueAsNumber / 2, axis, erase, hu: limited ? limits : null };
-  const own = named(targetName());
+  const name = targetName();
+  const own = named(name);
   const rivals = erase ? [] : present().filter((other) => other !== own && other.level === own?.level);
   const stroke = new Stroke(viewer.volume, structure, brush, rivals.map(({ id }) => maskOf(id)));
   const epoch = state.session?.epoch;
@@ -129,7 +136,7 @@ function startStroke(plane, place) {
     },
     cancel: forget,
     end: () => act(async (session) => {
-      const body = { structure, points: stroke.points, ...brush };
+      const body = { structure: name, points: stroke.points, ...brush };
       const changed = await session.edit("POST", "strokes", body, epoch).finally(forget);
       if (!changed) warn(`That changed no voxel. The ${erase ? "eraser" : "brush"} leaves other structures alone.`);
     }),

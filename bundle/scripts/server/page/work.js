@@ -7,7 +7,7 @@ import { setUpKeys } from "./keys.js";
 import { details } from "./scans.js";
 import { setUpSegment, showProgress } from "./segment.js";
 import { Session } from "./session.js";
-import { act, named, state, targetName, viewer, warn } from "./state.js";
+import { act, state, viewer, warn } from "./state.js";
 import { setUpStructures, showStructures } from "./structures.js";
 import { setTool, setUpTools } from "./tools.js";
 import { Volume } from "./volume.js";
@@ -88,9 +88,6 @@ function showWork(name, note) {
 function showScan() {
   if (!state.session) return;
   const { scan } = state.session;
-  // The server may know a typed name by another spelling.
-  const clicked = scan.structures.find(({ id }) => id === scan.points?.structure);
-  if (clicked && targetName() && !named(targetName()) && document.body.matches(".waiting")) $("#target").value = clicked.name;
   for (const id of state.hidden) {
     if (!scan.structures.some((structure) => structure.id === id)) state.hidden.delete(id); // Its id may be reused.
   }

@@ -4,8 +4,8 @@ import inspect
 import logging
 import re
 import threading
+import traceback
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -132,6 +132,10 @@ class Dispatcher:
             return in_pytorch(self._module)
         try:
             return self._serve(args, kwargs)
+        except torch.OutOfMemoryError as error:
+            self._fallback.reset()
+            traceback.clear_frames(error.__traceback__)  # they hold a copy of the module on the GPU
+            raise
         except EngineError as error:
             self._give_way(error)
             descend = self.options.descend and isinstance(error, LastingError)
@@ -144,6 +148,7 @@ class Dispatcher:
         """Note why PyTorch runs the call, with one warning for each cause. With no fallback, raise."""
         self._reason = str(error)
         if not self.options.fallback:
+            self._fallback.reset()
             raise error
         topic = re.sub(r"[\d, ]+", "", self._reason)  # whatever the shapes in it
         if topic not in self._warned:
@@ -161,17 +166,24 @@ class Dispatcher:
         route = self._router.known(call)
         if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return self._capture(call, route)
-        if route is None or self._outgrows_padding(route) or not (watch or self.options.frozen):
-            return self._serve_slowly(call, may_pad=route is None)
-
-        outputs = route.run(call) if isinstance(route, Route) else []
-        finding = watch.check(outputs) if watch else Finding.NOTHING
-        if finding in (Finding.STRUCTURE, Finding.WEIGHTS) or generation != self._router.generation:
-            del outputs
-            return self._serve_slowly(call, may_pad=True)
         if isinstance(route, Refusal):
+            # Another module may get an engine. One that was too slow would still be, so that needs no watching.
+            if watch and not route.status and watch.changed_without_waiting():
+                return self._serve_slowly(call, may_pad=True)
             raise route.error()
-        return self._deliver(route, call, outputs, finite=finding is Finding.NOTHING)
+        if route is None or self._outgrows_padding(route):
+            return self._serve_slowly(call, may_pad=route is None)
+        if self.options.frozen:
+            return self._deliver(route, call, route.run(call), finite=True)
+
+        if watch:
+            mark = watch.mark(call.device)
+            outputs = route.run(call)
+            finding = watch.check(outputs, mark)
+            if finding in (Finding.NOTHING, Finding.NOT_FINITE) and generation == self._router.generation:
+                return self._deliver(route, call, outputs, finite=finding is Finding.NOTHING)
+            del outputs
+        return self._serve_slowly(call, may_pad=True)
 
     def _serve_slowly(self, call: Call, may_pad: bool) -> Any:
         self._monitor.require_no_known_effect(call)
@@ -257,23 +269,26 @@ class Dispatcher:
         self._router.captured.add(route.engine)
         return self._finish(route, call, route.run(call))
 
-    def _outgrows_padding(self, route: Route | Refusal) -> bool:
-        if not isinstance(route, Route) or not route.padding:
+    def _outgrows_padding(self, route: Route) -> bool:
+        if not route.padding:
             self._padded = []
             return False
         self._padded = [*self._padded[-PADDED_CALLS:], route] if route in self._padded else [route]
         return len(self._padded) >= PADDED_CALLS and not self._router.obstacle()
 
     def _parse(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        if signature := self._signature:
-            with suppress(TypeError):  # `forward` may have changed
-                return Call(signature, args, kwargs)
+        """Take the call apart, by the signature that `forward` had when the module was last looked at."""
         try:
-            signature = self._signature = inspect.signature(self._forward_of(self._module))
-            return Call(signature, args, kwargs)
+            signature = self._signature or inspect.signature(self._forward_of(self._module))
+            call = Call(signature, args, kwargs)
         except (TypeError, ValueError) as error:
+            if self._signature:  # `forward` may have changed
+                self._signature = None
+                return self._parse(args, kwargs)
             self._require_traceable()
             raise EngineError(f"The arguments do not fit the signature of `forward` ({error}).") from None
+        self._signature = signature
+        return call
 
     def _require_inference(self) -> None:
         if self._module.training:

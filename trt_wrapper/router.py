@@ -28,7 +28,6 @@ from .modules.checksum import all_finite
 from .modules.measure import mismatch
 from .modules.monitor import Monitor
 from .modules.reference import Reference
-from .modules.watch import weights_checksum
 from .options import Options
 from .status import EngineStatus
 
@@ -62,7 +61,7 @@ class _Loaded(NamedTuple):
 
     engine: Engine
     structure: str
-    weights: list[int]  # their checksums
+    weights: object  # equal for equal values of the weights
 
 
 class Router:
@@ -102,7 +101,11 @@ class Router:
 
     def require(self, call: Call) -> None:
         """Raise what can be known to rule an engine out before the module is run."""
-        choice.require(self._module, call.device, self._options)
+        try:
+            choice.require(self._module, call.device, self._options)
+        except EngineError as error:  # looking for a library on every call would cost more than many a module
+            self._routes[call.key] = Refusal(type(error), str(error), time.monotonic() + RETRY_SECONDS)
+            raise
         call.ranges(self._options)
         if all(signature.form != call.form for signature in self._engines) and (obstacle := self.obstacle()):
             raise obstacle
@@ -243,7 +246,8 @@ class Router:
 
     def _load(self, signature: _Signature, request: Request, start: float) -> None:
         """File an engine under the signature: the earlier one if it can still serve, or else a new one."""
-        weights = weights_checksum(self._module)
+        watch = self.monitor.watch
+        weights = watch.sums if watch else object()  # nothing is known of a frozen module's weights
         engine = self._revive(signature, request, weights)
         if engine is None:
             try:
@@ -254,7 +258,7 @@ class Router:
             self._judge_speed(signature, engine)
         self._engines[signature] = _Loaded(engine, request.structure, weights)
 
-    def _revive(self, signature: _Signature, request: Request, weights: list[int]) -> Engine | None:
+    def _revive(self, signature: _Signature, request: Request, weights: object) -> Engine | None:
         """The engine from before the module's latest change, if it computes the same and has or takes these weights."""
         self._earlier = {
             key: loaded

@@ -37,7 +37,9 @@ def test_an_overflow_inside_an_engine_reaches_its_output(tmp_path, rewrites):
     torch.manual_seed(0)
     block = Block(Weights.of(SegResBlock(3, 32, ("instance", {"affine": True})).requires_grad_(False)))
     block.conv1.weight.mul_(8000)
-    fast = TRTWrapper(ChannelsLast(for_export(block, rewrites)), cache_dir=tmp_path, fallback=False)
+    fast = TRTWrapper(
+        ChannelsLast(for_export(block, rewrites)), cache_dir=tmp_path, backend="tensorrt", fallback=False, frozen=True
+    )
     x = torch.randn(32, 32, 32, 32, device="cuda").half()
     assert fast(x).isfinite().all()
     x[9, 9, 9] = 1000  # The norm makes this spike 180, which overflows the first convolution and nothing before it.

@@ -24,7 +24,8 @@ import json, sys, torch, trt_wrapper
 from tests.trt_wrapper.networks import small_net
 {prelude}
 module, x = small_net().to({rig.device!r}), torch.ones(2, 4, device={rig.device!r})
-fast = trt_wrapper.TRTWrapper(module, backend={rig.backend!r}, cache_dir=sys.argv[1], precision="fp32", fallback=False)
+options = dict(backend={rig.backend!r}, cache_dir=sys.argv[1], precision="fp32", fallback=False, refit=True)
+fast = trt_wrapper.TRTWrapper(module, **options)
 with torch.no_grad():
     torch.testing.assert_close(fast(x), module(x), atol=2e-3, rtol=2e-3)
 found = sorted({{"onnx", "onnxscript", "polygraphy", "monai", "torch._dynamo"}} & set(sys.modules))

@@ -11,6 +11,7 @@ from monai.networks.nets import DynUNet
 from torch import nn
 
 from trt_wrapper import EngineError
+from trt_wrapper.modules.measure import relative_error
 
 from .conftest import close, record
 from .networks import Apply
@@ -124,5 +125,5 @@ def test_an_engine_leaves_in_the_module_the_tensors_that_the_module_would(rig, c
     fast = rig.wrap(module, precision="tf32")
     for _ in range(4):
         x = rig.randn(1, 1, 32, 32)
-        close((fast(x), module.heads), (plain(x), plain.heads), tolerance=2e-2)
+        assert relative_error([fast(x), *module.heads], [plain(x), *plain.heads]) < 0.02
     assert len(children) == 1

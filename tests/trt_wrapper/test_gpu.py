@@ -72,7 +72,7 @@ def capture(fast, x, **options):
 def test_cuda_graphs_of_one_wrapper_replay_side_by_side_and_outlive_its_weights(tmp_path, ranged):
     case = make_case("box-regressor" if ranged else "segresnet", small=True)
     module = case.module.cuda()
-    fast = TRTWrapper(module, cache_dir=tmp_path, fallback=False, shapes=case.shapes, refit=False)
+    fast = TRTWrapper(module, cache_dir=tmp_path, backend="tensorrt", fallback=False, shapes=case.shapes)
     inputs = [torch.rand(rows if ranged else 2, *case.inputs[0].shape[1:], device="cuda") for rows in (2, 5)]
     graphs = [
         capture(fast, x, capture_error_mode=mode) for x, mode in zip(inputs, ("global", "thread_local"), strict=True)
@@ -117,7 +117,7 @@ def test_a_network_that_tensorrt_rtx_cannot_load_runs_in_pytorch_with_the_librar
     if "RTX 1.4" not in tensorrt.library():
         pytest.skip("the fault is of TensorRT-RTX 1.4")
     module = UNet(3, 1, 2, (16, 32, 64), strides=(2, 2), num_res_units=2).eval().cuda()
-    fast, x = TRTWrapper(module, cache_dir=tmp_path, refit=False), torch.rand(1, 1, 16, 16, 16, device="cuda")
+    fast, x = TRTWrapper(module, cache_dir=tmp_path, backend="tensorrt"), torch.rand(1, 1, 16, 16, 16, device="cuda")
     close(fast(x), module(x))
     assert "cuDNN graph compilation failed" in record(fast).reason
 

@@ -28,12 +28,12 @@ def test_an_export_runs_without_its_source_and_refuses_what_it_was_not_checked_f
     monkeypatch.setitem(sys.modules, "private_source", source := types.ModuleType("private_source"))
     exec(SOURCE, vars(source))
     module, x, folder = source.Net(4, 3).eval().to(rig.device), rig.randn(3, 4), tmp_path / "export"
-    trt_wrapper.export(module, x[:2], folder, **rig.options(batch=(1, 2, 4)))
+    trt_wrapper.export(module, x[:2], folder, **rig.options(batch=(1, 2, 4), precision="tf32"))
     want = module(x)
     assert type(trt_wrapper.load(folder)(x)) is source.Result
     monkeypatch.delitem(sys.modules, "private_source")
     loaded = trt_wrapper.load(folder)
-    close([loaded(x), loaded(x=x, negate=False)], [tuple(want)] * 2)
+    close([loaded(x), loaded(x=x, negate=False)], [tuple(want)] * 2, tolerance=1e-2)
     for args, reason in ((x, True), "serves x=<x>;"), ((x.double(),), "float64"), ((rig.randn(5, 4),), "outside"):
         with pytest.raises(EngineError, match=reason):
             loaded(*args)

@@ -4,7 +4,7 @@ import difflib
 import enum
 import inspect
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,11 +18,21 @@ _CONSTANTS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, to
 
 
 def tensors_in(*trees: Any) -> list[torch.Tensor]:
+    """The tensors in nested tuples, lists and dicts."""
     return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
 
 
+def _bind(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterable[tuple[str, Any]]:
+    """Each argument with its parameter's name. The GPU stands idle meanwhile, so the usual call takes a short cut."""
+    if len(args) == 1 and not kwargs:
+        first = next(iter(signature.parameters.values()), None)
+        if first and first.kind is first.POSITIONAL_OR_KEYWORD:
+            return [(first.name, args[0])]
+    return signature.bind(*args, **kwargs).arguments.items()
+
+
 class Call:
-    """Calls with equal keys run the same graph on tensors of the same shapes.
+    """The arguments of one call. Calls with equal keys run the same graph on tensors of the same shapes.
 
     A tensor passed twice is listed once, because a module may test `query is key`. Of a `MetaTensor`, only the
     values are in `tensors`.
@@ -39,20 +49,23 @@ class Call:
         self._aliases: list[str] = []
         self._structure = ", ".join(
             f"{name}={self._visit(value, name)}"
-            for name, value in signature.bind(*args, **kwargs).arguments.items()
+            for name, value in _bind(signature, args, kwargs)
             if value is not signature.parameters[name].default
         )
-        if len(devices := {tensor.device for tensor in self.tensors}) != 1:
+        devices = {tensor.device for tensor in self.tensors}
+        if len(devices) != 1:
             raise EngineError(f"The call has tensors on {len(devices)} devices. Pass tensors, all on one device.")
         self.device = devices.pop()
         kind = self.device.type
-        autocast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
-        self.autocast = torch.get_autocast_dtype(kind) if autocast else None
+        in_autocast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+        self.autocast = torch.get_autocast_dtype(kind) if in_autocast else None
         self.shapes = [tuple(tensor.shape) for tensor in self.tensors]
-        self.form: Hashable = (self._structure, self.device, self.autocast, *(t.dtype for t in self.tensors))
+        #: All of the key but the shapes and the metadata.
+        self.form: Hashable = (self._structure, self.device, self.autocast, *[t.dtype for t in self.tensors])
         self.key: Hashable = (self.form, *self.shapes, *self.carriers)
 
     def _visit(self, value: Any, name: str) -> str:
+        """Collect the tensors in an argument, and return a text that describes the rest of it."""
         kind = type(value)
         if kind is torch.Tensor or kind is torch.nn.Parameter:
             return self._add(value, value, name)
@@ -86,13 +99,15 @@ class Call:
 
     def ranges(self, options: Options) -> dict[int, ShapeRange]:
         """The declared ranges that apply to this call, by tensor index."""
-        declared, ranges = options.ranges(), {}
+        declared = options.ranges()
+        ranges = {}
         self._require_named(declared)
         for index, (name, shape) in enumerate(zip(self.names, self.shapes, strict=True)):
+            option = "shapes" if name in declared else "batch"
             if name in declared:
-                allowed, option = declared[name], "shapes"
+                allowed = declared[name]
             elif options.batch and shape:
-                allowed, option = ShapeRange(*((size, *shape[1:]) for size in options.batch)), "batch"
+                allowed = ShapeRange(*((size, *shape[1:]) for size in options.batch))
             else:
                 continue
             if not allowed.holds(shape):
@@ -105,7 +120,7 @@ class Call:
         return ranges
 
     def _require_named(self, declared: Collection[str]) -> None:
-        """A name may be absent from a call. It counts as misspelt if a tensor of its argument is left with no range."""
+        """Refuse a misspelt name: one that is absent, while a tensor of its argument is left with no range."""
         for name in sorted(set(declared) - {*self.names, *self._aliases}):
             argument = name.partition(".")[0]
             spare = [other for other in self.names if other.partition(".")[0] == argument and other not in declared]

@@ -38,8 +38,9 @@ def slot(tensors: list[torch.Tensor], tensor: torch.Tensor) -> int:
 
 
 def split(result: Any) -> tuple[bytes, list[torch.Tensor]]:
-    """Pickling keeps what ONNX drops: nesting, classes, None, empty lists and Python values."""
-    splitter = _Splitter(template := io.BytesIO())
+    """Return a result's template and tensors. The template keeps what ONNX drops: nesting, classes and constants."""
+    template = io.BytesIO()
+    splitter = _Splitter(template)
     try:
         splitter.dump(result)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -51,6 +52,7 @@ def split(result: Any) -> tuple[bytes, list[torch.Tensor]]:
 
 
 def join(template: bytes, tensors: Sequence[torch.Tensor]) -> Any:
+    """Put a result together from its template and tensors."""
     joiner = _Joiner(io.BytesIO(template))
     joiner.tensors = tensors
     return joiner.load()

@@ -83,10 +83,11 @@ class Contents:
         self._names = {"forward"}.union(*(_mentioned_names(body) for body, _ in code))
         self._seen = {} if seen is None else seen
         self._looked_up: set[tuple[int, str]] = set()
-        pending = list(roots)
+        pending: list[Any] = []
         for body, scope in code:
             pending += self._look_up(scope, _global_names(body, is_foundation(scope.get("__name__"))))
             pending += [sys.modules.get(name) for name in body.co_names]  # imports inside the function
+        pending += reversed(list(roots))  # they are visited first, and in order
         while pending:
             value = pending.pop()
             if owned and issubclass(type(value), _NEVER_COPIED):

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..calls.arguments import Call
 from ..errors import EngineError, SideEffectError
-from .contents import Code, Contents
+from .contents import Code, Contents, named_weights
 from .effects import Cause, Observation, observe
 from .reference import Reference, place
 from .schedule import Schedule
@@ -109,4 +109,6 @@ class Monitor:
         if self._frozen:
             return
         unread = [tensor for where, tensor in kept_tensors(self._module).items() if where in self._stores]
-        self.watch = Watch(Contents([self._module], self._code.values()), unread)
+        # The weights come first, so that equal checksums mean equal values under each name.
+        roots = [*named_weights(self._module).values(), self._module]
+        self.watch = Watch(Contents(roots, self._code.values()), unread)

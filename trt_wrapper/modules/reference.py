@@ -1,5 +1,6 @@
 """What PyTorch makes of a call: the result that an engine has to match."""
 
+import itertools
 import math
 import pickletools
 import threading
@@ -81,8 +82,10 @@ def place(module: nn.Module, device: torch.device, dtype: torch.dtype | None) ->
 
 def runnable(module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> nn.Module:
     """The module itself, or a copy if it must be converted, or is on the CPU while the inputs are on a GPU."""
-    weights = [*module.parameters(), *module.buffers()]
-    left_behind = device.type == "cuda" and weights and all(tensor.is_cpu for tensor in weights)
+    left_behind = False
+    if device.type == "cuda":
+        on_cpu = (tensor.is_cpu for tensor in itertools.chain(module.parameters(), module.buffers()))
+        left_behind = next(on_cpu, False) and all(on_cpu)
     return place(module, device, dtype) if dtype is not None or left_behind else module
 
 

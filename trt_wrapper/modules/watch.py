@@ -5,6 +5,7 @@ import itertools
 import pickle
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
+from functools import cache
 from operator import attrgetter, call, is_
 from typing import Any
 
@@ -14,7 +15,7 @@ import xxhash
 from torch import nn
 
 from .checksum import Checksum, all_finite
-from .contents import Contents, named_weights
+from .contents import Contents
 
 _BOUNDARY = (object(),)  # between two holders, so that an item cannot pass unseen from one to the next
 _version = attrgetter("_version")
@@ -72,30 +73,44 @@ class Watch:
         self._dense = dense_parts(self.tensors)
         self._counted = [tensor for tensor in self._dense if not tensor.is_inference()]
         self._layout = self._list_layout()
-        self._checksums = checksums(self._dense)
+        devices = sorted({tensor.device for tensor in self._dense}, key=str)  # the CPU first
+        by_device = {device: Checksum([t for t in self._dense if t.device == device]) for device in devices}
+        self._checksums = list(by_device.values())
+        self._checksums_on_gpus = {device: checksum for device, checksum in by_device.items() if device.type == "cuda"}
         self.accept_weights()
 
     def accept_weights(self) -> None:
-        self._sums = read_back([checksum() for checksum in self._checksums])
+        self.sums = _read_back([checksum() for checksum in self._checksums])  #: Equal for equal values of all tensors.
         self._versions = list(map(_version, self._counted))
 
-    def check(self, outputs: Sequence[torch.Tensor] = ()) -> Finding:
+    def mark(self, device: torch.device) -> torch.cuda.Event | None:
+        """Note the point in the device's stream at which an engine is about to start. Pass the result to `check`."""
+        if device not in self._checksums_on_gpus:
+            return None
+        event: torch.cuda.Event = torch.cuda.current_stream(device).record_event()  # type: ignore[no-untyped-call]
+        return event
+
+    def check(self, outputs: Sequence[torch.Tensor] = (), mark: torch.cuda.Event | None = None) -> Finding:
         """Look for changes, and at the outputs of an engine that may still be running. This waits for a GPU once."""
         if self._structure_changed():  # first, since the checksums must not read memory that was freed
             return Finding.STRUCTURE
-        pending = [checksum() for checksum in self._checksums]
+        versions = list(map(_version, self._counted))
+        overlapped = self._checksums_on_gpus[outputs[0].device] if mark else None
+        pending = [
+            _beside_engine(checksum, outputs[0].device, mark) if checksum is overlapped else checksum()
+            for checksum in self._checksums
+        ]
         if outputs:
             pending.append(all_finite(outputs))
-        values = read_back(pending)
+        values = _read_back(pending)
         finite = values.pop() if outputs else True
-        if values != self._sums:
+        if values != self.sums:
             return Finding.WEIGHTS
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            self._versions = list(map(_version, self._counted))  # a write that changed nothing must not bar a capture
+        self._versions = versions  # a write that changed no value is no change
         return Finding.NOTHING if finite else Finding.NOT_FINITE
 
     def changed_without_waiting(self) -> bool:
-        """For a CUDA graph's capture, which can see only those writes to tensors that PyTorch counts."""
+        """Whether anything has changed, going by PyTorch's own count of the writes to each tensor, which misses some."""
         return self._structure_changed() or list(map(_version, self._counted)) != self._versions
 
     def _structure_changed(self) -> bool:
@@ -125,22 +140,30 @@ def _has_memory(tensor: torch.Tensor) -> bool:
         return False
 
 
-def weights_checksum(module: nn.Module) -> list[int]:
-    """Checksums of the module's parameters and buffers, computed where those are."""
-    return read_back([checksum() for checksum in checksums(dense_parts(named_weights(module).values()))])
+def _beside_engine(checksum: Checksum, device: torch.device, mark: Any) -> torch.Tensor:
+    """Compute a checksum on a side stream, from the mark on, so that the engine's time hides it."""
+    side = _side_stream(device)
+    side.wait_event(mark)
+    with torch.cuda.stream(side):
+        result = checksum()
+    torch.cuda.current_stream(device).wait_stream(side)
+    return result
 
 
-def checksums(tensors: Sequence[torch.Tensor]) -> list[Checksum]:
-    """One checksum for each device that holds some of these dense tensors."""
-    devices = dict.fromkeys(tensor.device for tensor in tensors)
-    return [Checksum([tensor for tensor in tensors if tensor.device == device]) for device in devices]
+@cache
+def _side_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
-def read_back(pending: list[torch.Tensor]) -> list[int]:
-    """The values of small one-dimensional tensors, in one copy if they are on one device."""
-    if len({tensor.device for tensor in pending}) == 1:
-        return torch.cat(pending).tolist()
-    return [value for tensor in pending for value in tensor.tolist()]
+def _read_back(pending: list[torch.Tensor]) -> list[int]:
+    """The values of small vectors, with one copy and one wait for each run of them that is on one GPU."""
+    values: list[int] = []
+    for device, group in itertools.groupby(pending, attrgetter("device")):
+        on_host = torch.cat(list(group)).to("cpu", non_blocking=device.type == "cuda")
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        values += on_host.tolist()
+    return values
 
 
 def _native_state(value: Any) -> Any:

@@ -5,18 +5,18 @@ import logging
 import re
 import threading
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules import module as torch_module
 
 from .calls.arguments import Call
 from .engines.route import Route
 from .errors import EngineError, LastingError, MismatchError, NotInferenceError, SideEffectError
 from .modules.checksum import all_finite
 from .modules.effects import Cause
+from .modules.eligibility import require_exportable, require_inference, require_no_gradients
 from .modules.fallback import Fallback
 from .modules.reference import wrappers_stand_aside
 from .modules.watch import Finding
@@ -25,8 +25,7 @@ from .router import Refusal, Router, overflow_in_engine
 from .status import Status
 
 log = logging.getLogger("trt_wrapper")
-PADDED_CALLS = 8  # a short batch that comes this often in a row is no last batch, and gets an engine of its own
-_TRAINING = "The module, or a part of it, is in training mode. Call .eval() on it."
+PADDED_CALLS = 8  # a short batch that comes this often in a row is not just a loop's last batch
 
 
 class _Answered(NamedTuple):
@@ -157,12 +156,12 @@ class Dispatcher:
 
     def _serve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The fast path. The engine starts first, so that the module is checked for changes while the GPU works."""
-        self._require_inference()
+        require_inference(self._module)
         generation = self._router.generation
         watch = self._monitor.watch
-        _require_no_gradients(watch.tensors if watch else self._module.parameters())
+        require_no_gradients(watch.tensors if watch else self._module.parameters())
         call = self._parse(args, kwargs)
-        _require_no_gradients(call.given)
+        require_no_gradients(call.given)
         route = self._router.known(call)
         if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return self._capture(call, route)
@@ -186,10 +185,13 @@ class Dispatcher:
         return self._serve_slowly(call, may_pad=True)
 
     def _serve_slowly(self, call: Call, may_pad: bool) -> Any:
+        """The slow path: catch up with the module, and find or make the call's engine."""
         self._monitor.require_no_known_effect(call)
         with self._lock:
             self._monitor.update()
-            self._require_traceable()
+            require_exportable(self._module, own_hooks_run=self._in_place)
+            if self._in_place and vars(self._module).get("forward") is not self:
+                raise NotInferenceError("The module's `forward` was replaced after it was wrapped. Wrap it last.")
             self._signature = None
             call = self._parse(call.args, call.kwargs)
             route: Route | Refusal | _Answered | None = self._router.known(call) if may_pad else None
@@ -204,7 +206,7 @@ class Dispatcher:
         return self._deliver(route, call, outputs, finite=self.options.frozen or bool(all_finite(outputs)))
 
     def _find_route(self, call: Call, may_pad: bool) -> Route | Refusal | _Answered:
-        """The first call of a kind runs in PyTorch, to show whether it has side effects."""
+        """Make the call's route. The first call of a kind runs in PyTorch, to show whether it has side effects."""
         self._router.require(call)
         if self._monitor.is_pure(call):
             return self._router.route(call, self._module, may_pad)
@@ -232,7 +234,7 @@ class Dispatcher:
 
     def _route(self, call: Call, runnable: nn.Module, may_pad: bool) -> Route | Refusal:
         if self._monitor.watch:
-            _require_no_gradients(self._monitor.watch.tensors)
+            require_no_gradients(self._monitor.watch.tensors)
         route = self._router.route(call, runnable, may_pad)
         if isinstance(route, Route):
             self._backend = route.engine.status.backend
@@ -240,6 +242,7 @@ class Dispatcher:
         return route
 
     def _deliver(self, route: Route, call: Call, outputs: list[torch.Tensor], finite: bool) -> Any:
+        """Return the result for an engine's outputs, unless they overflowed or fail a recheck that is due."""
         if not finite:
             raise overflow_in_engine()
         if route.rechecks.count_call() and not (self.options.frozen and route.proven):
@@ -253,8 +256,9 @@ class Dispatcher:
 
     def _finish(self, route: Route, call: Call, outputs: list[torch.Tensor]) -> Any:
         result = route.deliver(call, outputs, self._module)
-        if route.engine.interface.stores and (watch := self._monitor.watch):
-            watch.snapshot.retake()
+        watch = self._monitor.watch
+        if watch and route.engine.interface.stores:
+            watch.snapshot.retake()  # the engine's own stores are no change
         self._reason = None
         self._backend = route.engine.status.backend
         return result
@@ -270,6 +274,7 @@ class Dispatcher:
         return self._finish(route, call, route.run(call))
 
     def _outgrows_padding(self, route: Route) -> bool:
+        """Whether a short batch has come so often in a row that it should get an engine of its own."""
         if not route.padding:
             self._padded = []
             return False
@@ -285,33 +290,7 @@ class Dispatcher:
             if self._signature:  # `forward` may have changed
                 self._signature = None
                 return self._parse(args, kwargs)
-            self._require_traceable()
+            require_exportable(self._module, own_hooks_run=self._in_place)  # TorchScript has no signature
             raise EngineError(f"The arguments do not fit the signature of `forward` ({error}).") from None
         self._signature = signature
         return call
-
-    def _require_inference(self) -> None:
-        if self._module.training:
-            raise NotInferenceError(_TRAINING)
-        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
-            raise NotInferenceError("torch.jit.trace cannot record an engine. Trace the module itself.")
-        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
-            raise NotInferenceError("torch.vmap and its kin cannot transform an engine. Pass it a whole batch.")
-
-    def _require_traceable(self) -> None:
-        """Raise for what an engine would skip. The watch notices when any of it comes about."""
-        parts = list(self._module.modules())
-        if any(part.training for part in parts):
-            raise NotInferenceError(_TRAINING)
-        if any(isinstance(part, torch.jit.ScriptModule) for part in parts):
-            raise EngineError("TorchScript cannot be exported. Load the weights into the Python module, and wrap that.")
-        hooked = any(part._forward_hooks or part._forward_pre_hooks for part in parts[int(self._in_place) :])
-        if hooked or torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-            raise EngineError("The module has forward hooks, which an engine would skip. Put them on the wrapper.")
-        if self._in_place and vars(self._module).get("forward") is not self:
-            raise NotInferenceError("The module's `forward` was replaced after it was wrapped. Wrap it last.")
-
-
-def _require_no_gradients(tensors: Iterable[torch.Tensor]) -> None:
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        raise NotInferenceError("The call needs gradients. Make it under torch.no_grad() or torch.inference_mode().")

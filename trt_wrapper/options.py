@@ -12,6 +12,8 @@ BACKEND_NAMES = ("auto", "kernels", "tensorrt", "onnxruntime", "tvm")
 
 
 class Precision(NamedTuple):
+    """What an engine computes in, and how far it may be off."""
+
     dtype: torch.dtype
     tolerance: float  # relative L2 error against PyTorch
 
@@ -25,6 +27,8 @@ PRECISIONS = {
 
 
 class ShapeRange(NamedTuple):
+    """The smallest, the usual and the largest shape of one tensor."""
+
     min: Shape
     opt: Shape
     max: Shape

@@ -22,6 +22,7 @@ from .engines.key import Request
 from .engines.progress import Progress
 from .errors import EngineError, SideEffectError
 from .modules import reference
+from .modules.eligibility import require_exportable
 from .modules.monitor import Monitor
 from .options import Options
 from .wrapper import TRTWrapper, checked_options
@@ -41,8 +42,7 @@ def export(module: nn.Module, inputs: Any, folder: str | os.PathLike[str], **opt
     """
     if isinstance(module, TRTWrapper):
         module = module._trt_module
-    if any(part.training for part in module.modules()):
-        raise EngineError("The module, or a part of it, is in training mode. Call .eval() on it.")
+    require_exportable(module, own_hooks_run=False)
     settings = checked_options(module, {"backend": "tensorrt"} | options)
     if settings.backend not in BACKENDS:
         raise ValueError(f"An export needs one library. Choose a backend from: {', '.join(BACKENDS)}.")

@@ -176,6 +176,7 @@ def trt_wrap(model: nn.Module, submodules: Iterable[str], **options: Any) -> nn.
 
 
 def find_submodule(model: nn.Module, path: str) -> nn.Module:
+    """The submodule at a dotted path. Raises ValueError, with the nearest path, if there is none."""
     found: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
     if not path or path not in found:
         nearest = difflib.get_close_matches(path, list(found)[1:], n=1, cutoff=0)

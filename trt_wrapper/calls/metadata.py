@@ -14,7 +14,7 @@ _REMEDY = "Wrap the submodules that do not, or pass plain tensors (x.as_tensor()
 
 
 def is_carried_by(value: Any) -> bool:
-    """Whoever holds a MetaTensor has imported MONAI, so we never have to."""
+    """Whether the value is a MetaTensor. Whoever holds one has imported MONAI, so we never have to."""
     return type(value) is getattr(sys.modules.get("monai.data.meta_tensor"), "MetaTensor", None)
 
 
@@ -35,7 +35,8 @@ class Tracker:
 
     def __init__(self, given: Sequence[Any]) -> None:
         self._given = {index: tensor for index, tensor in enumerate(given) if is_carried_by(tensor)}
-        self._depth, self._used = 0, False
+        self._depth = 0  # how many of MONAI's own operations are running
+        self._used = False  # whether anything else has read metadata
         self._kind = self._watched(type(next(iter(self._given.values())))) if self._given else None
 
     def _watched(self, base: Any) -> type:
@@ -68,6 +69,7 @@ class Tracker:
             self._depth -= 1
 
     def mark(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Give the inputs their metadata, and a mark that MONAI passes on with it."""
         with self._passing_on():
             for index, given in self._given.items():
                 inputs[index] = attach(inputs[index], given, self._kind)
@@ -79,7 +81,8 @@ class Tracker:
         if self._used:
             raise LastingError(f"The module uses the metadata of a MetaTensor, which an engine cannot. {_REMEDY}")
         sources = [self._source(tensor) if type(tensor) is self._kind else None for tensor in outputs]
-        return [t if i is None else t.as_subclass(torch.Tensor) for t, i in zip(outputs, sources, strict=True)], sources
+        values = [tensor.as_subclass(torch.Tensor) if type(tensor) is self._kind else tensor for tensor in outputs]
+        return values, sources
 
     def _source(self, output: torch.Tensor) -> int:
         state = dict(vars(output))
@@ -90,7 +93,7 @@ class Tracker:
 
 
 def _same(copy: Any, original: Any, depth: int = 2) -> bool:
-    """MONAI copies a tensor's attributes, but not what is in them."""
+    """Whether metadata is as MONAI passes it on: the containers may be copies, but what is in them is the same."""
     if depth and type(copy) is type(original) is dict:
         return copy.keys() == original.keys() and all(_same(copy[key], original[key], depth - 1) for key in copy)
     if depth and type(copy) is type(original) is list:

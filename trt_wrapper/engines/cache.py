@@ -16,15 +16,22 @@ import platformdirs
 import xxhash
 
 log = logging.getLogger("trt_wrapper")
+_CHECKSUM_END = 16  # bytes from the start of a file
+_LENGTH_END = 24
+_PAYLOAD_ALIGNMENT = 256
 _FILE_NAME = re.compile(r"[0-9a-f]{32}\.(engine|failed|kernels|timings|graph|latest|steps|lock)(\.\w+\.partial)?")
 
 
 class Entry(NamedTuple):
+    """One file of the cache."""
+
     header: dict[str, Any]
     payload: memoryview
 
 
 class Cache:
+    """A folder of checksummed entries, which processes may share."""
+
     def __init__(self, folder: str | os.PathLike[str] | None) -> None:
         self.folder = platformdirs.user_cache_path("trt_wrapper") if folder is None else Path(folder).expanduser()
 
@@ -34,7 +41,7 @@ class Cache:
         return [path for path in ours if not suffixes or path.suffix in suffixes]
 
     def mark_used(self, name: str) -> None:
-        """Pruning goes by this date."""
+        """Give the entry today's date, by which pruning goes."""
         with suppress(OSError):
             os.utime(self.folder / name)
 
@@ -45,16 +52,16 @@ class Cache:
                 data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         except (OSError, ValueError):  # an empty file cannot be mapped
             return None
-        if data[:16] != _checksum(name, data[16:]):
+        if data[:_CHECKSUM_END] != _checksum(name, data[_CHECKSUM_END:]):
             log.info("Ignoring the damaged cache entry %s.", self.folder / name)
             return None
-        start = 24 + int.from_bytes(data[16:24], "little")
-        return Entry(json.loads(bytes(data[24:start])), data[start:])
+        start = _LENGTH_END + int.from_bytes(data[_CHECKSUM_END:_LENGTH_END], "little")
+        return Entry(json.loads(bytes(data[_LENGTH_END:start])), data[start:])
 
     def write(self, name: str, header: dict[str, Any], payload: bytes | memoryview = b"") -> None:
         """Store an entry atomically. A folder that refuses it costs a warning."""
         text = json.dumps(header).encode()
-        text += b" " * (-(24 + len(text)) % 256)  # aligns the payload
+        text += b" " * (-(_LENGTH_END + len(text)) % _PAYLOAD_ALIGNMENT)
         parts = len(text).to_bytes(8, "little"), text, payload
         partial = self.folder / f"{name}.{uuid.uuid4().hex}.partial"
         try:

@@ -16,6 +16,8 @@ _TOLERANCE = 1e-4  # between two runs in FP32
 
 @dataclass(frozen=True)
 class Padding:
+    """How a short batch is filled up with copies of its last row, and its results are cut back."""
+
     missing: list[int]  # rows to add to each input
     rows: list[int | None]  # rows to keep of each output; None for all of it
 
@@ -28,12 +30,12 @@ class Padding:
 
 def missing_rows(short: Sequence[tuple[int, ...]], full: Sequence[tuple[int, ...]]) -> list[int] | None:
     """What each input lacks, if the shapes differ only in one smaller size of their first axes."""
-    pairs = list(zip(short, full, strict=True))
-    if any(len(a) != len(b) or a[1:] != b[1:] or a > b for a, b in pairs):
+    differing = [(have, need) for have, need in zip(short, full, strict=True) if have != need]
+    if any(len(have) != len(need) or have[1:] != need[1:] or have > need for have, need in differing):
         return None
-    if len({(a[0], b[0]) for a, b in pairs if a != b}) != 1:
+    if len({(have[0], need[0]) for have, need in differing}) != 1:
         return None
-    return [0 if a == b else b[0] - a[0] for a, b in pairs]
+    return [0 if have == need else need[0] - have[0] for have, need in zip(short, full, strict=True)]
 
 
 def prove(module: nn.Module, call: Call, missing: list[int]) -> Padding | None:
@@ -41,26 +43,31 @@ def prove(module: nn.Module, call: Call, missing: list[int]) -> Padding | None:
 
     This runs in FP32, since a slight effect of the batch would hide within an FP16 engine's tolerance.
     """
-    gpu = call.device.type == "cuda"
-    with probing(), without_tf32(gpu), torch.autocast(call.device.type, enabled=False):
+    with probing(), without_tf32(call.device.type == "cuda"), torch.autocast(call.device.type, enabled=False):
         try:
             copy = place(module, call.device, torch.float32)
-            inputs = [
-                x.detach().to(torch.float32 if x.is_floating_point() else x.dtype, copy=True) for x in call.tensors
-            ]
-            filled = _fill([x.clone() for x in inputs], missing, lambda x: 3 * x + 1 if x.is_floating_point() else x)
-            (template, short), (other, full) = (results.split(call.apply(copy, batch)) for batch in (inputs, filled))
+            inputs = [x.float() if x.is_floating_point() else x for x in call.cloned().tensors]
+            filled = _fill([x.clone() for x in inputs], missing, _very_different)
+            short_template, short = results.split(call.apply(copy, inputs))
+            full_template, full = results.split(call.apply(copy, filled))
         except Exception:  # it needs its own precision, or more memory: an engine of its own is always right
             return None
-    if len(short) != len(full) or len(template) != len(other) or [t.dim() for t in short] != [t.dim() for t in full]:
+    same_ranks = [tensor.dim() for tensor in short] == [tensor.dim() for tensor in full]
+    if not short or not same_ranks or len(short_template) != len(full_template):
         return None
-    padding = Padding(missing, [None if a.shape == b.shape else len(a) for a, b in zip(short, full, strict=True)])
-    return padding if short and relative_error(padding.run(lambda _: full, inputs), short) <= _TOLERANCE else None
+    rows = [None if cut.shape == whole.shape else len(cut) for cut, whole in zip(short, full, strict=True)]
+    padding = Padding(missing, rows)
+    return padding if relative_error(padding.run(lambda _: full, inputs), short) <= _TOLERANCE else None
+
+
+def _very_different(row: torch.Tensor) -> torch.Tensor:
+    return 3 * row + 1 if row.is_floating_point() else row
 
 
 def _fill(
     inputs: Sequence[torch.Tensor], missing: list[int], alter: Callable[[torch.Tensor], torch.Tensor]
 ) -> list[torch.Tensor]:
+    """Append to each input its missing rows, as altered copies of its last one."""
     return [
         torch.cat([x, alter(x[-1:]).expand(rows, *x.shape[1:])]) if rows else x
         for x, rows in zip(inputs, missing, strict=True)

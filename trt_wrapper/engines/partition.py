@@ -82,13 +82,13 @@ def obtain_partitioned(request: Request, start: float, excluded: Sequence[str] =
 
 
 def _is_foreign(operation: Operation) -> bool:
-    """A user's operator; or uninitialised memory for one to write to, which no check could compare."""
+    """Whether this is a user's operator, or makes uninitialised memory for one, which no check could compare."""
     library, _, rest = operation.operator.partition(".")
     return library not in ("aten", "prims", "getitem") or rest.startswith(("empty", "new_empty"))
 
 
 def _assemble(request: Request, trace: Trace, eager: set[str]) -> "Chain":
-    """Extends `eager` by each further operation that turns out not to convert."""
+    """Make the chain. Each further operation that turns out not to convert is added to `eager`, PyTorch's share."""
     while True:
         try:
             chain = Chain(request, trace, eager)
@@ -104,6 +104,8 @@ def _assemble(request: Request, trace: Trace, eager: set[str]) -> "Chain":
 
 @dataclass
 class _Refused(Exception):
+    """A library cannot convert this operation."""
+
     operation: Operation
 
 
@@ -129,7 +131,8 @@ class Chain:
     """Runs a trace on the caller's stream. It is made by running it once, since each engine needs a real input."""
 
     def __init__(self, request: Request, trace: Trace, eager: set[str]) -> None:
-        self._trace, device = trace, request.call.device
+        self._trace = trace
+        device = request.call.device
         self.statuses: list[EngineStatus] = []
         self._stages: list[tuple[Callable[[Values], None], set[str]]] = []  # with the values that each leaves spent
         named = named_weights(request.module)
@@ -138,7 +141,8 @@ class Chain:
         }
         self._fixed: Values = {DEVICE.name: device}
         self._fixed |= {name: weights[name].to(device) for name in trace.outputs if name in weights}
-        values, stretches = self._bind(request.call.tensors), list(_stretches(trace.operations, eager))
+        values = self._bind(request.call.tensors)
+        stretches = list(_stretches(trace.operations, eager))
         for index, operations in enumerate(stretches):
             later = {*trace.outputs, *(name for rest in stretches[index + 1 :] for name in _reads(rest))}
             own = {name: weights[name] for name in _reads(operations) if name in weights}
@@ -149,9 +153,8 @@ class Chain:
                 values |= placed
                 stage = _in_pytorch(operations)
             else:
-                piece = Piece(
-                    operations, inputs, own, [operation.name for operation in operations if operation.name in later]
-                ).eval()
+                outputs = [operation.name for operation in operations if operation.name in later]
+                piece = Piece(operations, inputs, own, outputs).eval()
                 stage = self._in_engine(request, piece, operations, values)
             self._stages.append((stage, {*inputs, *(operation.name for operation in operations)} - later))
             _advance(values, *self._stages[-1])
@@ -179,6 +182,7 @@ class Chain:
 
 
 def _advance(values: Values, stage: Callable[[Values], None], spent: set[str]) -> None:
+    """Run a stage, and free the values that no later one reads."""
     stage(values)
     for name in spent:
         values.pop(name, None)
@@ -193,7 +197,7 @@ def _in_pytorch(operations: list[Operation]) -> Callable[[Values], None]:
 
 
 def _stretches(operations: list[Operation], eager: set[str]) -> Iterator[list[Operation]]:
-    """In the module's own order, which keeps writes in place right. Taking a tuple apart goes with its maker."""
+    """Cut the operations, in their order, into runs for PyTorch and for engines. `getitem` stays with its tuple."""
     side = {operation.name: operation.name in eager for operation in operations}
     side |= {operation.name: side[operation.reads()[0]] for operation in operations if operation.operator == "getitem"}
     return (list(group) for _, group in itertools.groupby(operations, lambda operation: side[operation.name]))

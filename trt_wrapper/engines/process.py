@@ -24,11 +24,16 @@ from .task import EXIT, LOCK, OUTCOME, TASK, Failure, Task, Verdict
 
 CHILD = [sys.executable, "-P", "-m", "trt_wrapper.engines.child"]
 IDLE_SECONDS = 30.0  # how long a child waits for another build
+#: Exit statuses that say nothing about the task: Python failing to start or write; SIGHUP, SIGINT, SIGKILL and SIGTERM.
+_PASSING_FAILURES = (1, -1, -2, -9, -15)
 
 
 class Child:
+    """A process that runs `engines/child.py`, and does one task at a time."""
+
     def __init__(self, command: list[str]) -> None:
-        self.owner, self.command = os.getpid(), command
+        self.owner = os.getpid()
+        self.command = command
         self._start()
 
     def _start(self) -> None:
@@ -58,10 +63,12 @@ class Child:
             self._process.kill()
 
     def run(self, task: Task, timeout: float) -> Verdict | Failure:
+        """Have the task done, and return its outcome. A crash is a `Failure` too."""
         if self._used and not self.alive():
             self.stop()
             self._start()
-        self._used, folder = True, task.job.folder
+        self._used = True
+        folder = task.job.folder
         for name in (OUTCOME, EXIT):
             (folder / name).unlink(missing_ok=True)
         (folder / TASK).write_bytes(pickle.dumps(task))
@@ -77,12 +84,12 @@ class Child:
             outcome: Verdict | Failure = pickle.loads((folder / OUTCOME).read_bytes())
             return dataclasses.replace(outcome, log=log) if isinstance(outcome, Failure) else outcome
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-        # SIGHUP, SIGINT, SIGKILL and SIGTERM come from outside, and status 1 is Python failing to start or to write.
-        return Failure(f"the process crashed ({cause}). {log.strip()[-300:]}", code not in (1, -1, -2, -9, -15), log)
+        return Failure(f"the process crashed ({cause}). {log.strip()[-300:]}", code not in _PASSING_FAILURES, log)
 
     def _wait(self, task: Task, timeout: float) -> int:
         """Hand the task over, and return the exit status of the process that did it."""
-        folder, deadline = task.job.folder, time.monotonic() + timeout
+        folder = task.job.folder
+        deadline = time.monotonic() + timeout
         assert self._process.stdin is not None
         with ExitStack() as stack:
             with suppress(OSError, NotImplementedError):
@@ -109,7 +116,7 @@ _idle: dict[Child, threading.Timer] = {}
 
 @contextmanager
 def borrow(backend: str) -> Iterator[Child]:
-    """A child, which starts up while the caller exports."""
+    """Lend an idle child, or a new one, which starts up while the caller exports."""
     command = [*CHILD, backend]
     ours = (child for child in list(_idle) if child.owner == os.getpid() and child.command == command)
     child = next(filter(_take, ours), None) or Child(command)
@@ -125,7 +132,7 @@ def borrow(backend: str) -> Iterator[Child]:
 
 
 def _take(child: Child) -> bool:
-    """True for only one of the threads that ask."""
+    """Take a child off the idle list. Of several threads that try, only one gets True."""
     if timer := _idle.pop(child, None):
         timer.cancel()
     return timer is not None

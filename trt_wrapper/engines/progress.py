@@ -6,7 +6,8 @@ import time
 from typing import Self
 
 log = logging.getLogger("trt_wrapper")
-FIRST_SECONDS, LATER_SECONDS = 15.0, 30.0
+FIRST_SECONDS = 15.0  # until the first message
+LATER_SECONDS = 30.0  # between the later ones
 
 
 class Progress:
@@ -14,7 +15,8 @@ class Progress:
 
     def __init__(self, name: str) -> None:
         self.stage = "waiting for another process that builds it"
-        self._name, self._done = name, threading.Event()
+        self._name = name
+        self._done = threading.Event()
         self._thread = threading.Thread(target=self._report, daemon=True)
 
     def __enter__(self) -> Self:
@@ -26,9 +28,11 @@ class Progress:
         self._thread.join()
 
     def _report(self) -> None:
-        start, pause = time.monotonic(), FIRST_SECONDS
+        start = time.monotonic()
+        pause = FIRST_SECONDS
         # A program that has not set up logging shows only warnings, and would seem to hang.
         level = logging.INFO if log.isEnabledFor(logging.INFO) else logging.WARNING
         while not self._done.wait(pause):
-            seconds, pause = time.monotonic() - start, LATER_SECONDS
+            seconds = time.monotonic() - start
+            pause = LATER_SECONDS
             log.log(level, "Still making the engine for %s, after %.0f s: %s.", self._name, seconds, self.stage)

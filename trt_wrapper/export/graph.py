@@ -87,6 +87,7 @@ def _constant(weight: torch.Tensor, value: Any) -> Any:
 
 
 def _fixed_part(value: Any) -> tuple[Any, ...]:
+    """What a refit cannot change of a constant: its type and shape, and its value where that is a setting."""
     data = value.const_value
     free = data.dtype.is_floating_point() and all(_TAKE_WEIGHTS.fullmatch(use.op_type) for use in value.consumers())
     return value.name, str(data.dtype), str(data.shape), None if free else data.tobytes()
@@ -104,13 +105,13 @@ def _name(model: Any) -> None:
 
 
 def _narrow_abs(node: Any) -> None:
-    """The exporter computes a 16-bit `abs` in FP32, between two casts that change nothing."""
-    chain = [node]
-    for op_type in ("Cast", "Abs", "Cast"):
-        if chain[-1] is None or chain[-1].op_type != op_type:
-            return
-        chain.append((source := chain[-1].inputs[0]).producer())
-    types = [str(value.dtype) for value in (source, chain[1].outputs[0], node.outputs[0])]
+    """Replace Cast, Abs, Cast by a 16-bit Abs. The exporter adds those casts, which change nothing."""
+    absolute = node.inputs[0].producer() if node.op_type == "Cast" else None
+    widening = absolute.inputs[0].producer() if absolute is not None and absolute.op_type == "Abs" else None
+    if widening is None or widening.op_type != "Cast":
+        return
+    source = widening.inputs[0]
+    types = [str(value.dtype) for value in (source, widening.outputs[0], node.outputs[0])]
     if types in (["FLOAT16", "FLOAT", "FLOAT16"], ["BFLOAT16", "FLOAT", "BFLOAT16"]):
         node.op_type = "Abs"
         node.attributes.clear()

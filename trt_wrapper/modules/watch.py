@@ -110,7 +110,7 @@ class Watch:
         return Finding.NOTHING if finite else Finding.NOT_FINITE
 
     def changed_without_waiting(self) -> bool:
-        """Whether anything has changed, going by PyTorch's own count of the writes to each tensor, which misses some."""
+        """Whether anything has changed, going by PyTorch's count of writes to each tensor, which misses some."""
         return self._structure_changed() or list(map(_version, self._counted)) != self._versions
 
     def _structure_changed(self) -> bool:

@@ -7,14 +7,16 @@ import onnx_ir as ir
 
 
 def pooled_convolutions_as_products(graph: Any) -> None:
-    """For a 1x1 convolution whose result goes into a maximum, as in PointNet and PointPillars.
+    """Turn each 1x1 convolution whose result goes into a maximum, as in PointPillars, into a matrix product.
 
     A convolution writes its result with the channels last, and the maximum then reads it ten times slower than it
     could. A matrix product keeps the layout.
     """
     for node in [node for node in graph if _is_pointwise(node) and _ends_in_maximum(node)]:
-        (x, weight, *bias), (result,) = node.inputs, node.outputs
-        channels, sides = weight.shape[0], list(result.shape[2:])
+        x, weight, *bias = node.inputs
+        (result,) = node.outputs
+        channels = weight.shape[0]
+        sides = list(result.shape[2:])
 
         def constant(role: str, array: Any, name: str = result.name) -> Any:
             return _constant(graph, f"{name}_{role}", array)
@@ -32,24 +34,30 @@ def pooled_convolutions_as_products(graph: Any) -> None:
 def _is_pointwise(node: Any) -> bool:
     if node.op_type != "Conv" or any(value is None or value.const_value is None for value in node.inputs[1:]):
         return False
-    attributes, shape = node.attributes, node.outputs[0].shape
+    attributes = node.attributes
+    shape = node.outputs[0].shape
     ones = {*node.inputs[1].shape[2:], *attributes.get_ints("strides", [1]), attributes.get_int("group", 1)} == {1}
     fixed = shape is not None and all(isinstance(side, int) for side in shape[2:])
     return ones and fixed and not any(attributes.get_ints("pads", []))
 
 
 def _ends_in_maximum(node: Any) -> bool:
-    while len(users := node.outputs[0].consumers()) == 1:
-        if (node := users[0]).op_type not in ("Relu", "LeakyRelu", "Cast"):
+    while len(node.outputs[0].consumers()) == 1:
+        (node,) = node.outputs[0].consumers()
+        if node.op_type not in ("Relu", "LeakyRelu", "Cast"):
             return bool(node.op_type == "ReduceMax")
     return False
 
 
 def linear_layers_as_convolutions(graph: Any) -> None:
-    """Given a range of batch sizes, small linear layers that run side by side, such as a network's heads, come out
-    wrong in every row but the first. As 1x1 convolutions they come out right."""
+    """Turn each linear layer into a 1x1 convolution.
+
+    Given a range of batch sizes, small linear layers that run side by side, such as a network's heads, come out wrong
+    in every row but the first. As convolutions they come out right.
+    """
     for node in [node for node in graph if _is_linear_layer(node)]:
-        (x, weight, *bias), (result,) = node.inputs, node.outputs
+        x, weight, *bias = node.inputs
+        (result,) = node.outputs
         axes = _constant(graph, f"{result.name}_axes", np.array([2, 3], np.int64))
         kernel = _constant(graph, f"{result.name}_kernel", weight.const_value.numpy()[:, :, None, None])
         image = ir.node("Unsqueeze", [x, axes])

@@ -29,6 +29,8 @@ _DTYPES = {
 
 
 class _Port(NamedTuple):
+    """An input or output of an engine."""
+
     position: int
     name: str
     dtype: torch.dtype
@@ -58,7 +60,7 @@ class _Context:
 
 
 class Runner:
-    """One execution context on a stream of its own, and one more for each CUDA graph.
+    """A loaded engine, with one execution context on a stream of its own, and one more for each CUDA graph.
 
     A context must not run on two streams at once, and on the default stream TensorRT blocks the host. Each call
     therefore forks from the caller's stream and joins it again, by events. The join is also what makes it safe to
@@ -71,9 +73,12 @@ class Runner:
     _ready = False
 
     def __init__(self, plan: memoryview, kernels: memoryview | None, device: torch.device) -> None:
-        self._device, self._lock, self._size = device, threading.Lock(), len(plan)
+        self._device = device
+        self._lock = threading.Lock()
+        self._size = len(plan)
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        self._fork, self._join = torch.cuda.Event(), torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self._fork = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self._join = torch.cuda.Event()  # type: ignore[no-untyped-call]
         self._join.record(self._stream)  # makes the device's CUDA context current in this thread
         self._runtime = trt.Runtime(logger())
         self._engine = engine = self._loaded(self._runtime.deserialize_cuda_engine(plan), remedy(device))
@@ -95,7 +100,7 @@ class Runner:
         return _Context(self._loaded(self._engine.create_execution_context(self._config)))
 
     def _loaded(self, result: T | None, advice: str = "Its own message gives the cause.") -> T:
-        """TensorRT reports any failure as None, so the free memory has to tell whether that was the cause."""
+        """Return the result of a loading step, or raise. TensorRT gives only None, so free memory tells the cause."""
         if result is not None:
             return result
         if torch.cuda.mem_get_info(self._device)[0] < self._size + 2**28:
@@ -107,7 +112,8 @@ class Runner:
         device = self._device
         with self._lock, torch.cuda.device(device):
             dense = [_dense(inputs[port.position], port.dtype) for port in self._inputs]
-            shapes, capturing = [tensor.shape for tensor in dense], torch.cuda.is_current_stream_capturing()
+            shapes = [tensor.shape for tensor in dense]
+            capturing = torch.cuda.is_current_stream_capturing()
             context = self._for_graph(shapes) if capturing else self._for_call(shapes)
             outputs = [
                 torch.empty(shape, dtype=port.dtype, device=device)
@@ -141,7 +147,7 @@ class Runner:
         return context
 
     def _for_graph(self, shapes: list[torch.Size]) -> _Context:
-        """A capture can neither make a context nor change its shapes."""
+        """A context that has these shapes already, since a capture can neither make one nor change its shapes."""
         if self._context and self._context.input_shapes == shapes:
             self._captured.append(self._context)
             self._context = None
@@ -161,7 +167,7 @@ class Runner:
 
 
 def _compile_eagerly(config: Any, kernels: memoryview | None) -> Any:
-    """TensorRT-RTX compiles at load. Returns its cache of kernels, which starts with these."""
+    """Have TensorRT-RTX compile all its kernels at load. Returns its cache of them, which starts with these."""
     cache = config.create_runtime_cache()
     if kernels and not cache.deserialize(kernels):
         cache.reset()

@@ -5,7 +5,6 @@ import logging
 import re
 import threading
 import traceback
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -81,7 +80,7 @@ class Dispatcher:
         return Dispatcher, (self._module, self.options, self._in_place, self.own_forward)
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
+    def __wrapped__(self) -> Any:
         """The module's own `forward`, in which `inspect` finds the signature."""
         return self._forward_of(self._module)
 

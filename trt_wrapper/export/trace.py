@@ -128,7 +128,7 @@ def quiet() -> Iterator[None]:
 
 def _thread_silenced() -> Any:
     """Drop this thread's standard error, on which a failed export prints its graph."""
-    return redirect_stderr(_OtherThreadsOnly(sys.stderr))  # type: ignore[type-var]
+    return redirect_stderr(_OtherThreadsOnly(sys.stderr))
 
 
 class _OtherThreadsOnly:

@@ -34,7 +34,7 @@ class Checksum:
             rows = max(sum(map(len, batch)) for batch in self._batches) // (4 * _ROW)
             generator = torch.Generator().manual_seed(0)
             factors = torch.randint(2**62, (_ROW + rows,), generator=generator, device="cpu") | 1
-            self._column_factors, self._row_factors = factors.to(self._device).split([_ROW, rows])
+            self._column_factors, self._row_factors = torch.split(factors.to(self._device), [_ROW, rows])
 
     def __call__(self) -> torch.Tensor:
         if self._kernel:
@@ -65,7 +65,7 @@ def _batches(spans: list[torch.Tensor]) -> list[list[torch.Tensor]]:
     """Group the spans by about `_BATCH_BYTES`, and fill each group up with zeros to whole rows."""
     batches: list[list[torch.Tensor]] = [[]]
     size = 0
-    for piece in (piece for span in spans for piece in span.split(_BATCH_BYTES)):
+    for piece in (piece for span in spans for piece in torch.split(span, _BATCH_BYTES)):
         if size >= _BATCH_BYTES:
             batches.append([])
             size = 0

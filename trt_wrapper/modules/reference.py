@@ -21,6 +21,7 @@ from .checksum import all_finite
 from .contents import named_weights, replicate
 from .measure import seconds_per_call
 from .recorder import Recorder
+from .stores import Place
 
 T = TypeVar("T")
 _thread = threading.local()
@@ -33,8 +34,8 @@ class Reference:
     template: bytes  #: The result without its tensors.
     outputs: list[torch.Tensor]  #: The result's tensors, then the written inputs and the stored tensors.
     writes: list[tuple[int, int]]  #: (input, output) for each input that the module changes in place.
-    stores: list[tuple[stores.Place, int]]  #: (place, output) for each tensor that the module keeps.
-    reads: list[stores.Place]  #: The places whose tensors the result depends on.
+    stores: list[tuple[Place, int]]  #: (place, output) for each tensor that the module keeps.
+    reads: list[Place]  #: The places whose tensors the result depends on.
     sources: list[int | None]  #: For each output, the input whose metadata it carries.
     structure: str  #: A digest of what was computed, the values of inputs and weights apart.
     tolerance: float

@@ -87,7 +87,7 @@ class Watch:
         """Note the point in the device's stream at which an engine is about to start. Pass the result to `check`."""
         if device not in self._checksums_on_gpus:
             return None
-        event: torch.cuda.Event = torch.cuda.current_stream(device).record_event()  # type: ignore[no-untyped-call]
+        event: torch.cuda.Event = torch.cuda.current_stream(device).record_event()
         return event
 
     def check(self, outputs: Sequence[torch.Tensor] = (), mark: torch.cuda.Event | None = None) -> Finding:

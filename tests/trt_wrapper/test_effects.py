@@ -1,8 +1,10 @@
 """A wrapped module has the module's effects, no more and no fewer."""
 
 import copy
+import inspect
 import itertools
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -11,6 +13,8 @@ from monai.networks.nets import DynUNet
 from torch import nn
 
 from trt_wrapper import EngineError
+from trt_wrapper.calls.arguments import Call
+from trt_wrapper.modules.effects import observe
 from trt_wrapper.modules.measure import relative_error
 
 from .conftest import close, record
@@ -54,6 +58,24 @@ def test_a_build_draws_none_of_the_caller_s_numbers(rig):
     fast(x)
     assert torch.equal(torch.get_rng_state(), states[0])
     assert (random.getstate(), np.random.get_state()[1].tolist()) == states[1:]
+
+
+def test_another_thread_s_random_numbers_are_not_held_against_the_module(rig):
+    def load():
+        while not done.wait(0.001):
+            torch.rand(1), random.random(), np.random.rand()
+
+    done, x = threading.Event(), rig.randn(2, 4)
+    loader = threading.Thread(target=load)
+    loader.start()
+    try:
+        slow = nn.Sequential(*[nn.Sequential(nn.Linear(4, 4), nn.Dropout()) for _ in range(20)])
+        for module, is_random in (slow, False), (Apply(lambda x: x + torch.rand_like(x)), True):
+            call = Call(inspect.signature(module.forward), (x,), {})
+            assert (observe(module.eval().to(rig.device), call).effect is not None) == is_random
+    finally:
+        done.set()
+        loader.join()
 
 
 class Stateful(nn.Module):

@@ -3,6 +3,7 @@
 import pickle
 import random
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -65,7 +66,7 @@ def observe(module: nn.Module, call: Call) -> Observation:
     def found(cause: Cause, effect: str) -> Observation:
         return Observation(result, profiler.code, cause, f"The module {effect}. Wrap the submodules that do not.")
 
-    if _generator_states(call.device) != generators:
+    if _generator_states(call.device) != generators and profiler.may_have_drawn():
         return found(Cause.ELSEWHERE, "draws random numbers")
     if arguments.changed():
         return found(Cause.ELSEWHERE, "changes a list or dict among its arguments")
@@ -90,6 +91,12 @@ def _generator_states(device: torch.device) -> list[Any]:
     return [random.getstate(), numpy_state, *(state.numpy().tobytes() for state in states)]
 
 
+def _is_random_operator(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
+    return any(torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags for overload in overloads)
+
+
 class _Profiler:
     """Notes each Python function that runs, and takes a snapshot of its globals just before it first does."""
 
@@ -97,6 +104,7 @@ class _Profiler:
         self.code: dict[int, Code] = {}
         self.globals: list[tuple[Code, Watch]] = []
         self.outside: str | None = None  # a function that was called, and reads or writes outside the program
+        self._builtins: set[str] = set()  # the names of the C functions that were called
         self._seen = seen  # the objects that are watched already
         self._import: FrameType | None = None  # an import inside the call is no part of what the module does
 
@@ -117,10 +125,25 @@ class _Profiler:
                 self._import = None
         elif event == "call" and id(frame.f_code) not in self.code:
             self._on_first_call(frame)
-        elif event == "c_call" and argument in _OUTSIDE_WORLD:
-            caller = str(frame.f_globals.get("__name__"))
-            if not is_foundation(caller) or caller.startswith(_FILE_READERS):
-                self.outside = argument.__name__
+        elif event == "c_call":
+            self._on_builtin(argument, frame)
+
+    def _on_builtin(self, function: Any, frame: FrameType) -> None:
+        caller = str(frame.f_globals.get("__name__"))
+        if function in _OUTSIDE_WORLD and (not is_foundation(caller) or caller.startswith(_FILE_READERS)):
+            self.outside = function.__name__
+        if caller != "torch.nn.functional" or frame.f_locals.get("training") is not False:  # an idle dropout
+            self._builtins.add(function.__name__)
+
+    def may_have_drawn(self) -> bool:
+        """Whether this call can be what moved a random generator. Another thread, such as a loader's, may have."""
+        if threading.active_count() == 1 or any(map(_is_random_operator, self._builtins)):
+            return True
+        for body, scope in self.code.values():
+            name = scope.get("__name__")
+            if name in ("random", "torch._ops") or (not is_foundation(name) and "random" in body.co_names):
+                return True
+        return False
 
     def _on_first_call(self, frame: FrameType) -> None:
         if frame.f_code.co_name == "_find_and_load":

@@ -2,7 +2,7 @@
 # "@key" stands for another key's value. Text that starts with $ is an expression of literals, references, joined
 # paths and dtype names. Any other Python runs only with --set trust_config=true.
 
-trt: true                  # TensorRT engines wherever they can run, and PyTorch elsewhere
+trt: true                  # A TensorRT engine runs a part. Where this file is not named, the default is auto
 device: auto               # auto, cpu, cuda or cuda:N
 amp: true                  # FP16 on CUDA
 cpu_precision: fp32        # or bf16

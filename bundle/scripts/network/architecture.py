@@ -8,8 +8,15 @@ from collections.abc import Iterator
 from typing import Any
 
 WIDTHS_AND_BLOCKS = {"vista3d_segresnet_d": (48, (1, 2, 2, 4, 4)), "vista3d_demo": (8, (1, 2, 2))}
-CLASSES, LAST_SUPPORTED, HEADS = 512, 132, 4
-_MLP_WIDTH, _CUBE = 512, (3, 3, 3)
+"""For each network, the channels of its finest level, and the residual blocks of each level."""
+CLASSES = 512
+"""How many class ids the network has embeddings for."""
+LAST_SUPPORTED = 132
+"""The point head treats a larger class id as one that it has never seen."""
+HEADS = 4
+"""Of the point head's attention."""
+_MLP_WIDTH = 512
+_CUBE = (3, 3, 3)
 
 Shapes = Iterator[tuple[str, tuple[int, ...]]]
 
@@ -28,6 +35,7 @@ def build_network(name: str) -> Any:
 
 
 def tensor_shapes(name: str) -> dict[str, tuple[int, ...]]:
+    """The shape of each tensor in that network's `state_dict`."""
     width, blocks = WIDTHS_AND_BLOCKS[name]
     parts = {"image_encoder": _unet(width, blocks), "class_head": _class_head(width), "point_head": _point_head(width)}
     return {f"{part}.{key}": shape for part, shapes in parts.items() for key, shape in shapes}
@@ -45,7 +53,8 @@ def _block(name: str, width: int) -> Shapes:
 def _unet(width: int, blocks: tuple[int, ...]) -> Shapes:
     yield "encoder.conv_init.weight", (width, 1, *_CUBE)
     for level, count in enumerate(blocks):
-        here, stage = width << level, len(blocks) - 2 - level
+        here = width * 2**level
+        stage = len(blocks) - 2 - level  # The decoder counts from the coarse end.
         for block in range(count):
             yield from _block(f"encoder.layers.{level}.blocks.{block}", here)
         if stage < 0:
@@ -54,7 +63,8 @@ def _unet(width: int, blocks: tuple[int, ...]) -> Shapes:
         for decoder in (f"up_layers.{stage}", f"up_layers_auto.{stage}"):
             yield f"{decoder}.upsample.deconv.weight", (2 * here, here, *_CUBE)
             yield from _block(f"{decoder}.blocks.0", here)
-            yield from _biased(f"{decoder}.head", here, here, 1, 1, 1) if level == 0 else ()
+            if level == 0:
+                yield from _biased(f"{decoder}.head", here, here, 1, 1, 1)
 
 
 def _class_head(width: int) -> Shapes:
@@ -76,8 +86,8 @@ def _point_head(width: int) -> Shapes:
     yield from _biased("mask_downsample", 2, 2, *_CUBE)
     for layer in ("transformer.layers.0", "transformer.layers.1"):
         yield from _attention(f"{layer}.self_attn", width, width)
-        for way in ("token_to_image", "image_to_token"):
-            yield from _attention(f"{layer}.cross_attn_{way}", width, width // 2)
+        for direction in ("token_to_image", "image_to_token"):
+            yield from _attention(f"{layer}.cross_attn_{direction}", width, width // 2)
         yield from _biased(f"{layer}.mlp.linear1", _MLP_WIDTH, width)
         yield from _biased(f"{layer}.mlp.linear2", width, _MLP_WIDTH)
         for n in range(1, 5):

@@ -81,7 +81,7 @@ class Level(nn.Module):
     """One resolution of the U, with all the coarser ones inside it. (1, C, X, Y, Z) in and out."""
 
     def __init__(self, encoder: Sequence[Weights], decoder: Sequence[Weights]) -> None:
-        """Both lists run from this resolution to the coarsest, which has no decoder stage."""
+        """Take the weights of each stage. Both lists run from this resolution to the coarsest, which has no decoder."""
         super().__init__()
         self.encode = nn.Sequential(*map(Block, encoder[0].numbered("blocks")))
         self.bottom = not decoder
@@ -103,12 +103,14 @@ class FeatureNet(nn.Module):
 
     def __init__(self, network: Network, branch: Branch) -> None:
         super().__init__()
-        weights, classes = Weights.of(network), branch == "classes"
+        weights = Weights.of(network)
+        classes = branch == "classes"
         unet = weights / "image_encoder"
         decoder = unet.numbered("up_layers_auto" if classes else "up_layers")[::-1]
         self.stem = Conv(unet["encoder.conv_init.weight"])
         self.top = Level(unet.numbered("encoder.layers"), decoder)
-        self.head_weight, self.head_bias = map(shared, (decoder[0] / "head").pair())
+        self.head_weight = shared(decoder[0]["head.weight"])
+        self.head_bias = shared(decoder[0]["head.bias"])
         blocks = weights.numbered("class_head.image_post_mapping") if classes else []
         self.refine = nn.Sequential(*(Refinement(block / "layer") for block in blocks))
         self.eval()
@@ -132,8 +134,8 @@ class ChannelsLast(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # Left channels last, PyTorch's instance norm would change the layout around every convolution.
-        dtype, layout = next(self.parameters()).dtype, torch.contiguous_format
-        y: Tensor = self.module(x[None].permute(0, 4, 1, 2, 3).to(dtype, memory_format=layout))
+        dtype = next(self.parameters()).dtype
+        y: Tensor = self.module(x[None].permute(0, 4, 1, 2, 3).to(dtype, memory_format=torch.contiguous_format))
         return y.permute(0, 2, 3, 4, 1).squeeze(0).to(x.dtype)
 
 

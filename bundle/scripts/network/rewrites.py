@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any, TypeVar
 
 import torch
+from einops import rearrange
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -15,24 +16,29 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def subpixel_weight(weight: Tensor) -> Tensor:
-    """(in, out, 3, 3, 3) of a stride-2 transposed convolution as (8 * out, in, 2, 2, 2), by phase, then channel.
+    """Turn the weight of a stride-2 transposed convolution into that of `SubpixelUp`'s 2x2x2 convolution.
 
     Along one axis, y[2i] = w[1] x[i] and y[2i + 1] = w[2] x[i] + w[0] x[i + 1].
     """
-    inputs, outputs = weight.shape[:2]
-    # With a zero in front, the taps are (0, w0, w1, w2); reversed, they are indexed by (tap, 1 - phase).
-    taps = functional.pad(weight, (1, 0) * 3).view(inputs, outputs, 2, 2, 2, 2, 2, 2).flip(2, 4, 6)
-    return taps.permute(3, 5, 7, 1, 0, 2, 4, 6).reshape(8 * outputs, inputs, 2, 2, 2)
+    # With a zero in front, an axis is (0, w0, w1, w2): the far tap of the even and the odd phase, then the near one.
+    far_first = rearrange(
+        functional.pad(weight, (1, 0) * 3),
+        "input output (x x_phase) (y y_phase) (z z_phase) -> (x_phase y_phase z_phase output) input x y z",
+        x=2,
+        y=2,
+        z=2,
+    )
+    return far_first.flip(2, 3, 4)
 
 
 def paired_weight(weight: Tensor) -> Tensor:
-    """(out, in, 3, 3, 3) as (2 * out, 2 * in, 3, 3, 2), for pairs of voxels along the last axis.
+    """Turn a 3x3x3 convolution's weight into that of a 3x3x2 one on pairs of voxels along the last axis.
 
     Outputs 2j and 2j + 1 need inputs 2j - 1 to 2j + 2: two whole pairs, once the axis has a zero at each end.
     """
-    outputs, inputs = weight.shape[:2]
     taps = torch.stack([functional.pad(weight, (0, 1)), functional.pad(weight, (1, 0))])
-    return taps.view(2, outputs, inputs, 3, 3, 2, 2).permute(0, 1, 6, 2, 3, 4, 5).reshape(2 * outputs, -1, 3, 3, 2)
+    pattern = "out_voxel output input x y (z in_voxel) -> (out_voxel output) (in_voxel input) x y z"
+    return rearrange(taps, pattern, in_voxel=2)
 
 
 class SubpixelUp(nn.Module):
@@ -57,9 +63,11 @@ class Paired(nn.Module):
     def __init__(self, blocks: Any, pooled: bool) -> None:
         super().__init__()
         for block in blocks:
-            block.conv1, block.conv2 = PairedConv(block.conv1, True), PairedConv(block.conv2, False)
-            shifted = block.norm2 if isinstance(block, Block) else block.norm1
-            block.norm1, block.norm2 = (WideNorm(n, pooled, 2, n is shifted) for n in (block.norm1, block.norm2))
+            block.conv1 = PairedConv(block.conv1, shifts=True)
+            block.conv2 = PairedConv(block.conv2, shifts=False)
+            norms_come_first = isinstance(block, Block)
+            block.norm1 = WideNorm(block.norm1, pooled, voxels=2, shifted=not norms_come_first)
+            block.norm2 = WideNorm(block.norm2, pooled, voxels=2, shifted=norms_come_first)
         self.blocks = blocks
 
     def forward(self, x: Tensor) -> Tensor:
@@ -68,8 +76,8 @@ class Paired(nn.Module):
         return y.permute(0, 2, 3, 4, 1).reshape(n, a, b, c, channels).permute(0, 4, 1, 2, 3)
 
 
-def _real(shifted: Tensor) -> Tensor:
-    """1 for each voxel of shifted pairs, and 0 for the two that lie outside the window."""
+def _inside_window(shifted: Tensor) -> Tensor:
+    """A mask for shifted pairs: 1 for each voxel, but 0 for the two that lie outside the window."""
     voxels = (
         torch.arange(shifted.shape[-1], device=shifted.device) * 2 + torch.arange(2, device=shifted.device)[:, None]
     )
@@ -78,14 +86,17 @@ def _real(shifted: Tensor) -> Tensor:
 
 
 class PairedConv(nn.Module):
-    """From aligned pairs to shifted ones, or back."""
+    """A convolution on pairs of voxels. If it `shifts`, it goes from aligned pairs to shifted ones, and else back."""
 
     def __init__(self, conv: Conv, shifts: bool) -> None:
         super().__init__()
-        self.weight, self.shifts = shared(paired_weight(conv.weight.detach())), shifts
+        self.weight = shared(paired_weight(conv.weight.detach()))
+        self.shifts = shifts
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.conv3d(x if self.shifts else x * _real(x), self.weight, padding=(1, 1, int(self.shifts)))
+        return functional.conv3d(
+            x if self.shifts else x * _inside_window(x), self.weight, padding=(1, 1, int(self.shifts))
+        )
 
 
 class WideStem(nn.Module):
@@ -96,7 +107,8 @@ class WideStem(nn.Module):
         self.weight = shared(functional.pad(conv.weight.detach(), (0, 5)).transpose(1, 4).contiguous())
 
     def forward(self, x: Tensor) -> Tensor:
-        padded, length = functional.pad(x, (1, 1)), x.shape[-1]
+        length = x.shape[-1]
+        padded = functional.pad(x, (1, 1))
         shifts = torch.cat([padded[..., tap : tap + length] for tap in range(3)], dim=1)
         return functional.conv3d(functional.pad(shifts, (0, 0, 0, 0, 0, 0, 0, 5)), self.weight, padding=(1, 1, 0))
 
@@ -109,13 +121,14 @@ class WideNorm(nn.Module):
 
     def __init__(self, norm: InstanceNorm, pooled: bool = True, voxels: int = 1, shifted: bool = False) -> None:
         super().__init__()
-        self.weight, self.bias = (
-            p if p is None else shared(p.detach().repeat(voxels)) for p in (norm.weight, norm.bias)
-        )
-        self.pooled, self.voxels, self.shifted = pooled, voxels, shifted
+        self.weight = None if norm.weight is None else shared(norm.weight.detach().repeat(voxels))
+        self.bias = None if norm.bias is None else shared(norm.bias.detach().repeat(voxels))
+        self.pooled = pooled
+        self.voxels = voxels
+        self.shifted = shifted
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = (x * _real(x) if self.shifted else x).float()
+        wide = (x * _inside_window(x) if self.shifted else x).float()
         mean, square = self._mean(wide), self._mean(wide * wide)
         scale = torch.rsqrt((square - mean * mean).abs() + 1e-5)
         if self.weight is None or self.bias is None:
@@ -131,7 +144,9 @@ class WideNorm(nn.Module):
         if self.voxels == 1:
             return mean
         first, second = mean.chunk(2, 1)
-        return torch.cat([(first + second) * (length / (length - self.shifted) / 2)] * 2, 1)
+        real_pairs = length - 1 if self.shifted else length
+        both = (first + second) * (length / real_pairs / 2)
+        return torch.cat([both, both], 1)
 
 
 class StrictRelu(nn.Module):
@@ -151,8 +166,14 @@ def for_export(module: M, rewrites: Collection[str]) -> M:
 
 def _rewrite(parent: nn.Module, rewrites: Collection[str]) -> None:
     for name, child in parent.named_children():
-        setattr(parent, name, child := _rewritten(child, rewrites))
-        _rewrite(child.blocks if isinstance(child, Paired) else child, rewrites)
+        rewritten = _rewritten(child, rewrites)
+        setattr(parent, name, rewritten)
+        _rewrite(rewritten.blocks if isinstance(rewritten, Paired) else rewritten, rewrites)
+
+
+def _fills_tiles_badly(blocks: nn.Sequential) -> bool:
+    """Whether these residual blocks' channels leave a part of each tensor-core tile empty."""
+    return len(blocks) > 0 and len(blocks.get_parameter("0.conv1.weight")) % 32 != 0
 
 
 def _rewritten(module: Any, rewrites: Collection[str]) -> nn.Module:
@@ -165,10 +186,7 @@ def _rewritten(module: Any, rewrites: Collection[str]) -> nn.Module:
             return WideNorm(module)
         case Conv() if "stem" in rewrites and module.weight.shape[1] == 1:
             return WideStem(module)
-        # These channels fill tensor-core tiles badly.
-        case nn.Sequential() if (
-            "paired" in rewrites and len(module) and len(module.get_parameter("0.conv1.weight")) % 32
-        ):
+        case nn.Sequential() if "paired" in rewrites and _fills_tiles_badly(module):
             return Paired(module, "pooled_norm" in rewrites)
     unchanged: nn.Module = module
     return unchanged

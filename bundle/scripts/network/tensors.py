@@ -9,14 +9,14 @@ from torch import Tensor
 
 
 class Network(Protocol):
-    """`Weights`, or MONAI's `VISTA3D`."""
+    """Anything that holds VISTA3D's tensors: `Weights`, or MONAI's `VISTA3D`."""
 
     def state_dict(self, *, keep_vars: bool) -> Mapping[str, Tensor]: ...
 
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """The tensors of a network, or with `/`, of one of its modules."""
+    """The tensors of a network, by name. `weights / "encoder"` gives those of one of its modules."""
 
     tensors: Mapping[str, Tensor]
 
@@ -35,13 +35,11 @@ class Weights:
         return Weights({key.removeprefix(prefix): t for key, t in self.tensors.items() if key.startswith(prefix)})
 
     def numbered(self, modules: str) -> "list[Weights]":
-        """The members of a list of modules."""
+        """The weights of each member of a list of modules."""
         members = (self / f"{modules}.{n}" for n in itertools.count())
         return list(itertools.takewhile(lambda member: member.tensors, members))
 
-    def pair(self) -> tuple[Tensor, Tensor]:
-        return self["weight"], self["bias"]
-
     def linear(self, module: str, x: Tensor) -> Tensor:
+        """Apply the linear layer of that name to `x`."""
         # `functional.linear` searches for a kernel for each new number of rows, which takes longer than the product.
         return x @ self[f"{module}.weight"].T + self[f"{module}.bias"]

@@ -9,6 +9,7 @@ from ..common.errors import Vista3dError
 from ..common.urls import Url, is_url, parse_url
 from ..config.settings import OutputSettings, Settings
 from ..outputs.destination import label_map_ending, record_path
+from ..outputs.outdated import known_fault
 from ..outputs.record import differences
 from ..outputs.record_file import Record, is_whole, read_record
 from ..volumes.formats import LABEL_SUFFIXES
@@ -40,6 +41,7 @@ def other_results(listing: Listing, settings: Settings, wanted: Wanted) -> dict[
                 and record["input"]["path"]
                 and label_map.name in record["files"]
                 and not differences(record, wanted.settings)
+                and not known_fault(record)
                 and record["weights"]["sha256"] == wanted.weights_sha256()
             ):
                 return dict(record["input"], setting=record["settings"].get("series"))

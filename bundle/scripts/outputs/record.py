@@ -14,6 +14,7 @@ from ..config.settings import Settings
 from ..version import __version__
 from ..volumes.identity import ScanIdentity
 from .destination import record_path
+from .outdated import known_fault
 from .record_file import Record, is_whole, read_record
 from .writers import per_scan
 
@@ -103,6 +104,8 @@ def check_result(
             return "its result has other weights"
         if not is_of_scan(record, scan, settings["series"]):
             return "its result is of another scan"
+        if fault := known_fault(record):
+            return fault
     except (LookupError, TypeError, Vista3dError):
         return "its record or the scan cannot be read"
     return record

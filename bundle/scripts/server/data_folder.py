@@ -3,6 +3,7 @@
 format.json              {"format_version": 2}
 scans/ID/scan.json       the scan's name, its series, and what its protocol needs. Its time is that of the last use
 scans/ID/upload*         the scan as it was sent
+scans/ID/slices.json     for DICOM, which of the upload's slices are the scan
 scans/ID/edits/          the labels made on the page or through /api, step by step
 scans/ID/labels/         what MONAI Label's clients saved
 trash/ID/                scans that a user has deleted, and can still restore
@@ -27,7 +28,7 @@ from ..common.atomic import write_json
 from ..common.errors import InputError, ResourceError
 
 FORMAT_VERSION = 2
-"""Format 1 has no trash/ or names/, and keeps the steps in history/, which `migration` converts on first use."""
+"""Format 1 has no trash/, names/ or slices.json, and keeps the steps in history/. A scan is converted on first use."""
 _PRIVATE_FOLDER = 0o700
 _PRIVATE_FILE = 0o600
 
@@ -83,7 +84,8 @@ class DataFolder:
             staged = scratch / "scan"
             staged.mkdir(mode=_PRIVATE_FOLDER)
             upload.rename(staged / upload.name).chmod(_PRIVATE_FILE)
-            write_json(facts | {"upload": upload.name, "created": time.time()}, staged / "scan.json")
+            own_facts = {"upload": upload.name, "created": time.time(), "format_version": FORMAT_VERSION}
+            write_json(facts | own_facts, staged / "scan.json")
             return staged.rename(self.scans / secrets.token_hex(16))
 
     def erase(self, folder: Path) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from threading import Event
 
 from ..anatomy.prompts import Prompt
+from ..common.errors import InputError
 from ..outputs.result import Result
 from ..runtime.job import Job, Question, run_job
 from ..runtime.worker import Progress
@@ -37,6 +38,8 @@ def segment_stored(
     """Segment a stored scan. Its stored labels play no part, and stay as they are."""
     with service.using(workspace):
         scan = workspace.scan()
+    if workspace.facts.get("is_striped"):
+        raise InputError("This stored volume mixes the slices of several passes. To segment one, upload it again.")
     with calling(workspace.upload, workspace.facts["name"]):
         result = run_job(service.model, Job(scan, prompt), progress, cancel)
     # The scan was open already, so its reading and preparing are not counted as instant.

@@ -69,6 +69,7 @@ class StoredScans:
             was_read = "shape" in workspace.facts
             try:
                 with nullcontext() if was_read else self.within_memory():
+                    workspace.upgrade()
                     yield workspace
             finally:
                 self._close_others(workspace)

@@ -1,28 +1,49 @@
 """One stored scan, with the editor of its labels."""
 
+import itertools
 import threading
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..common.atomic import write_json
-from ..common.errors import InputError
+from ..common.errors import InputError, Vista3dError
 from ..editing.editor import Editor
 from ..outputs.result import Result
 from ..runtime.model import Model
 from ..runtime.scan import OpenScan
 from ..volumes.dicom.series import Series
 from ..volumes.read import survey
-from ..volumes.volume import DicomSource
-from .data_folder import read_json
+from ..volumes.volume import DicomSource, Volume
+from .data_folder import FORMAT_VERSION, read_json
+from .format1_series import find_old_volume
 from .migration import index_of, open_history
 from .series_facts import describe_choices, describe_series
+from .stored_series import has_saved_series, load_series, save_series
 from .uploads import calling
 
-_READ_OTHERWISE = (
-    "This release sorts that upload's slices into other volumes than the one that stored it, so its labels would not "
-    "fit. Upload it again."
+_STRIPED = (
+    "An earlier release mixed the slices of several passes into this volume, so its labels are probably wrong. They "
+    "are kept on that volume, and can be downloaded. Upload the scan again to segment one pass."
 )
+_OTHER_SLICES = (
+    "An earlier release chose this volume's slices, and its labels are kept on them. A new upload would get other "
+    "slices, such as the rest of a scan that came in two parts."
+)
+_OTHER_GEOMETRY = (
+    "An earlier release misread this scan's directions or voxel size. Labels from that time are on their voxels, but "
+    "may have left and right swapped. Check them, or segment the scan again."
+)
+_OTHER_GRID = (
+    "An earlier release resampled this scan to another number of slices. Its labels are kept on that grid, where "
+    "each plane shows the nearest slice. For DICOM outputs, upload the scan again."
+)
+_SAME_PLACE_MM = 0.5
 
 
 @dataclass
@@ -86,6 +107,11 @@ class Workspace:
         """Whether somebody has worked on its labels."""
         return index_of(self.folder).edited or (self.folder / "labels").exists()
 
+    @property
+    def _notices(self) -> list[str]:
+        """The warning, if there is one, that an earlier release read the upload otherwise."""
+        return [self.facts["notice"]] if "notice" in self.facts else []
+
     def note(self, **facts: Any) -> None:
         """Add to scan.json."""
         write_json(self.facts | facts, self.folder / "scan.json")
@@ -95,25 +121,33 @@ class Workspace:
         """The open scan, which is read and prepared when it is first needed."""
         with self.lock:
             if self._scan is None:
-                name, shape = self.facts["name"], self.facts.get("shape")
-                with calling(self.upload, name):
-                    scan = self._model.open(self.upload, name=name, series=self._series(), was_accepted=bool(shape))
-                if shape and tuple(shape) != scan.shape:
-                    raise InputError(_READ_OTHERWISE)
+                scan = self._open()
                 source = scan.volume.source
                 self.note(
+                    format_version=FORMAT_VERSION,
                     shape=scan.shape,
                     affine=scan.affine.tolist(),
-                    warnings=scan.volume.warnings,
+                    warnings=[*self._notices, *scan.volume.warnings],
                     dicom=isinstance(source, DicomSource),
                     about=describe_series(source.series, source.tags) if isinstance(source, DicomSource) else None,
                 )
                 self._scan = scan
             return self._scan
 
+    def upgrade(self) -> None:
+        """Bring the facts of a scan of format 1 up to date, so that its description has this release's warnings."""
+        if "format_version" in self.facts:
+            return
+        with suppress(Vista3dError):  # Its labels are still served. Whatever needs its voxels reports the error.
+            if "shape" in self.facts:
+                self.scan()
+            else:  # Its series is yet to be chosen, and is then one of this release's.
+                self.facts.pop("choice", None)
+                self.note(choices=describe_choices(self.upload, self._usable_series()), format_version=FORMAT_VERSION)
+
     def result(self) -> Result:
-        """The present labels, with the last step's warnings."""
-        return replace(self.editor.result(), warnings=self.editor.warnings)
+        """The present labels, with the warnings about them."""
+        return replace(self.editor.result(), warnings=(*self._notices, *self.editor.warnings))
 
     def close(self) -> None:
         """Give back its memory. All of it can be had again from the disk."""
@@ -128,20 +162,51 @@ class Workspace:
                 self.note(choices=describe_choices(self.upload, found))
         return len(found) > 1
 
-    def _series(self) -> Any:
+    def _open(self) -> OpenScan:
+        """Read the upload. One that was read before comes on the grid that it had then."""
+        name = self.facts["name"]
+        shape = self.facts.get("shape")
+        with calling(self.upload, name):
+            scan = self._model.open(self.upload, name=name, series=self._series(), was_accepted=bool(shape))
+        if scan.volume.series is not None and not has_saved_series(self.upload):
+            save_series(self.upload, scan.volume.series)
+        if not shape:
+            return scan
+        if tuple(shape) != scan.shape:
+            self.note(notice=_OTHER_GRID)
+            planes = np.linspace(0, scan.shape[2] - 1, shape[2]).round().astype(int)
+            voxels = np.asfortranarray(scan.volume.voxels[..., planes])
+            scan = self._model.open(Volume(voxels, np.array(self.facts["affine"]), name, warnings=scan.volume.warnings))
+        elif not _is_same_grid(shape, np.array(self.facts["affine"]), scan.affine):
+            self.note(notice=_OTHER_GEOMETRY)
+        return scan
+
+    def _series(self) -> Series | str | None:
         """What tells the reader which series is meant."""
+        if has_saved_series(self.upload):
+            return load_series(self.upload)
+        if self.facts.get("dicom"):  # It has been read, but by a release that did not save its series.
+            old = find_old_volume(self.upload, self.facts, self._modality)
+            if not old.is_unchanged:
+                self.note(is_striped=old.is_striped, notice=_STRIPED if old.is_striped else _OTHER_SLICES)
+            return old.series
         if "choices" not in self.facts:
             return self.facts.get("series")
         if "choice" not in self.facts:
             raise InputError(f"{self.upload} holds several series. Choose one of them first.")
-        # Another release may list an upload's series otherwise, so the index counts only among those that look alike.
-        choices = [(each["number"], each["description"], each["summary"]) for each in self.facts["choices"]]
-        chosen = choices[self.facts["choice"]]
-        alike = [each for each in self._usable_series() if (each.number, each.description, each.summary) == chosen]
-        if len(alike) != choices.count(chosen):
-            raise InputError(_READ_OTHERWISE)
-        return alike[choices[: self.facts["choice"]].count(chosen)]
+        index: int = self.facts["choice"]
+        return self._usable_series()[index]
+
+    @property
+    def _modality(self) -> str:
+        return "CT" if self._model.settings.scan.expects_hu else "MR"
 
     def _usable_series(self) -> list[Series]:
-        found = survey(self.upload, "CT" if self._model.settings.scan.expects_hu else "MR")
+        found = survey(self.upload, self._modality)
         return found.select(None) if found else []
+
+
+def _is_same_grid(shape: Sequence[int], affine: NDArray[np.float64], other: NDArray[np.float64]) -> bool:
+    """Whether two affines put every corner of a scan in the same place."""
+    corners = np.array(list(itertools.product(*((0, size - 1) for size in shape), [1]))).T
+    return bool(np.abs((affine - other) @ corners).max() <= _SAME_PLACE_MM)

@@ -6,7 +6,7 @@ another are joined, and slices that do not fit their stack are set aside.
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
@@ -17,29 +17,35 @@ from .splitting import split_passes
 from .stacks import SAME_POSITION_MM, WIDEST_STEP_MM, Stack, are_in_line, frame_heights, grouped, heights
 
 
-def find_stacks(frames: list[Frame], *, folders_apart: bool) -> tuple[list[Stack], list[Frame]]:
+def find_stacks(frames: list[Frame], *, folders_apart: bool = False) -> tuple[list[Stack], list[Frame]]:
     """Return the stacks, and the frames that are in none.
 
     With `folders_apart`, a copy of a series in another folder is a stack of its own.
     """
     stacks: list[Stack] = []
     loose: list[Frame] = []
+    for parallel in parallel_series(frames):
+        passes: list[Stack] = []
+        for series in parallel:
+            for group in _by_folder(series) if folders_apart else [series]:
+                found, strays = split_passes(group)
+                passes += found
+                loose += strays
+        for joined in join_stacks(passes):
+            stack, odd = remove_odd_slices(joined)
+            loose += odd
+            if np.diff(heights(stack)).min(initial=np.inf) <= WIDEST_STEP_MM:
+                stacks.append(stack)
+            else:
+                loose += itertools.chain(*stack)
+    return stacks, loose
+
+
+def parallel_series(frames: list[Frame]) -> Iterator[list[list[Frame]]]:
+    """Yield each set of series that share their patient, kind of image and direction. A series is its frames."""
     for similar in grouped(frames, _patient_and_image_kind):
         for parallel in _by_direction(similar):
-            passes: list[Stack] = []
-            for series in _by_series(parallel):
-                for group in _by_folder(series) if folders_apart else [series]:
-                    found, strays = split_passes(group)
-                    passes += found
-                    loose += strays
-            for joined in join_stacks(passes):
-                stack, odd = remove_odd_slices(joined)
-                loose += odd
-                if np.diff(heights(stack)).min(initial=np.inf) <= WIDEST_STEP_MM:
-                    stacks.append(stack)
-                else:
-                    loose += itertools.chain(*stack)
-    return stacks, loose
+            yield _by_series(parallel)
 
 
 def _patient_and_image_kind(frame: Frame) -> Hashable:

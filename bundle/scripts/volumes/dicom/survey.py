@@ -1,7 +1,7 @@
 """List the volumes in a DICOM folder or zip, and choose the one to segment."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,18 +12,21 @@ from .sorting import find_stacks
 from .stacks import Stack, grouped
 
 _CUT_SHORT = "The scan may be cut short."
+Sort = Callable[[list[Frame]], tuple[list[Stack], list[Frame]]]
+"""Gives the stacks among some frames, and the frames that are in none."""
 
 
-def make_survey(path: Path, contents: Contents, modality: str, *, by_folder: bool) -> Survey:
+def make_survey(path: Path, contents: Contents, modality: str, *, by_folder: bool, sort: Sort | None = None) -> Survey:
     """Sort the frames under `path` into named volumes, each with warnings about what was left out of it.
 
     With `by_folder`, each volume has the folder of its files as its path, and is named within that folder.
+    `sort` takes the place of `find_stacks`.
     """
 
     def home(files: Iterable[Path]) -> Path:
         return common_folder({file.parent for file in files}) if by_folder else path
 
-    stacks, loose = find_stacks(contents.frames, folders_apart=by_folder)
+    stacks, loose = sort(contents.frames) if sort else find_stacks(contents.frames, folders_apart=by_folder)
     left_out = _count_left_out(stacks, loose, contents.others)
     volumes = []
     for neighbours in grouped(stacks, lambda stack: home(place[0].path for place in stack)):

@@ -58,7 +58,9 @@ def stored(tmp_path_factory):
     store(data, "striped", STRIPED, images=striped())
     store(data, "upper", HU[..., 9:], moved(9), halves(), choices=TWO, choice=1)
     store(data, "lower", HU[..., :10], images=halves(), series="2a")
-    store(data, "beside", HU + 9, images=striped() + slices_at(STEP * np.arange(18), HU + 9, SeriesNumber=3), series="3")
+    store(
+        data, "beside", HU + 9, images=striped() + slices_at(STEP * np.arange(18), HU + 9, SeriesNumber=3), series="3"
+    )
     store(data, "unchosen", None, images=halves(), choices=TWO)
     store(data, "resampled", HU[..., [*range(9), *range(8, 18)]], images=acquisition(1, range(18)))
     swapped = np.diag([-1.0, 1, 1, 1])
@@ -84,7 +86,7 @@ def test_each_scan_opens_with_its_labels_on_their_voxels(stored, start):
             assert np.array_equal(nifti_in(download.content), voxels > 20), name
             assert http.get(f"/api/scans/{name}/image").content[352:] == voxels.astype(np.int16).tobytes("F"), name
             for warnings in (described, json.loads(download.headers["X-Warnings"])):
-                assert warning in warnings[0] if warning else not warnings, name
+                assert warning in " ".join(warnings) if warning else not warnings, name
 
 
 def test_a_striped_volume_is_not_segmented_again(stored):

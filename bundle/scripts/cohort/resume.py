@@ -1,7 +1,9 @@
 """Tell which of a cohort's scans already have a complete result, without reading the scans."""
 
 import bisect
+import glob
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -12,8 +14,10 @@ from ..common.identity import Snapshot, files_at
 from ..common.urls import Url
 from ..outputs.destination import record_path
 from ..outputs.record import check_result
+from ..volumes.filesystem import FileSystem
 from ..volumes.identity import ScanIdentity, identify_scan
-from .dicom_volume import DicomVolume
+from ..volumes.nifti import check_nifti_header
+from .dicom_volume import DicomVolume, unpack
 from .folders import map_at
 from .scans import Entry, Outcome, Scan
 
@@ -88,6 +92,8 @@ class _ListedIdentity(ScanIdentity):
 
     def matches(self, recorded: Mapping[str, Any]) -> bool:
         """Earlier releases hashed a volume's whole folder, so their records are also held against that folder."""
+        if "series" not in recorded and self._has_other_slices():
+            return False
         if "hashed" in recorded or isinstance(self.volume.path, Url) or not self.volume.in_folder:
             return super().matches(recorded)
         try:
@@ -100,6 +106,13 @@ class _ListedIdentity(ScanIdentity):
         if any(content.stamp == recorded.get("stamp") for content in contents):
             return True
         return bool(recorded.get("sha256")) and any(content.sha256() == recorded["sha256"] for content in contents)
+
+    def _has_other_slices(self) -> bool:
+        """Whether the result's label map has another number of slices. The first release took two passes for one."""
+        for label_map in self.record.parent.glob(f"{glob.escape(self.record.stem)}.nii*"):
+            with suppress(Vista3dError, OSError):
+                return check_nifti_header(label_map, FileSystem())[2] != len(unpack(self.volume.layout))
+        return False
 
 
 class _FolderHistory:

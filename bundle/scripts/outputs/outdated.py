@@ -9,6 +9,7 @@ from .record_file import Record
 _FAULT_BY_WARNING = {
     "does not look like Hounsfield units": "took values that do not look like Hounsfield units",
     "The scan is blank": "took a blank scan",
+    "The result is empty": "found nothing, as it did in scans with shifted values",
     "Following MONAI, pixdim is used": "passed over the scan's sform, which may have swapped left and right",
     "It is kept as a shear in the result's sform": "wrote a label map that ITK cannot open",
 }

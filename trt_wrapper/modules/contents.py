@@ -144,6 +144,7 @@ class Contents:
         return referents
 
     def _visit_class(self, kind: type) -> list[Any]:
+        """Note the members of a class that the code names or that hold data, and return their values."""
         found: list[Any] = []
         for depth, base in enumerate(kind.__mro__):
             if base.__flags__ & _IMMUTABLE_TYPE:
@@ -152,7 +153,9 @@ class Contents:
             for name, member in vars(base).items():
                 if name in self._names or (not foundation and _is_data(name, member)):
                     # A class that comes earlier may still be given an override.
-                    self.lookups += [partial(vars(owner).get, name) for owner in kind.__mro__[: depth + 1]]
+                    owners = [owner for owner in kind.__mro__[: depth + 1] if (id(owner), name) not in self._looked_up]
+                    self._looked_up.update((id(owner), name) for owner in owners)
+                    self.lookups += [partial(vars(owner).get, name) for owner in owners]
                     if not foundation or isinstance(member, FunctionType):
                         found.append(member)
         return found

@@ -106,6 +106,7 @@ def test_each_plane_is_shown_as_radiologists_look_and_paints_the_voxel_under_the
     nib.save(nib.Nifti1Image(stored, affine), tmp_path / "spots.nii")
     page = start
     page.open(upload(http, tmp_path / "spots.nii"))
+    page.keys("2")
     page.work_on("spot", "brush")
     page.fill("#brush-size", "1")
 

@@ -2,6 +2,7 @@
 
 import gc
 import http.server
+import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -285,3 +286,12 @@ def test_a_server_that_stops_or_whose_limit_is_passed_says_so(local, folder, pat
         client.server.should_exit = True
         with pytest.raises(ResourceError, match="The server is stopping"):
             running.result(30)
+
+
+def test_the_manuals_lines_run(study, url):
+    page = (Path(__file__).parents[2] / "docs/remote.md").read_text("utf-8").replace("http://localhost:8000", url)
+    study.scan("ct.nii.gz")
+    assert study.bare(*re.search(r"^vista3d (segment .*?) +#", page, re.M)[1].split()) == 0
+    assert record(study.out.strip().replace(".nii.gz", ".json"))["server"]["url"] == url
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], scope := {})
+    assert scope["result"].names == {1: "liver"}

@@ -25,7 +25,7 @@ def test_the_record_says_how_the_result_was_made(tmp_path, scan):
     assert record["backend"] == "PyTorch on cpu, FP32"
     assert (record["versions"]["vista3d-trt"], record["versions"]["torch"]) == (__version__, torch.__version__)
     assert record["seconds"].keys() == {"read", "prepare", "windows", "restore", "write"}
-    assert record["files"].keys() == {"ct_seg.nii.gz", "ct_itksnap.txt"}
+    assert record["files"].keys() == {"ct_seg.nii.gz", "ct_seg.overlap.seg.nrrd", "ct_itksnap.txt"}
 
 
 def test_a_scan_that_changed_after_it_was_read_gets_no_hash(scan):

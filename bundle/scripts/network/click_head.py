@@ -18,6 +18,8 @@ from trt_wrapper.kernels.operands import Norm, Operand
 from .architecture import HEADS, LAST_SUPPORTED
 from .tensors import Network, Weights
 
+SPLIT_PARTS = 512
+
 
 class _ConvolutionAndNorm:
     """A convolution that keeps the channels, and then an instance norm, which takes the convolution's bias away."""
@@ -119,7 +121,7 @@ class ClickHead:
         """
         weight = self._head["output_upscaling.3.weight"]
         bias = self._head["output_upscaling.3.bias"]
-        taps = (token @ weight.flatten(1)).view(-1, 27).T.to(x.dtype)
+        taps = (token @ weight.flatten(1)).view(-1, 27).T.contiguous().to(x.dtype)  # Rows of 27 would be unaligned.
         terms = (taps @ x.flatten(0, 2).T).view(3, 3, 3, *self._size)
         for axis in (-3, -2, -1):
             length = terms.shape[axis] - 1
@@ -145,9 +147,15 @@ def _attend_from_few(weights: Weights, name: str, queries: Tensor, keys: Tensor,
     width = projected.shape[2]
     folded = projected @ weights[f"{name}.k_proj.weight"].view(HEADS, width, -1) / math.sqrt(width)
     attention = (folded.flatten(0, 1) @ keys.T).softmax(1)
-    averages = (attention @ values).view(folded.shape)
+    averages = _split_product(attention, values).view(folded.shape)
     heads = averages @ weights[f"{name}.v_proj.weight"].view(HEADS, width, -1).mT
     return weights.linear(f"{name}.out_proj", heads.transpose(0, 1).flatten(1) + weights[f"{name}.v_proj.bias"])
+
+
+def _split_product(attention: Tensor, values: Tensor) -> Tensor:
+    """(few, N) @ (N, C), as a sum over parts of N. One product with so small a result leaves most of a GPU idle."""
+    parts = math.gcd(len(values), SPLIT_PARTS)
+    return (attention.unflatten(1, (parts, -1)).transpose(0, 1) @ values.unflatten(0, (parts, -1))).sum(0)
 
 
 def _attend_to_few(weights: Weights, name: str, queries: Tensor, keys: Tensor, values: Tensor, skip: Tensor) -> Tensor:

@@ -132,14 +132,25 @@ def nearest(source: Patch, matrix: Matrix, shape: Shape, box: Box) -> Patch:
         (torch.linspace(-1, 1, n, dtype=torch.float64) * (n - 1) / n)[span].to(values.device)
         for n, span in zip(shape, box, strict=True)
     )
-    result = values.new_empty(len(z), len(y), len(x))
-    for planes in _slabs((len(x), len(y), len(z)), result.numel()):
-        offsets = []
-        for axis, row in enumerate(rows):
-            unit = _dot(row[[2, 1, 0, 3]], [z[planes, None, None], y[:, None], x]) + 1
-            index = ((unit * source.shape[axis] - 1) / 2).round_().sub_(origin[axis])
-            offsets.append(index.clamp_(0, values.shape[axis] - 1).long() * values.stride(axis))
-        result[planes] = values.take(offsets[0] + offsets[1] + offsets[2])
+
+    def source_index(axis: int, planes: slice) -> Tensor:
+        """Each sample's index along one axis of `values`. It broadcasts to (z, y, x)."""
+        unit = _dot(rows[axis, [2, 1, 0, 3]], [z[planes, None, None], y[:, None], x]) + 1
+        index = ((unit * source.shape[axis] - 1) / 2).round_().sub_(origin[axis])
+        return index.clamp_(0, values.shape[axis] - 1).long()
+
+    if np.count_nonzero(rows[:, :3]) == 3:
+        # Each axis of the source follows one axis of the result, so the axes can be gathered one after another.
+        source_axes = np.abs(rows[:, :3]).argmax(axis=0).tolist()[::-1]
+        result = values.permute(source_axes).contiguous()
+        for position in (2, 1, 0):
+            index = source_index(source_axes[position], slice(None)).flatten()
+            result = result[(slice(None),) * position + (index,)]
+    else:
+        result = values.new_empty(len(z), len(y), len(x))
+        for planes in _slabs((len(x), len(y), len(z)), result.numel()):
+            first, second, third = (source_index(axis, planes) * values.stride(axis) for axis in range(3))
+            result[planes] = values.take(first + second + third)
     return Patch(result.permute(2, 1, 0), tuple(span.start for span in box), shape)
 
 

@@ -12,6 +12,9 @@ from torch import Tensor
 from ..volumes.label_map import LabelMap
 from .grid import on_host, unsigned
 from .resample import Patch
+from .windows import Progress
+
+WINDOWS_BEFORE_PINNING = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +36,21 @@ class Segmentation:
         """The only layer, as (X, Y, Z) uint8 or uint16 in Fortran order."""
         (label_map,) = self.label_maps
         return torch.from_numpy(label_map.array())
+
+
+def pinning_meanwhile(size: int, progress: Progress | None) -> Progress:
+    """`progress`, which also pins `size` bytes for the labels once the GPU has windows queued to fill that time.
+
+    PyTorch keeps the block for `bring_to_host`, which would otherwise wait 40 ms for it in a process's first scan.
+    """
+
+    def report(done: int, total: int) -> None:
+        if done == min(WINDOWS_BEFORE_PINNING, total):
+            torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        if progress is not None:
+            progress(done, total)
+
+    return report
 
 
 def bring_to_host(

@@ -25,7 +25,7 @@ from .first_planes import FirstPlanes
 from .grid import WorkingGrid, inner_box, pad_to_window, prepare
 from .points import locate, place_windows, points_in
 from .resample import Patch
-from .segmentation import Segmentation, bring_to_host
+from .segmentation import Segmentation, bring_to_host, pinning_meanwhile
 from .windows import Progress
 
 __all__ = ["Prior", "Scan", "Segmentation", "Segmenter"]
@@ -87,7 +87,10 @@ class Segmenter:
         def work() -> Segmentation:
             dtype = self._label_dtype(max(map(max, layers)))
             ids = [torch.tensor(layer, dtype=dtype) for layer in layers]
-            padded_labels, sweep = self._classes.labels(scan.grid.image, ids, progress)
+            report = progress
+            if scan.grid.image.is_cuda:
+                report = pinning_meanwhile(scan.volume.voxels.size * dtype.itemsize, progress)
+            padded_labels, sweep = self._classes.labels(scan.grid.image, ids, report)
             inner = inner_box(scan.grid.image.shape, self._settings.patch_size)
             patches = (scan.grid.undo(Patch.of(labels[inner])) for labels in padded_labels)
             warnings = self._warnings(scan, sweep.overflowed)

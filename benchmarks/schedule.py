@@ -74,9 +74,9 @@ class Benchmark:
         for name, future in (labelled | warmed).items():
             self._record(name, future.result)
 
-        for name in self._names:
-            self._time(work, name, timers[name])
         for name in self._shown:
+            if name in self._names:
+                self._time(work, name, timers[name])
             self._record(name, partial(self._agreement, name, truth))
         if options.everything:
             self._say("The paths of other machines, and one window on the CPU")

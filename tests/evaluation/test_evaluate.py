@@ -61,6 +61,20 @@ def test_structures_pair_by_name_and_absent_ones_are_counted_plainly(study):
     assert [classes["spleen"]["extra"], classes["stomach"]["in_neither"], classes["left kidney"]["missed"]] == [1, 1, 1]
 
 
+@pytest.mark.parametrize("names", ["vista3d", "names.json"])
+def test_what_exported_labels_lack_is_still_missed(study, names):
+    put("names.json", b'{"liver": 1, "spleen": 3}')
+    study.scan("ct.nii.gz")
+    affine = nib.load("ct.nii.gz").affine
+    save("r.nii.gz", boxes(_1=0), affine)
+    save("t.nii.gz", boxes(_1=0, _3=5), affine)
+    study.run(f"export ct.nii.gz r.nii.gz --names {names} --outputs statistics -o once")
+    study.run("export ct.nii.gz once/ct/ct_export.nii.gz --outputs statistics -o twice")
+    for folder in ("once", "twice"):
+        study.run(f"evaluate {folder}/ct/ct_export.nii.gz t.nii.gz --truth-names names.json")
+        assert scores() == {("ct", "liver"): "1.0", ("ct", "spleen"): "0.0"}
+
+
 def test_a_group_in_the_truth_pairs_with_its_members(study):
     save("r.nii.gz", boxes(_5=0, _14=8))
     save("t.nii.gz", np.minimum(boxes(_5=0, _14=8), 1))

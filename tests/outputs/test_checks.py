@@ -89,10 +89,11 @@ def test_cleaning_is_off_by_default_and_the_record_counts_what_went(study):
     assert not after[before != after].any()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(40))
 def test_pieces_and_boxes_equal_scipys(seed):
     rng = np.random.default_rng(seed)
-    labels = rng.choice(np.array([0, 1, 300], np.uint16), rng.integers(1, 12, 3), p=[0.8, 0.1, 0.1])
+    share = seed % 5 / 10
+    labels = rng.choice(np.array([0, 1, 300], np.uint16), rng.integers(1, 12, 3), p=[1 - 2 * share, share, share])
     boxes = ndimage.find_objects(labels)
     expected = {n: ((labels == n).sum(), box) for n, box in enumerate(boxes, start=1) if box}
     assert locate_labels(labels) == expected
@@ -100,6 +101,13 @@ def test_pieces_and_boxes_equal_scipys(seed):
     for label in expected:
         numbers, _ = ndimage.label(labels == label, np.ones((3, 3, 3)))
         assert pieces.sizes[pieces.of(label)].tolist() == sorted(np.bincount(numbers.ravel())[1:], reverse=True)
+        for number in pieces.of(label):
+            piece = pieces.numbers == number
+            assert np.array_equal(piece, numbers == numbers[piece][0])
+            assert np.allclose(pieces.centres[number], ndimage.center_of_mass(piece))
+            faces = [(axis, end) for axis in range(3) for end in (0, -1)]
+            assert [pieces.reaches(number, *face) for face in faces] == [piece.take(e, a).any() for a, e in faces]
+    assert np.array_equal(pieces.class_ids[pieces.numbers], labels)
 
 
 @pytest.mark.parametrize("flip", [1, -1])

@@ -26,13 +26,12 @@ _MOST_THREADS = 8
 
 @dataclass(frozen=True)
 class Side:
-    """One of the two files that are compared."""
+    """The results or the truth: a file or a folder of labels, with the user's names for their ids."""
 
     path: Path
     names: Mapping[int, str] | None
-    """The user's names for its ids."""
     option: str
-    """The option by which the user gives them."""
+    """The command-line option that gives `names`, for messages."""
 
 
 class Measured(NamedTuple):
@@ -51,34 +50,35 @@ class Comparison:
     grid: Grid
     structures: list[Measured]
     only_in_result: list[str]
+    """The result's structures that have voxels, and for which the truth has no name."""
     only_in_truth: list[str]
-    """The names of structures that have voxels, and for which the other side has no name."""
+    """The truth's structures that have voxels, and for which the result has no name."""
     warnings: list[str]
 
 
 class _Structures:
-    """One side's structures, by the keys of their names."""
+    """The structures that one side has names for. `ids` and `names` go by `name_key`, which ignores the spelling."""
 
-    def __init__(self, labels: NamedLabels, given: Mapping[int, str] | None) -> None:
+    def __init__(self, labels: NamedLabels) -> None:
         self._layers = {}
         self._boxes = {}
         for layer in labels.layers.arrays.values():
             for class_id, (_, box) in locate_labels(layer).items():
                 self._layers[class_id] = layer
                 self._boxes[class_id] = box
-        # Unless a record lists all that was looked for, whatever the user's names include could have been labelled.
-        known = list(labels.names.items())
-        if not labels.lists_absent:
-            known += [(class_id, name) for class_id, name in (given or {}).items() if class_id not in labels.names]
+        known = {**labels.names, **labels.unused_names}
         self.ids: dict[str, list[int]] = defaultdict(list)
         self.names: dict[str, str] = {}
-        for class_id, name in known:
+        for class_id, name in known.items():
             self.ids[classes.name_key(name)].append(class_id)
             self.names.setdefault(classes.name_key(name), name)
-        self.is_whole_table = not labels.lists_absent and given == classes.class_names()
+        self.has_all_of_vista3d = known.items() >= classes.class_names().items()
 
     def find(self, key: str, group: Sequence[int]) -> list[int] | None:
-        """The ids that make up a structure or a group of classes. None if this side has no name for it."""
+        """This side's ids for the structure `key`, or None if it has no name for it.
+
+        `group` has VISTA3D's ids of the structure's members. They stand in for it unless it has voxels of its own.
+        """
         members = [classes.name_key(classes.class_name(member)) for member in group]
         ids = list(self.ids.get(key, ()))
         if members and all(member in self.ids for member in members) and not self.present(ids):
@@ -86,9 +86,11 @@ class _Structures:
         return ids or None
 
     def present(self, ids: Sequence[int]) -> list[int]:
+        """Those of the ids that have voxels."""
         return [class_id for class_id in ids if class_id in self._boxes]
 
     def boxes(self, ids: Sequence[int]) -> list[Box]:
+        """The bounding box of each of the ids that has voxels."""
         return [self._boxes[class_id] for class_id in self.present(ids)]
 
     def mask(self, ids: Sequence[int], box: Box) -> NDArray[np.bool_]:
@@ -101,6 +103,8 @@ class _Structures:
 
 
 class _Match(NamedTuple):
+    """A structure that both sides have a name for, with its ids on each."""
+
     name: str
     result_ids: list[int]
     truth_ids: list[int]
@@ -110,15 +114,16 @@ def compare_files(result_side: Side, truth_side: Side, tolerance_mm: float) -> C
     """Read two files of labels on one grid, and measure each structure that both have a name for."""
     result_labels, truth_labels = _read_both(result_side, truth_side)
     grid = result_labels.grid
-    result = _Structures(result_labels, result_side.names)
-    truth = _Structures(truth_labels, truth_side.names)
+    result = _Structures(result_labels)
+    truth = _Structures(truth_labels)
     matches = _match(result, truth)
 
     def measure(match: _Match) -> Measured:
         box = enclosing_box([*result.boxes(match.result_ids), *truth.boxes(match.truth_ids)])
-        masks = result.mask(match.result_ids, box), truth.mask(match.truth_ids, box)
-        metrics = compare_masks(*masks, grid.affine[:3, :3], tolerance_mm)
-        return Measured(match.name, metrics, worst_section(*masks, box, grid.affine))
+        result_mask = result.mask(match.result_ids, box)
+        truth_mask = truth.mask(match.truth_ids, box)
+        metrics = compare_masks(result_mask, truth_mask, grid.affine[:3, :3], tolerance_mm)
+        return Measured(match.name, metrics, worst_section(result_mask, truth_mask, box, grid.affine))
 
     with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
         measured = list(pool.map(measure, matches))
@@ -164,7 +169,7 @@ def _match(result: _Structures, truth: _Structures) -> list[_Match]:
             continue
         # `--names vista3d` knows 345 classes and groups. Beyond the usual 117, only those that occur get a row.
         occurs = result.present(result.ids.get(key, ())) or truth.present(truth.ids.get(key, ()))
-        listed = any(key in side.ids and not side.is_whole_table for side in (result, truth))
+        listed = any(key in side.ids and not side.has_all_of_vista3d for side in (result, truth))
         if occurs or listed or key in usual:
             matches.append(_Match(name, result_ids, truth_ids))
     return sorted(matches, key=lambda match: match.result_ids)
@@ -176,4 +181,5 @@ def _is_unnamed(name: str) -> bool:
 
 
 def _unmatched(side: _Structures, matched: set[int]) -> list[str]:
+    """The names of one side's structures that have voxels outside the `matched` ids."""
     return [side.names[key] for key, ids in side.ids.items() if not matched.issuperset(side.present(ids))]

@@ -1,4 +1,4 @@
-"""Labels that somebody has made or edited, as a result. Needs no network."""
+"""Turn labels that a person or another tool has made into a `Result`, without running the network."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -23,8 +23,9 @@ from .segments import Segment
 def given_result(volume: Volume, origin: Origin, labels: Any, names: Any = None) -> Result:
     """A result from a file of labels or an (X, Y, Z) array of ids, on the scan's grid.
 
-    `names` is anything that `names_from` takes. Without it, a file must name its labels in its record or its header,
-    and an array has the ids of the model's class table.
+    `origin` has the settings and the scan's identity, for the result's record. `names` says what the ids mean:
+    "vista3d", "totalsegmentator", a file of names or a dictionary. Without it, a file must name its labels in its
+    record or its header, and an array has the ids of the model's class table.
     """
     grid = Grid.of(volume)
     given_names = None if names is None else names_from(names)
@@ -36,7 +37,8 @@ def given_result(volume: Volume, origin: Origin, labels: Any, names: Any = None)
         edited = edited_in_file(path, named.names)
     elif isinstance(labels, np.ndarray) and labels.dtype.kind in "buif":
         check_same_grid(labels.shape, volume.affine, volume, "The array of labels")
-        named = name_array(as_ids(labels, "The array of labels"), grid, given_names or origin.settings.classes.names)
+        ids = as_ids(labels, "The array of labels")
+        named = name_array(ids, grid, given_names or origin.settings.classes.names).with_table(given_names or {})
     else:
         raise InputError(f"Labels must be a result, a label map file or a NumPy array of ids, not {type(labels)}.")
     return _result(volume, origin, named, edited)
@@ -49,6 +51,7 @@ def result_of_segments(volume: Volume, origin: Origin, segments: Sequence[Segmen
 
 
 def _result(volume: Volume, origin: Origin, labels: NamedLabels, edited: Iterable[int]) -> Result:
+    """The result for named labels, as if a prompt had asked for just those. `edited` are the ids a person changed."""
     prompt = Prompt(tuple(labels.names), names=tuple(labels.names.values()), levels=labels.levels)
     warnings = (*volume.warnings, *labels.warnings)
     return Result(
@@ -59,4 +62,5 @@ def _result(volume: Volume, origin: Origin, labels: NamedLabels, edited: Iterabl
         warnings=warnings,
         colours=labels.colours,
         edited_before=frozenset(edited),
+        unused_names=labels.unused_names,
     )

@@ -1,11 +1,14 @@
-"""Where each label lies, and the connected pieces that it falls into."""
+"""Where each label lies, and the connected pieces that it falls into.
+
+Both are worked out on a run-length encoding, since a label map has about a hundred times fewer runs than voxels.
+"""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import cc3d
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,42 +18,85 @@ _MOST_SAMPLES = 1_500_000
 """The size of a coarse copy: every fourth voxel or so, on each axis of a standard scan."""
 
 
+class _Runs(NamedTuple):
+    """Stretches of one non-zero id along X. Each array has an item for each run; `x`, `y` and `z` are its start."""
+
+    ids: NDArray[Any]
+    x: NDArray[np.intp]
+    y: NDArray[np.intp]
+    z: NDArray[np.intp]
+    lengths: NDArray[np.intp]
+
+
 @dataclass(frozen=True, eq=False)
 class Pieces:
-    """The connected pieces of a label map. Voxels of one id that share a face, an edge or a corner are connected."""
+    """The connected pieces of a label map. Voxels of one id that share a face, an edge or a corner are connected.
 
-    numbers: NDArray[Any]
-    """(X, Y, Z): the number of each voxel's piece, or 0 in the background."""
-    class_ids: NDArray[Any]
-    """By number."""
+    Pieces are numbered from 1, and a piece's number is its index in `class_ids` and `sizes`.
+    """
+
+    shape: tuple[int, ...]
+    class_ids: NDArray[np.int64]
     sizes: NDArray[np.int64]
-    """Voxels, by number."""
-    centres: NDArray[np.float64]
-    """(pieces + 1, 3) mean voxel indices, by number."""
+    """The number of voxels in each piece."""
+    _runs: _Runs
+    _piece_of_run: NDArray[np.int32]
 
     def of(self, class_id: int) -> NDArray[np.intp]:
         """The numbers of one id's pieces, the largest first."""
         own = np.flatnonzero(self.class_ids == class_id)
         return own[np.argsort(-self.sizes[own], kind="stable")]
 
-    def reaches(self, number: int, axis: int, index: int) -> bool:
-        """Whether a piece has a voxel in one plane of the array."""
-        return bool((self.numbers[(slice(None),) * axis + (index,)] == number).any())
+    @cached_property
+    def centres(self) -> NDArray[np.float64]:
+        """(pieces + 1, 3): the mean voxel index of each piece, by its number."""
+        runs = self._runs
+        middles = (runs.x + (runs.lengths - 1) / 2, runs.y, runs.z)
+        sums = [np.bincount(self._piece_of_run, middle * runs.lengths, len(self.sizes)) for middle in middles]
+        return np.transpose(sums / np.maximum(self.sizes, 1))
+
+    @cached_property
+    def numbers(self) -> NDArray[np.int32]:
+        """(X, Y, Z): the number of each voxel's piece, or 0 in the background."""
+        runs = self._runs
+        starts = np.ravel_multi_index((runs.x, runs.y, runs.z), self.shape, order="F")
+        # A running sum rises to a run's number where the run starts, and falls back where it ends.
+        changes = np.zeros(math.prod(self.shape) + 1, np.int32)
+        changes[starts] = self._piece_of_run
+        changes[starts + runs.lengths] -= self._piece_of_run
+        np.cumsum(changes, dtype=np.int32, out=changes)
+        return changes[:-1].reshape(self.shape, order="F")
+
+    def reaches(self, number: int, axis: int, end: int) -> bool:
+        """Whether a piece has a voxel in the array's first (`end` 0) or last (`end` -1) plane along an axis."""
+        runs = self._runs
+        own = self._piece_of_run == number
+        first = (runs.x, runs.y, runs.z)[axis][own]
+        if end == 0:
+            return bool(first.min() == 0)
+        stops = first + (runs.lengths[own] if axis == 0 else 1)
+        return bool(stops.max() == self.shape[axis])
 
 
 def find_pieces(labels: NDArray[Any]) -> Pieces:
-    """Split every id of an (X, Y, Z) array into its pieces, in one pass. A boolean mask has the id 1."""
-    labels = np.asfortranarray(labels)
-    numbers, count = cc3d.connected_components(labels, connectivity=26, return_N=True)
+    """Split every id of an (X, Y, Z) array into its pieces, in one pass. A boolean mask has the id 1.
+
+    `scipy.ndimage.label` would need a pass for each id, which is some fifty times slower on a speckled result.
+    """
+    from scipy.sparse import coo_array, csgraph  # It is slow to import, and not every command needs it.
+
+    columns = [np.concatenate(slabs) for slabs in zip(*_runs_by_slab(labels), strict=True)]
+    by_id = np.argsort(columns[0], kind="stable")
+    runs = _Runs(*(column[by_id] for column in columns))
+    touching = _touching_runs(runs, labels.shape)
+    graph = coo_array((np.ones(len(touching[0]), np.bool_), touching), shape=(len(by_id), len(by_id)))
+    count, piece_of_run = csgraph.connected_components(graph, directed=False)
+    piece_of_run += 1
+
     class_ids = np.zeros(count + 1, np.int64)
-    sizes = np.zeros(count + 1, np.int64)
-    index_sums = np.zeros((3, count + 1))
-    for found, (x, y, z), lengths in _runs(numbers):
-        class_ids[found] = labels[x, y, z]
-        np.add.at(sizes, found, lengths)
-        for sums, middles in zip(index_sums, (x + (lengths - 1) / 2, y, z), strict=True):
-            np.add.at(sums, found, np.multiply(middles, lengths, dtype=np.float64))
-    return Pieces(numbers, class_ids, sizes, (index_sums / np.maximum(sizes, 1)).T)
+    class_ids[piece_of_run] = runs.ids
+    sizes = np.bincount(piece_of_run, runs.lengths, count + 1).astype(np.int64)
+    return Pieces(labels.shape, class_ids, sizes, runs, piece_of_run)
 
 
 def coarse_steps(shape: tuple[int, ...], affine: NDArray[np.float64]) -> list[int]:
@@ -67,7 +113,8 @@ def locate_labels(labels: NDArray[Any]) -> dict[int, tuple[int, Box]]:
     counts = np.zeros(int(labels.max()) + 1, np.int64)
     low = np.full((3, len(counts)), max(labels.shape))
     high = np.zeros_like(low)
-    for ids, (x, y, z), lengths in _runs(labels):
+    for values, x, y, z, lengths in _runs_by_slab(labels):
+        ids = values.astype(np.intp)
         np.add.at(counts, ids, lengths)
         for axis, (start, stop) in enumerate([(x, x + lengths), (y, y + 1), (z, z + 1)]):
             np.minimum.at(low[axis], ids, start)
@@ -78,11 +125,8 @@ def locate_labels(labels: NDArray[Any]) -> dict[int, tuple[int, Box]]:
     }
 
 
-def _runs(labels: NDArray[Any]) -> Iterator[tuple[NDArray[np.intp], tuple[NDArray[np.intp], ...], NDArray[np.intp]]]:
-    """Slab by slab, the runs of one non-zero value along X: their values, first voxels (x, y, z) and lengths.
-
-    A label map has about a hundred times fewer runs than voxels.
-    """
+def _runs_by_slab(labels: NDArray[Any]) -> Iterator[_Runs]:
+    """The runs of an (X, Y, Z) array in order of Z, Y and X, a few planes at a time."""
     width, height, depth = labels.shape
     step = max(SLAB_VOXELS // (width * height), 1)
     for first_plane in range(0, depth, step):
@@ -93,7 +137,27 @@ def _runs(labels: NDArray[Any]) -> Iterator[tuple[NDArray[np.intp], tuple[NDArra
         starts = np.flatnonzero(begins)
         lengths = np.diff(starts, append=flat.size)
         filled = flat[starts] != 0
-        starts, lengths = starts[filled], lengths[filled]
+        starts = starts[filled]
         rows, x = np.divmod(starts, width)
         z, y = np.divmod(rows, height)
-        yield flat[starts].astype(np.intp), (x, y, z + first_plane), lengths
+        yield _Runs(flat[starts], x, y, z + first_plane, lengths[filled])
+
+
+def _touching_runs(runs: _Runs, shape: tuple[int, ...]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """The pairs of runs of one id that touch, as two arrays of indices. The runs must be sorted by id, Z, Y and X."""
+    # Lay all rows end to end on one line, with gaps, so that a neighbouring row lies at a fixed distance.
+    width, height, depth = (size + 1 for size in shape)
+    starts = ((runs.ids.astype(np.int64) * depth + runs.z) * height + runs.y) * width + runs.x
+    stops = starts + runs.lengths
+    earlier = []
+    later = []
+    for rows_ahead in (1, height - 1, height, height + 1):
+        distance = rows_ahead * width
+        # Each run touches a range of runs in that row: those from `first` up to `last`, which is left out.
+        first = np.searchsorted(stops, starts + distance)
+        last = np.searchsorted(starts, stops + distance, side="right")
+        counts = last - first
+        own = np.repeat(np.arange(len(starts), dtype=np.int32), counts)
+        earlier.append(own)
+        later.append((np.arange(len(own)) + (last - np.cumsum(counts))[own]).astype(np.int32))
+    return np.concatenate(earlier), np.concatenate(later)

@@ -50,15 +50,17 @@ class Result:
     """What ran the network, with its device and precision."""
     warnings: tuple[str, ...] = ()
     seconds: Mapping[str, float] = field(default_factory=dict)
-    """By stage."""
+    """The time that each stage took, by the stage's name."""
     colours: Mapping[int, Colour] = field(default_factory=dict)
-    """By id, those that differ from the default."""
+    """The colours that differ from the default, by id."""
     removed_voxels: Mapping[int, int] | None = None
-    """By id, how many voxels `cleaned` removed. None if the result was not cleaned."""
+    """How many voxels `cleaned` removed, by id. None if the result was not cleaned."""
     base: Layers | None = None
-    """The labels that its clicks corrected."""
+    """For a result of clicks, the labels that they corrected."""
     edited_before: frozenset[int] = frozenset()
     """The ids that were edited already, in its base or in the labels that were given."""
+    unused_names: Mapping[int, str] = field(default_factory=dict)
+    """For labels from elsewhere, the names that were given and that no voxel has. `evaluate` counts them as absent."""
 
     def __repr__(self) -> str:
         return f"<Result of {self.volume}: {len(self.names)} classes, {len(self.warnings)} warnings>"
@@ -75,12 +77,12 @@ class Result:
 
     @property
     def affine(self) -> NDArray[np.float64]:
-        """4x4, from the indices of `labels` to RAS millimetres."""
+        """The 4x4 matrix from the indices of `labels` to RAS millimetres."""
         return self.volume.affine.copy()
 
     @property
     def names(self) -> dict[int, str]:
-        """By id, every class that was asked for, whether it was found or not."""
+        """The name of every class that was asked for, whether it was found or not, by id."""
         return dict(zip(self.prompt.class_ids, self.prompt.names, strict=True))
 
     @cached_property
@@ -112,7 +114,7 @@ class Result:
         return replace(self, layers=layers, removed_voxels=removed)
 
     def mask(self, structure: int | str) -> NDArray[np.bool_]:
-        """(X, Y, Z), true in one whole structure or in a group such as `kidney`, given by name or id."""
+        """The (X, Y, Z) mask of one whole structure, or of a group such as `kidney`, given by name or id."""
         names = self.names
         by_id = not isinstance(structure, str) or structure.strip().isdecimal()
         if (class_id := find_label(structure, names)) is not None:
@@ -121,7 +123,8 @@ class Result:
         table = self.origin.settings.classes
         name = table.name(int(structure)) if by_id else str(structure)
         members = [table.name(member) for member in table.members(name)]
-        members = members or [classes.class_name(member) for member in classes.group_members(name)]
+        if not members:  # Labels from elsewhere may have a group that the model's table lacks.
+            members = [classes.class_name(member) for member in classes.group_members(name)]
         ids = [find_label(member, names) for member in members]
         if not ids or None in ids:
             hint = values.suggestion(name, names.values())
@@ -151,14 +154,14 @@ class Result:
         return list(measure(self.labelled)["structures"])
 
     def to_nibabel(self) -> Nifti1Image:
-        """A copy with the scan's geometry. A NIfTI scan's qform, sform and units are kept."""
+        """The labels as a new nibabel image. A NIfTI scan's qform, sform and units are kept."""
         header = self.volume.header
         kind: Any = Nifti2Image if isinstance(header, Nifti2Header) else Nifti1Image
         image: Nifti1Image = kind(self.labels.copy("F"), header.get_best_affine(), header, dtype=self.labels.dtype)
         return image
 
     def to_sitk(self) -> "SimpleITK.Image":
-        """A copy with the scan's origin, spacing and direction, in ITK's LPS."""
+        """The labels as a new SimpleITK image, with the scan's origin, spacing and direction, in ITK's LPS."""
         try:
             import SimpleITK
         except ImportError as error:
@@ -190,7 +193,7 @@ class Result:
         return save_labels(self.labelled, origin, self._facts(origin), label_map)
 
     def describe(self) -> Record:
-        """What its record would say, but for the time of writing and the list of files."""
+        """The record that saving would write, without the time of writing and the list of files."""
         return self.origin.describe() | self._facts(self.origin)
 
     def _facts(self, origin: Origin) -> Record:
@@ -212,6 +215,8 @@ class Result:
             "warnings": list(self.warnings),
             "findings": list(self.findings),
         }
+        if self.unused_names:
+            facts["unused_names"] = {str(class_id): name for class_id, name in self.unused_names.items()}
         if self.removed_voxels is not None:
             facts["removed_voxels"] = {str(class_id): count for class_id, count in self.removed_voxels.items()}
         return facts

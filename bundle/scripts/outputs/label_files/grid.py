@@ -25,11 +25,11 @@ class Grid(NamedTuple):
 
     shape: tuple[int, ...]
     affine: NDArray[np.float64]
-    """4x4, from voxel indices to RAS millimetres."""
+    """The 4x4 matrix from voxel indices to RAS millimetres."""
     name: str
     """What messages call it."""
     itk_affine: NDArray[np.float64] | None = None
-    """An editor built on ITK saves the labels of a tilted scan with this affine, which has no shear."""
+    """The affine without shear, with which an editor built on ITK saves the labels of a tilted scan."""
 
     @classmethod
     def of(cls, volume: Volume) -> Self:
@@ -56,13 +56,19 @@ def align(values: NDArray[Any], affine: NDArray[np.float64], grid: Grid, path: P
             continue
         to_grid = np.linalg.solve(accepted, turned_affine)
         corner = np.rint(to_grid[:3, 3]).astype(np.int64)
-        if (np.abs(to_grid - from_matvec(np.eye(3), corner)) @ [*turned.shape, 1]).max() <= TOLERANCE:
+        farthest_offset = np.abs(to_grid - from_matvec(np.eye(3), corner)) @ [*turned.shape, 1]
+        if farthest_offset.max() <= TOLERANCE:
             return turned, tuple(map(slice, corner.tolist(), (corner + turned.shape).tolist()))
-    raise other_grid(path, turned.shape, grid)
+    raise InputError(
+        f"{path} lies at another place in the patient than {grid.name}, or has voxels of another size. "
+        "Give the labels of this scan, without resampling."
+    )
 
 
 def fill_grid(values: NDArray[Any], affine: NDArray[np.float64], grid: Grid, path: Path) -> NDArray[Any]:
     """Turn an (X, Y, Z) array to the grid's axes. It must cover exactly the grid."""
+    if sorted(values.shape) != sorted(grid.shape):
+        raise other_grid(path, values.shape, grid)
     turned, box = align(values, affine, grid, path)
     if turned.shape != grid.shape or box_corner(box).any():
         raise other_grid(path, turned.shape, grid)
@@ -81,7 +87,7 @@ def trim(values: NDArray[Any], box: Box, grid: Grid, path: Path) -> tuple[NDArra
 
 
 def other_grid(path: Path, shape: tuple[int, ...], grid: Grid) -> InputError:
-    """The refusal of labels that are not on the grid."""
+    """The error for a label map of this shape that does not cover exactly the grid."""
     remedy = "Give the labels of this scan, neither cropped nor resampled."
     if shape != grid.shape:
         return InputError(
@@ -91,7 +97,7 @@ def other_grid(path: Path, shape: tuple[int, ...], grid: Grid) -> InputError:
 
 
 def as_ids(values: NDArray[Any], name: str) -> NDArray[Any]:
-    """A copy as uint8, or as uint16 where the ids need it, in Fortran order."""
+    """Copy stored values as uint8 or uint16 ids, in Fortran order. `name` is what an error calls the array."""
     with np.errstate(invalid="ignore"):
         ids = values.astype(np.uint8 if values.max() <= 255 else np.uint16, order="F")
     if not np.array_equal(ids, values):

@@ -22,9 +22,11 @@ class OwnNames(NamedTuple):
 
     names: dict[int, str]
     levels: dict[int, int]
+    unused_names: dict[int, str]
+    """Structures that the user had names for when the labels were exported, and that no voxel had."""
     overlap: Path | None = None
     """The file with the voxels that the label map hides, if the record lists one."""
-    lists_absent: bool = False
+    from_network: bool = False
     """Whether a network made the labels, so that `names` has every class that was looked for."""
 
 
@@ -35,9 +37,10 @@ def own_names(label_map: Path) -> OwnNames:
         with suppress(LookupError, TypeError, ValueError, AttributeError):
             levels = {int(label): int(level) for level, ids in record.get("layers", {}).items() for label in ids}
             overlaps = (label_map.parent / name for name in record["files"] if is_overlap_file(name))
-            segmented = record["weights"]["sha256"] is not None
-            return OwnNames(_recorded_names(record), levels, next(overlaps, None), segmented)
-    return OwnNames(_header_names(label_map), {})
+            unused = {int(class_id): str(name) for class_id, name in record.get("unused_names", {}).items()}
+            from_network = record["weights"]["sha256"] is not None
+            return OwnNames(_recorded_names(record), levels, unused, next(overlaps, None), from_network)
+    return OwnNames(_header_names(label_map), levels={}, unused_names={})
 
 
 def _recorded_names(record: dict[str, Any]) -> dict[int, str]:

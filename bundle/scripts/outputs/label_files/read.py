@@ -36,19 +36,26 @@ class NamedLabels:
     grid: Grid
     layers: Layers
     names: Mapping[int, str]
-    """Of the ids that occur, and of those that the file or its record lists."""
+    """The names of the ids that occur, and of those that the file or its record lists."""
     levels: Mapping[int, int]
     colours: Mapping[int, Colour] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
-    lists_absent: bool = False
-    """Whether `names` is known to have every class that was looked for, found or not."""
+    unused_names: Mapping[int, str] = field(default_factory=dict)
+    """The rest of the table of names that the user gave: structures that could have been labelled, and were not."""
 
     @classmethod
     def of_segments(cls, segments: Sequence[Segment], grid: Grid) -> Self:
+        """Paint segments into as many layers as it takes to keep each of them whole."""
         layers, stacked = stack_segments(sorted(segments, key=lambda segment: segment.class_id), grid.shape)
         names = {segment.class_id: segment.name for segment in stacked}
         levels = {segment.class_id: segment.level for segment in stacked}
-        return cls(grid, layers, names, levels, {each.class_id: each.colour for each in stacked if each.colour})
+        colours = {segment.class_id: segment.colour for segment in stacked if segment.colour}
+        return cls(grid, layers, names, levels, colours)
+
+    def with_table(self, table: Mapping[int, str]) -> Self:
+        """These labels, with the names of a table that they do not use as their `unused_names`."""
+        unused = {class_id: name for class_id, name in table.items() if class_id not in self.names}
+        return replace(self, unused_names=unused)
 
 
 def read_label_file(
@@ -73,7 +80,8 @@ def read_label_file(
         segments = read_slicer(path, grid)
         own = {segment.class_id: segment.name for segment in segments}
         renamed = [_renamed(segment, names or {}) for segment in segments]
-        return replace(NamedLabels.of_segments(renamed, grid), warnings=_disagreements(path, own, names or {}))
+        labels = NamedLabels.of_segments(renamed, grid).with_table(names or {})
+        return replace(labels, warnings=_disagreements(path, own, names or {}))
     return _read_label_map(path, grid, names, names_option)
 
 
@@ -84,7 +92,10 @@ def name_array(
     listed: Sequence[int] = (),
     levels: Mapping[int, int] | None = None,
 ) -> NamedLabels:
-    """Name the ids in an (X, Y, Z) array and those `listed`, and deal them out to layers, by default by their names."""
+    """Name the ids of an (X, Y, Z) array, and split it into layers.
+
+    The ids `listed` are named even if they do not occur. An id that `levels` lacks gets the level of its name.
+    """
     present = locate_labels(ids)
     used = {class_id: names.get(class_id, f"class {class_id}") for class_id in sorted({*present, *listed})}
     used_levels = {class_id: (levels or {}).get(class_id, level_of_name(name)) for class_id, name in used.items()}
@@ -97,6 +108,7 @@ def name_array(
 
 
 def is_dicom_file(path: Path) -> bool:
+    """Whether a file starts as DICOM does, and has the suffix of no other format."""
     if not path.is_file() or path.name.lower().endswith(SCAN_SUFFIXES):
         return False
     try:
@@ -107,6 +119,7 @@ def is_dicom_file(path: Path) -> bool:
 
 
 def _read_label_map(path: Path, grid: Grid | None, names: Mapping[int, str] | None, option: str) -> NamedLabels:
+    """Read a NIfTI, NRRD or MetaImage label map, with the record and the file of overlaps that lie beside it."""
     stored = read_volume(path, expect_hu=False)
     grid = grid or Grid.of(stored)
     ids = as_ids(fill_grid(stored.voxels, stored.affine, grid, path), str(path))
@@ -124,7 +137,9 @@ def _read_label_map(path: Path, grid: Grid | None, names: Mapping[int, str] | No
                 f"or give a copy of the label map alone, with {option}."
             )
         _restore_hidden(labels, read_slicer(own.overlap, grid))
-    return replace(labels, warnings=tuple(warnings), lists_absent=own.lists_absent)
+    if not own.from_network:  # A network's record lists all that was looked for, whatever else the user has names for.
+        labels = labels.with_table(names or own.unused_names)
+    return replace(labels, warnings=tuple(warnings))
 
 
 def _restore_hidden(labels: NamedLabels, overlap: Sequence[Segment]) -> None:
@@ -139,7 +154,7 @@ def _restore_hidden(labels: NamedLabels, overlap: Sequence[Segment]) -> None:
 
 
 def _renamed(segment: Segment, names: Mapping[int, str]) -> Segment:
-    return replace(segment, name=names[segment.class_id]) if segment.class_id in names else segment
+    return replace(segment, name=names.get(segment.class_id, segment.name))
 
 
 def _disagreements(path: Path, own: Mapping[int, str], given: Mapping[int, str]) -> tuple[str, ...]:

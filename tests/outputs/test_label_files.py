@@ -119,7 +119,7 @@ def test_slicers_layers_may_share_a_value_and_cover_only_their_extent(tmp_path, 
     assert [each.SegmentedPropertyTypeCodeSequence[0].CodeMeaning for each in written] == ["Tissue", "Spleen"]
 
 
-@pytest.mark.parametrize(("corner", "message"), [((3.5, 0, 0), "cropped nor resampled"), ((-1, 0, 0), "outside")])
+@pytest.mark.parametrize(("corner", "message"), [((3.5, 0, 0), "another place"), ((-1, 0, 0), "outside")])
 def test_a_slicer_file_that_is_off_the_scans_voxels_is_refused(tmp_path, corner, message):
     path = slicer_file(tmp_path / "a.seg.nrrd", np.ones((3, 3, 3)), [{"Name": "liver", "LabelValue": 1}], corner)
     with pytest.raises(InputError, match=message):

@@ -12,7 +12,7 @@ LAST_CT_CLASS = 132
 LAST_EMBEDDING = 511
 """The highest id that the network has room for."""
 RECTUM = 18
-"""It is in the CT model's table, but only the CT+MR model is trained on it."""
+"""The id of the rectum. The CT model's table lists it, but only the CT+MR model is trained on it."""
 _LIVER_TUMOURS = (26, 130)
 """The hepatic tumour, and a deprecated class for the same thing."""
 LUNG_LOBES = (*range(28, 33),)
@@ -96,6 +96,7 @@ def group_members(name: str) -> tuple[int, ...]:
 
 
 def is_deprecated(name: str) -> bool:
+    """Whether NVIDIA's table marks this name as that of an id which is no longer trained."""
     return "deprecated" in name
 
 

@@ -52,17 +52,18 @@ def structure_prompt(
     # The network knows a structure by the id that its name has in the table, whatever its value in the label map.
     network_id = table.find(target.name)
     trained = network_id in table.trained
-    if network_id is None and (standard_id := classes.find_class(target.name)) not in table.names:
+    standard_id = classes.find_class(target.name)
+    if network_id is None and standard_id not in table.names:
         network_id = standard_id
     inside_label, outside_label = (3, 2) if network_id in classes.SPECIAL_CLICKS else (1, 0)
-    prompt_class = network_id or FIRST_NEW_ID
-    if structure is None or (trained and prompt_class <= classes.LAST_CT_CLASS):
-        prompt_class = 0
+    # The click head is told the class only where the CT model's own training did not cover it.
+    is_known = trained and network_id is not None and network_id <= classes.LAST_CT_CLASS
+    prompt_class = None if structure is None or is_known else network_id or FIRST_NEW_ID
     clicks = Clicks(
         points=(*positive, *negative),
         labels=(inside_label,) * len(positive) + (outside_label,) * len(negative),
         class_id=target.label if trained and base is None else None,
-        prompt_class=prompt_class or None,
+        prompt_class=prompt_class,
         foreground=target.label,
     )
 

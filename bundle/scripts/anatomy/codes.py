@@ -33,6 +33,7 @@ class ClassCodes(NamedTuple):
 
     @property
     def is_anatomy(self) -> bool:
+        """Whether it is a normal anatomical structure, and not a lesion or unknown tissue."""
         return self.category.value == _ANATOMICAL_STRUCTURE
 
 
@@ -43,6 +44,8 @@ def class_codes(name: str) -> ClassCodes:
 
 @cache
 def _table() -> Mapping[int, ClassCodes]:
+    """The codes of each class, by id. A cell of the file has a code, a space and its meaning."""
+
     def code(cell: str) -> Code:
         return Code(*cell.split(" ", 1))
 

@@ -6,19 +6,19 @@ from typing import NamedTuple
 from .classes import class_names, find_class
 
 VERTEBRAE = (*range(56, 32, -1), 127)
-"""From C1 down to S1."""
+"""The vertebrae's ids, from C1 down to S1."""
 SINGLE_ORGANS = (
     *("liver", "spleen", "pancreas", "left kidney", "right kidney", "gallbladder", "stomach"),
     *("bladder", "prostate", "heart", "brain"),
 )
-"""Those that are one piece, and thick enough to stay so on a coarse grid."""
+"""The organs that are one piece, and thick enough to stay so on a coarse grid."""
 
 
 class Direction(NamedTuple):
     """One of the patient's axes, and what is known along it."""
 
     axis: int
-    """In RAS."""
+    """0 runs to the patient's right, 1 to the front, and 2 to the head."""
     lower: str
     """The words for lying at a lower coordinate."""
     if_reversed: str
@@ -84,7 +84,7 @@ DIRECTIONS = (
 def usual_pairs(axis: int) -> tuple[tuple[int, int], ...]:
     """Pairs of class ids, of which the first usually lies at the higher coordinate on this RAS axis."""
     named = [(higher, lower) for higher, others in DIRECTIONS[axis].usual.items() for lower in others]
-    if axis == 0:
+    if axis == 0:  # Each right structure lies to the right of its left counterpart.
         named += [(name, name.replace("right", "left")) for name in class_names().values() if "right" in name]
     ids = [(find_class(higher), find_class(lower)) for higher, lower in named]
     return tuple((higher, lower) for higher, lower in ids if higher and lower)

@@ -11,15 +11,21 @@ ORGANS = 0
 PARTS = 1
 """What lies inside an organ and is healthy: hepatic vessels, airways, chambers of the heart, regions of the brain."""
 LESIONS = 2
+"""Tumours and other lesions."""
 CLICKED = 3
 """Structures that a user has named and clicked. Higher levels hold what overlaps in a file made elsewhere."""
 LEVELS_BY_WORD = {"organ": ORGANS, "part": PARTS, "lesion": LESIONS}
 """What the column `layer` of a class table may say."""
 
-_LESION_WORDS = frozenset({"tumor", "tumors", "lesion", "lesions", "cancer", "nodule", "nodules", "metastasis", "mass"})
+_LESION_WORDS = frozenset(
+    {"tumor", "lesion", "cancer", "carcinoma", "nodule", "metastasis", "mass"}
+    | {"tumors", "lesions", "cancers", "carcinomas", "nodules", "metastases", "masses"}
+)
+# VISTA3D's ids. Those in neither set are organs.
 _PARTS = frozenset({25, 132, 147, 148, 149, 151, 152, 153, 154, *range(214, 346)})
 _LESIONS = frozenset({23, 24, 26, 27, 128, 129, 130, 150, 176})
 _MEMBERS_OF_WHOLES = {135: (28, 29), 136: (30, 31, 32), 146: (*range(33, 57), 127)}
+"""The lobes of the left lung and of the right lung, and the vertebrae of the spine."""
 
 
 def level_of(class_id: int, beside: Collection[int] = ()) -> int:

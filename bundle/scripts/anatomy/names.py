@@ -75,6 +75,7 @@ class _Pairs(list[tuple[str, Any]]):
 
 
 def _json_rows(source: str, text: str) -> list[_Row]:
+    """The rows of a JSON object of names and ids. `source` is what errors call it."""
     pairs = json.loads(text, object_pairs_hook=_Pairs)
     if not isinstance(pairs, _Pairs):
         raise InputError(f"{source} holds a list or a single value, which gives no ids. {_FORMS}")
@@ -91,7 +92,10 @@ def _mapping_rows(source: str, pairs: Iterable[tuple[Any, Any]]) -> list[_Row]:
             value = value[0]
         if isinstance(value, list):
             raise InputError(f"{source} makes {key!r} a region of several ids. Give a file with one name for each id.")
-        rows.append((key, value, "") if _is_number(key) and not _is_number(value) else (value, key, ""))
+        if _is_number(key) and not _is_number(value):
+            rows.append((key, value, ""))
+        else:
+            rows.append((value, key, ""))
     return rows
 
 
@@ -108,6 +112,7 @@ def _table_rows(source: str, text: str) -> list[_Row]:
 
 
 def _checked(source: str, rows: Iterable[_Row]) -> tuple[dict[int, str], dict[int, int]]:
+    """Check the rows, and return their names and their levels by id. The background is left out."""
     names: dict[int, str] = {}
     levels: dict[int, int] = {}
     for label, given_name, layer in rows:
@@ -123,9 +128,8 @@ def _checked(source: str, rows: Iterable[_Row]) -> tuple[dict[int, str], dict[in
         if names.setdefault(class_id, name) != name:
             raise InputError(f"{source} gives the id {class_id} to both {names[class_id]!r} and {name!r}. Remove one.")
         if layer:
-            levels[class_id] = LEVELS_BY_WORD[
-                values.choice(f"In {source}, the layer of {name!r}", layer, LEVELS_BY_WORD)
-            ]
+            word = values.choice(f"In {source}, the layer of {name!r}", layer, LEVELS_BY_WORD)
+            levels[class_id] = LEVELS_BY_WORD[word]
     if not names:
         raise InputError(f"{source} names no class. {_FORMS}")
     return dict(sorted(names.items())), levels

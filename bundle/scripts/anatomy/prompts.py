@@ -1,4 +1,4 @@
-"""Class names, groups and clicks, as checked prompts."""
+"""Turn the classes, groups and clicks that a user asks for into a checked `Prompt`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -51,6 +51,7 @@ class Prompt:
     """The level of each id's layer. An id that is left out lies with the organs."""
 
     def level(self, class_id: int) -> int:
+        """Which layer an id lies in. A higher level lies on top."""
         return self.levels.get(class_id, ORGANS)
 
     @property

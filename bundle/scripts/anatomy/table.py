@@ -17,8 +17,9 @@ class ClassTable:
     """Names and ids, and what "everything" is. Groups and layers follow a class's name, whatever its id."""
 
     names: Mapping[int, str] = field(hash=False)
-    """By id. It also lists groups that have an id, and classes that the model is not trained on."""
+    """Every name by its id, including groups that have an id, and classes that the model is not trained on."""
     trained: frozenset[int]
+    """The ids that the model can segment without clicks."""
     everything: tuple[int, ...] | None
     """What an empty prompt asks for. None if that depends on a modality which has not been set."""
     ctmr: bool = False
@@ -29,6 +30,7 @@ class ClassTable:
     """The levels that the file gives, by id."""
 
     def name(self, class_id: int) -> str:
+        """The name of an id, or "class N" if the table lacks it."""
         return self.names.get(class_id, f"class {class_id}")
 
     def find(self, name: str) -> int | None:
@@ -69,7 +71,8 @@ class ClassTable:
         else:
             words = classes.words_of(query)
             found = [i for i, name in self.names.items() if all(word in classes.squeezed(name) for word in words)]
-            found = found or [*self.members(query)] or [self.find(query) or 0]
+            if not found:
+                found = list(self.members(query) or [self.find(query) or 0])
         if found[0] not in self.names:
             raise InputError(f"No class matches {query!r}.{self.suggest(query)}")
         return {class_id: self.names[class_id] for class_id in found}
@@ -86,7 +89,7 @@ class ClassTable:
 
     @cached_property
     def _ids_by_key(self) -> dict[str, int]:
-        # Of two classes with one key, the trained one is meant.
+        """The id of each name, under both of its normal forms. Of two that share a form, the trained one is meant."""
         ids = sorted(self.names, key=lambda class_id: class_id in self.trained)
         return {key(self.names[i]): i for key in (classes.squeezed, classes.name_key) for i in ids}
 

@@ -36,6 +36,7 @@ def write_page(evaluation: Evaluation, pictures: Sequence[str], path: Path) -> N
 
 
 def _class_row(name: str, rows: list[Row]) -> str:
+    """One class's row of the table, from its rows in all scans."""
     summary = summarise_class(rows)
     cells = [_number(summary["mean_dice"], 3), _number(summary["mean_surface_dice"], 3)]
     cells += [_number(summary["mean_hd95_mm"], 1)]
@@ -48,7 +49,11 @@ def _spread(name: str, rows: list[Row]) -> str:
     """A strip from 0 to 1 with a dot for each scan's Dice, a box for the middle half, and a line at the median."""
     scored = [(row.metrics.dice * _PLOT_WIDTH, row) for row in rows if row.metrics.dice is not None]
     places = [place for place, _ in scored]
-    low, median, high = statistics.quantiles(places, method="inclusive") if len(places) > 1 else places * 3
+    if len(places) > 1:
+        low, median, high = statistics.quantiles(places, method="inclusive")
+    else:
+        low = median = high = places[0]
+    # Steps of the golden ratio spread the dots evenly from top to bottom, so that equal scores all show.
     dots = "".join(
         f'<circle cx="{place:.1f}" cy="{5 + index * 0.618 % 1 * 14:.0f}" r="3">'
         f"<title>{escape(row.scan)}: {row.metrics.dice:.3f}</title></circle>"
@@ -63,6 +68,7 @@ def _spread(name: str, rows: list[Row]) -> str:
 
 
 def _case(case: Case, picture: str) -> str:
+    """One of the worst cases, as a figure with its caption."""
     name = escape(case.row.name)
     scan = escape(case.row.scan)
     return (
@@ -73,6 +79,7 @@ def _case(case: Case, picture: str) -> str:
 
 
 def _verdict(metrics: Metrics) -> str:
+    """The numbers under a worst case's picture, as HTML."""
     if not metrics.volume_ml:
         return f"Missed: {metrics.truth_volume_ml:,.1f} ml in the truth"
     if not metrics.truth_volume_ml:
@@ -100,6 +107,7 @@ def _problems(evaluation: Evaluation) -> str:
 
 
 def _folded(title: str, items: Sequence[str]) -> str:
+    """A list that opens at a click on its title, as HTML. Nothing if there are no items."""
     if not items:
         return ""
     shown: Iterable[str] = items

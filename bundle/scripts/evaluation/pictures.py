@@ -9,6 +9,7 @@ import numpy as np
 from nibabel import orientations
 from numpy.typing import NDArray
 from PIL import Image
+from scipy import ndimage
 
 from ..volumes.slabs import Box
 
@@ -21,13 +22,12 @@ _WINDOW_HU = (-200.0, 400.0)
 
 @dataclass(frozen=True, eq=False)
 class Section:
-    """Two masks on one slice."""
+    """A structure and its truth on one slice, as two masks of the shape of `box`."""
 
     result: NDArray[np.bool_]
     truth: NDArray[np.bool_]
-    """Both have the shape of `box`."""
     box: Box
-    """On the (X, Y, Z) grid. It is one voxel thick along `axis`."""
+    """Where the masks lie on the (X, Y, Z) grid. It is one voxel thick along `axis`."""
     axis: int
 
     @property
@@ -40,7 +40,7 @@ def worst_section(
     result: NDArray[np.bool_], truth: NDArray[np.bool_], box: Box, affine: NDArray[np.float64]
 ) -> Section | None:
     """The axial slice with the most differing voxels of two masks that lie in `box`. None if they are equal."""
-    axis = orientations.io_orientation(affine)[:, 0].tolist().index(2)
+    axis = orientations.io_orientation(affine)[:, 0].tolist().index(2)  # The one that runs between feet and head.
     differing = [np.count_nonzero(plane) for plane in np.moveaxis(result ^ truth, axis, 0)]
     if not any(differing):
         return None
@@ -62,10 +62,10 @@ def draw_section(
     slice_shape = [1 if along == section.axis else size for along, size in enumerate(shape)]
 
     def as_seen(plane: NDArray[Any]) -> NDArray[Any]:
-        """Rows run from front to back, and columns from the patient's right to the left."""
+        """Turn a slice so that its rows run from front to back, and its columns from the patient's right to left."""
         return np.asarray(orientations.apply_orientation(plane, turn)[::-1, ::-1, 0].T)
 
-    masks = []
+    masks = []  # The truth, and then the result.
     for mask in (section.truth, section.result):
         plane = np.zeros(slice_shape, np.bool_)
         plane[within_slice] = mask
@@ -98,8 +98,4 @@ def _square_around(mask: NDArray[np.bool_], spacing: NDArray[np.float64]) -> tup
 
 def _outline(mask: NDArray[np.bool_], width: int) -> NDArray[np.bool_]:
     """The pixels of a 2D mask that lie within `width` of its edge."""
-    inner = mask
-    for _ in range(width):
-        around = np.pad(inner, 1)
-        inner = inner & around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:]
-    return mask & ~inner
+    return np.asarray(mask & ~ndimage.binary_erosion(mask, iterations=width))

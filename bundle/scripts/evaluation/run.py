@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +39,13 @@ def evaluate(results: Side, truth: Side, folder: Path, tolerance_mm: float) -> t
     evaluation = Evaluation(tolerance_mm)
     pairs = _pair_scans(results.path, truth.path, evaluation)
     for number, (scan, (result_path, truth_path)) in enumerate(pairs.items(), start=1):
-        sides = Side(result_path, results.names, results.option), Side(truth_path, truth.names, truth.option)
         try:
-            comparison = compare_files(*sides, tolerance_mm)
+            comparison = compare_files(
+                replace(results, path=result_path), replace(truth, path=truth_path), tolerance_mm
+            )
         except InputError as error:
-            if len(pairs) == 1 or (isinstance(error, UnnamedLabelsError) and not evaluation.scans):
+            lacks_names = isinstance(error, UnnamedLabelsError) and not evaluation.scans  # As all the rest will.
+            if len(pairs) == 1 or lacks_names:
                 raise
             evaluation.failed[result_path] = str(error)
             log.error("[%d/%d] %s", number, len(pairs), error)
@@ -87,6 +90,7 @@ def _pair_scans(results: Path, truth: Path, evaluation: Evaluation) -> dict[str,
 
 
 def _log_unpaired(evaluation: Evaluation) -> None:
+    """Warn of the first few files and structures that found no partner."""
     for path, reason in list(evaluation.unpaired_files.items())[:_MOST_LOGGED]:
         log.warning("Not paired: %s: %s.", path, reason)
     if len(evaluation.unpaired_files) > _MOST_LOGGED:

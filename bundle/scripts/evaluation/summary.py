@@ -23,7 +23,7 @@ class Row(NamedTuple):
 
 
 class Case(NamedTuple):
-    """A row with what its picture needs."""
+    """One of the worst rows, with what is needed to draw it."""
 
     row: Row
     section: Section
@@ -33,19 +33,21 @@ class Case(NamedTuple):
 
 @dataclass
 class Evaluation:
-    """It is filled scan by scan."""
+    """The metrics of all scans so far, the worst cases, and all that was left out. `add` takes in one scan."""
 
     tolerance_mm: float
     scans: int = 0
     rows: list[Row] = field(default_factory=list)
     worst: list[Case] = field(default_factory=list)
-    """The lowest Dice first."""
+    """The cases with the lowest Dice, the worst first."""
     unpaired_files: dict[Path, str] = field(default_factory=dict)
+    """The files that have no partner, each with the reason."""
     failed: dict[Path, str] = field(default_factory=dict)
-    """Each with its reason."""
+    """The results that could not be measured, each with the error."""
     only_in_results: Counter[str] = field(default_factory=Counter)
+    """For each structure that the truth has no name for, the number of results that have it."""
     only_in_truth: Counter[str] = field(default_factory=Counter)
-    """By the name of a structure that the other side has no name for, the number of scans that have it."""
+    """For each structure that the results have no name for, the number of scans whose truth has it."""
     _spellings: dict[str, str] = field(default_factory=dict)
 
     def add(self, scan: str, result_path: Path, comparison: Comparison) -> None:
@@ -62,6 +64,7 @@ class Evaluation:
         del self.worst[WORST_CASES:]
 
     def by_class(self) -> dict[str, list[Row]]:
+        """The rows, grouped by the structure's name."""
         grouped: dict[str, list[Row]] = {}
         for row in self.rows:
             grouped.setdefault(row.name, []).append(row)
@@ -90,11 +93,12 @@ def summarise_class(rows: list[Row]) -> dict[str, Any]:
         "in_neither": sides[False, False],
     }
     for metric in ("dice", "surface_dice", "hd95_mm"):
-        defined = [value for row in rows if (value := getattr(row.metrics, metric)) is not None]
+        values = [getattr(row.metrics, metric) for row in rows]
+        defined = [value for value in values if value is not None]
         summary[f"mean_{metric}"] = round(sum(defined) / len(defined), 6) if defined else None
     return summary
 
 
 def _badness(metrics: Metrics) -> tuple[float, float]:
-    """A lower Dice is worse. At equal Dice, the larger structure is."""
+    """The key that ranks cases: a lower Dice is worse, and at equal Dice a larger structure is."""
     return -(metrics.dice or 0), metrics.volume_ml + metrics.truth_volume_ml

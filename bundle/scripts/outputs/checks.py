@@ -13,22 +13,22 @@ from ..anatomy.layout import DIRECTIONS, SINGLE_ORGANS, VERTEBRAE, Direction, us
 from .pieces import Pieces, coarse_steps, find_pieces
 
 _SMALLEST_ML = 1.0
-"""A smaller piece says nothing about where a structure lies."""
+"""The least volume of a piece that counts. A smaller one says nothing about where a structure lies."""
 _MARGIN_MM = 5.0
-"""How far two centres must be in the wrong order."""
+"""How far two centres must lie in the wrong order to be reported."""
 _SECOND_PIECE_SHARE = 0.1
-"""Of the largest piece. A smaller one is a speck, not a split organ."""
+"""The share of an organ's largest piece from which a second piece is a split, and not a speck."""
 _EXAMPLES = 3
 
 
-class _Found(NamedTuple):
-    """A structure of the coarse copy."""
+class _Organ(NamedTuple):
+    """A structure that was found in the coarse copy of the label map."""
 
     name: str
     pieces: NDArray[np.intp]
-    """Their numbers, the largest first."""
+    """The numbers of its connected pieces, the largest first."""
     centre: NDArray[np.float64]
-    """Of the largest piece, in RAS millimetres."""
+    """The centre of its largest piece, in RAS millimetres."""
 
 
 def check_anatomy(organs: NDArray[Any], affine: NDArray[np.float64], names: Mapping[int, str]) -> tuple[str, ...]:
@@ -41,7 +41,8 @@ def check_anatomy(organs: NDArray[Any], affine: NDArray[np.float64], names: Mapp
     sample_ml = abs(float(np.linalg.det(coarse_affine[:3, :3]))) / 1000
     pieces = find_pieces(organs[:: steps[0], :: steps[1], :: steps[2]])
 
-    found: dict[int, _Found] = {}
+    # Both go by VISTA3D's id for the name, whatever the label's own value.
+    found: dict[int, _Organ] = {}
     absent: dict[int, str] = {}
     for label, name in names.items():
         class_id = find_class(name)
@@ -51,13 +52,13 @@ def check_anatomy(organs: NDArray[Any], affine: NDArray[np.float64], names: Mapp
         if not own.size:
             absent[class_id] = name
         elif pieces.sizes[own[0]] * sample_ml >= _SMALLEST_ML:
-            found[class_id] = _Found(name, own, apply_affine(coarse_affine, pieces.centres[own[0]]))
+            found[class_id] = _Organ(name, own, apply_affine(coarse_affine, pieces.centres[own[0]]))
 
     findings = [finding for direction in DIRECTIONS for finding in _out_of_place(found, direction)]
     return (*findings, *_out_of_sequence(found, absent), *_split(found, pieces, sample_ml))
 
 
-def _out_of_place(found: Mapping[int, _Found], direction: Direction) -> list[str]:
+def _out_of_place(found: Mapping[int, _Organ], direction: Direction) -> list[str]:
     """A sentence if structures lie in an unusual order along one axis."""
     axis = direction.axis
     pairs = [(found[higher], found[lower]) for higher, lower in usual_pairs(axis) if {higher, lower} <= found.keys()]
@@ -72,7 +73,7 @@ def _out_of_place(found: Mapping[int, _Found], direction: Direction) -> list[str
     return [f"{meaning}: {_some(wrong)}."]
 
 
-def _out_of_sequence(found: Mapping[int, _Found], absent: Mapping[int, str]) -> list[str]:
+def _out_of_sequence(found: Mapping[int, _Organ], absent: Mapping[int, str]) -> list[str]:
     """Sentences on vertebrae that lie in the wrong order, or are missing between two others."""
     present = [class_id for class_id in VERTEBRAE if class_id in found]
     wrong = []
@@ -90,11 +91,13 @@ def _out_of_sequence(found: Mapping[int, _Found], absent: Mapping[int, str]) -> 
     return findings
 
 
-def _split(found: Mapping[int, _Found], pieces: Pieces, sample_ml: float) -> list[str]:
+def _split(found: Mapping[int, _Organ], pieces: Pieces, sample_ml: float) -> list[str]:
     """A sentence for each single organ that has a second large piece."""
     findings = []
     single = {find_class(name) for name in SINGLE_ORGANS}
-    for organ in (organ for class_id, organ in found.items() if class_id in single):
+    for class_id, organ in found.items():
+        if class_id not in single:
+            continue
         volumes = pieces.sizes[organ.pieces] * sample_ml
         large = organ.pieces[volumes >= max(_SECOND_PIECE_SHARE * volumes[0], _SMALLEST_ML)]
         if len(large) > 1 and not _may_join_outside(pieces, large):
@@ -110,5 +113,6 @@ def _may_join_outside(pieces: Pieces, numbers: NDArray[np.intp]) -> bool:
 
 
 def _some(items: list[str]) -> str:
+    """The first few items, and how many more there are."""
     listed = ", ".join(items[:_EXAMPLES])
     return f"{listed}, and {len(items) - _EXAMPLES} more" if len(items) > _EXAMPLES else listed

@@ -38,9 +38,9 @@ def remove_islands(
             continue
         lost = np.bincount(pieces.class_ids[islands], pieces.sizes[islands])
         removed |= {class_id: int(lost[class_id]) for class_id in np.flatnonzero(lost).tolist()}
-        kept = np.where(islands, 0, pieces.class_ids).astype(labels.dtype)
+        id_of_piece = np.where(islands, 0, pieces.class_ids).astype(labels.dtype)
         cleaned = np.empty(labels.shape, labels.dtype, order="F")
-        for target, numbers in zip(cleaned.T, pieces.numbers.T, strict=True):
-            target[...] = kept[numbers]
+        for plane, numbers in zip(cleaned.T, pieces.numbers.T, strict=True):  # A plane at a time, to save memory.
+            plane[...] = id_of_piece[numbers]
         layers = layers.replacing(level, LabelMap.of(cleaned))
     return layers, removed

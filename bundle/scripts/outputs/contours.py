@@ -1,4 +1,8 @@
-"""Trace a 2D mask as polygons that give it back exactly, and fill polygons again."""
+"""Trace a 2D mask as polygons that give it back exactly, and fill polygons again: the contours of an RTSTRUCT.
+
+Tracing works on a corner grid of twice the mask's size, in which each pixel has four corners of its own. Pixel
+(r, c) owns the rows 2r and 2r + 1 and the columns 2c and 2c + 1. A corner is given by its flat index in that grid.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -13,27 +17,27 @@ _REACH = 0.49
 def trace(mask: NDArray[np.bool_]) -> list[NDArray[np.float64]]:
     """A simple polygon of (N, 2) fractional indices for each island of the mask.
 
-    Holes are keyholes: a slit between two rows of pixels joins each to the outside. So no polygon lies within another,
+    Holes are keyholes: a slit between two columns of pixels joins each to the outside. So no polygon lies within another,
     and it does not matter whether a reader adds or subtracts such ones.
     """
     padded = np.zeros((mask.shape[0] + 2, mask.shape[1] + 2), np.bool_)
     padded[1:-1, 1:-1] = mask
-    width = 2 * padded.shape[1]
+    width = 2 * padded.shape[1]  # Of the corner grid.
     corners = _corners(padded)
     rings = _rings(corners, width)
-    # A ring begins at its lowest corner. That is the near corner of a pixel on an island, and the far one by a hole.
     slits = []
-    for row, column in (divmod(int(ring[0]), width) for ring in rings):
+    for ring in rings:
+        # A ring begins at its top left corner. Around a hole, that is a bottom corner of the pixel above: an odd row.
+        row, column = divmod(int(ring[0]), width)
         if row % 2:
-            both = padded[: row // 2 + 1, column // 2 : column // 2 + 2].all(axis=1)
-            top = 2 * (int(np.flatnonzero(~both)[-1]) + 1)
-            slits += [end * width + side for end in (top, row) for side in (column, column + 1)]
-    if slits:
+            slits += _slit(padded, row, column)
+    if slits:  # A slit's corner that the outline has already is a turn no longer.
         rings = _rings(np.setxor1d(corners, slits), width)
     if not rings:
         return []
-    halves = np.column_stack(np.divmod(np.concatenate(rings), width))
-    points = halves // 2 - 1 + np.where(halves % 2, _REACH, -_REACH)
+    rows_and_columns = np.column_stack(np.divmod(np.concatenate(rings), width))
+    pixels, is_far_corner = np.divmod(rows_and_columns, 2)
+    points = pixels - 1 + np.where(is_far_corner, _REACH, -_REACH)  # The 1 is the padding.
     return [points[start:stop] for start, stop in pairwise(accumulate(map(len, rings), initial=0))]
 
 
@@ -49,7 +53,8 @@ def fill(
     # Wherever an edge crosses a row of centres, the pixels from there on change between inside and outside.
     rows = np.arange(low[0], high[0])
     edge, row = np.nonzero((starts[:, :1] <= rows) != (ends[:, :1] <= rows))
-    start, step = starts[edge], ends[edge] - starts[edge]
+    start = starts[edge]
+    step = ends[edge] - start
     crossings = start[:, 1] + (rows[row] - start[:, 0]) * step[:, 1] / step[:, 0]
     columns = np.clip(np.ceil(crossings), low[1], high[1]).astype(np.intp) - low[1]
     changes = np.zeros((len(rows), high[1] - low[1] + 1), np.bool_)
@@ -58,8 +63,16 @@ def fill(
     return mask, (slice(int(low[0]), int(high[0])), slice(int(low[1]), int(high[1])))
 
 
+def _slit(padded: NDArray[np.bool_], row: int, column: int) -> list[int]:
+    """The four corners of a slit that runs from a hole's first corner straight up, to the nearest empty pixel."""
+    both_sides_filled = padded[: row // 2 + 1, column // 2 : column // 2 + 2].all(axis=1)
+    top = 2 * (int(np.flatnonzero(~both_sides_filled)[-1]) + 1)
+    width = 2 * padded.shape[1]
+    return [end * width + side for end in (top, row) for side in (column, column + 1)]
+
+
 def _corners(padded: NDArray[np.bool_]) -> NDArray[np.intp]:
-    """Where the outline turns, as sorted flat indices of a grid that has each pixel's four corners."""
+    """The corners at which the outline turns, in ascending order. The mask's outermost pixels must be empty."""
     # Four pixels meet at a vertex. The outline turns there unless they form a straight edge or are all alike.
     flat = padded.ravel()
     width = padded.shape[1]
@@ -71,17 +84,23 @@ def _corners(padded: NDArray[np.bool_]) -> NDArray[np.intp]:
     beside = own[[1, 0, 3, 2]]
     across = own[[2, 3, 0, 1]]
     opposite = own[::-1]
+    # A filled pixel has a convex corner if neither neighbour is filled, and a concave one if only the opposite is not.
     turns = own & (beside == across) & ~(beside & opposite)
-    first = 2 * vertices + 2 * width * (vertices // width + 1) + 1
+    row, column = np.divmod(vertices, width)
+    first = (2 * row + 1) * 2 * width + 2 * column + 1  # The bottom right corner of the first of the four pixels.
     return np.sort((first + np.array([[0], [1], [2 * width], [2 * width + 1]]))[turns])
 
 
 def _rings(corners: NDArray[np.intp], width: int) -> list[NDArray[np.intp]]:
-    """Join corners into closed rings. They pair off into edges along rows and columns, which a ring takes in turn."""
+    """Join sorted corners into closed rings. `width` is that of the corner grid.
+
+    Along each row, and along each column, the corners pair off into edges: the first with the second, and so on.
+    So `n ^ 1` is the partner of the nth. A ring takes an edge along a row and one along a column in turn.
+    """
     by_column = np.argsort(corners % width, kind="stable")
-    partner = np.empty_like(by_column)
-    partner[by_column] = by_column[np.arange(len(corners)) ^ 1]
-    following = partner.tolist()
+    partners = np.empty_like(by_column)
+    partners[by_column] = by_column[np.arange(len(corners)) ^ 1]
+    partner_in_column = partners.tolist()
     seen = bytearray(len(corners) // 2)  # One for each edge along a row: corners 2n and 2n + 1.
     rings = []
     while (edge := seen.find(0)) >= 0:
@@ -90,6 +109,6 @@ def _rings(corners: NDArray[np.intp], width: int) -> list[NDArray[np.intp]]:
         while not seen[corner // 2]:
             seen[corner // 2] = 1
             ring += (corner, corner ^ 1)
-            corner = following[corner ^ 1]
+            corner = partner_in_column[corner ^ 1]
         rings.append(corners[ring])
     return rings

@@ -26,10 +26,7 @@ def find_cut_off(layer: NDArray[Any], structures: Sequence[Structure], affine: N
         return set()
 
     # Large structures cost the most to split into pieces, and most of them are decided on a coarse copy.
-    samples = [
-        np.r_[0 : size - 1 : step, size - 1] for size, step in zip(shape, coarse_steps(shape, affine), strict=True)
-    ]
-    coarse = find_pieces(layer.T[np.ix_(*samples[::-1])].T)
+    coarse = find_pieces(_coarse_copy(layer, affine))
     cut_off = {
         each.class_id
         for each in suspects
@@ -44,7 +41,15 @@ def find_cut_off(layer: NDArray[Any], structures: Sequence[Structure], affine: N
     return cut_off | {each.class_id for each in undecided if _reaches(pieces, each.class_id, whole, shape)}
 
 
+def _coarse_copy(layer: NDArray[Any], affine: NDArray[np.float64]) -> NDArray[Any]:
+    """Every few planes of an (X, Y, Z) array along each axis, with the first and the last among them."""
+    steps = coarse_steps(layer.shape, affine)
+    x, y, z = ([*range(0, size - 1, step), size - 1] for size, step in zip(layer.shape, steps, strict=True))
+    return layer.T[np.ix_(z, y, x)].T  # Gathered as (Z, Y, X), the order in memory.
+
+
 def _has_clear_main_piece(pieces: Pieces, class_id: int) -> bool:
+    """Whether one piece of a coarse copy is so large that it must be the largest at full resolution too."""
     sizes = pieces.sizes[pieces.of(class_id)]
     return bool(sizes.size and sizes[0] >= max(_CLEAR_SHARE * sizes.sum(), _CLEAR_SAMPLES))
 
@@ -52,7 +57,7 @@ def _has_clear_main_piece(pieces: Pieces, class_id: int) -> bool:
 def _reaches(pieces: Pieces, class_id: int, box: Box, shape: tuple[int, ...]) -> bool:
     """Whether an id's largest piece reaches an outer face of an array of this shape. `pieces` cover `box` of it."""
     largest = pieces.of(class_id)[0]
-    return any(pieces.reaches(largest, axis, index) for axis, index in _outer_faces(box, shape))
+    return any(pieces.reaches(largest, axis, end) for axis, end in _outer_faces(box, shape))
 
 
 def _outer_faces(box: Box, shape: tuple[int, ...]) -> list[tuple[int, int]]:

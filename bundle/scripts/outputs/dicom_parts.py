@@ -96,19 +96,21 @@ def label(structure: Structure) -> str:
 
 
 def concept(code: Code) -> CodedConcept:
+    """A SNOMED CT code as an item of a DICOM code sequence."""
     return CodedConcept(code.value, "SCT", code.meaning)
 
 
-def anatomy(found: ClassCodes) -> Dataset:
-    """The category, type and region of a segment, with its side."""
-    kind = concept(found.type)
-    tags = dataset(SegmentedPropertyCategoryCodeSequence=[concept(found.category)])
-    if found.region:
-        tags.AnatomicRegionSequence = [region := concept(found.region)]
-        if found.side:
-            region.AnatomicRegionModifierSequence = [concept(found.side)]
-    elif found.side:
-        kind.SegmentedPropertyTypeModifierCodeSequence = [concept(found.side)]
+def anatomy(codes: ClassCodes) -> Dataset:
+    """The tags for the category, type and region of a segment, with its side."""
+    kind = concept(codes.type)
+    tags = dataset(SegmentedPropertyCategoryCodeSequence=[concept(codes.category)])
+    if codes.region:
+        region = concept(codes.region)
+        if codes.side:
+            region.AnatomicRegionModifierSequence = [concept(codes.side)]
+        tags.AnatomicRegionSequence = [region]
+    elif codes.side:
+        kind.SegmentedPropertyTypeModifierCodeSequence = [concept(codes.side)]
     tags.SegmentedPropertyTypeCodeSequence = [kind]
     return tags
 

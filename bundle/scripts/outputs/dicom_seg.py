@@ -1,4 +1,4 @@
-"""A binary DICOM Segmentation, with one frame for each structure on each slice that shows it."""
+"""Write a binary DICOM Segmentation, with one frame for each structure on each slice that shows it."""
 
 import math
 import struct

@@ -1,4 +1,4 @@
-"""Whether a scan can have outputs that go back to a PACS."""
+"""Check that a scan can have the DICOM outputs, and list the tags that they copy from it."""
 
 import importlib.util
 
@@ -9,13 +9,14 @@ REQUIRED_IDENTITY = (
     *("PatientName", "PatientID", "PatientBirthDate", "PatientSex", "StudyDate", "StudyTime", "StudyID"),
     *("AccessionNumber", "ReferringPhysicianName", "PositionReferenceIndicator"),
 )
-"""Tags that must be there, if only empty."""
+"""The tags of the patient and the study that DICOM requires in our files, even if they are empty."""
 IDENTITY = (
     *REQUIRED_IDENTITY,
     *("IssuerOfPatientID", "IssuerOfPatientIDQualifiersSequence", "OtherPatientIDsSequence", "PatientAge"),
     *("PatientSize", "PatientWeight", "StudyDescription", "IssuerOfAccessionNumberSequence", "SpecificCharacterSet"),
     *("PatientIdentityRemoved", "DeidentificationMethod", "DeidentificationMethodCodeSequence"),
 )
+"""All the tags that our files copy from the scan, so that a PACS files them with it."""
 
 
 def dicom_source(volume: Volume) -> DicomSource:
@@ -34,7 +35,8 @@ def check_source(volume: Volume) -> list[str]:
     series = source.series
     if importlib.util.find_spec("highdicom") is None:
         raise ResourceError("dicom_seg and rtstruct need another package. Run: pip install highdicom")
-    if not all(frame.instance_uid and frame.tags.series_uid and frame.tags.sop_class for frame, *_ in series.stack):
+    slices = [frame for frame, *_ in series.stack]
+    if not all(frame.instance_uid and frame.tags.series_uid and frame.tags.sop_class for frame in slices):
         raise InputError(
             f"{volume} has slices without a series, class or instance UID, so dicom_seg and rtstruct cannot refer to "
             "them. Export the series again, or leave these out of the outputs."

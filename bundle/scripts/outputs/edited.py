@@ -1,4 +1,4 @@
-"""Which structures clicks or a person have changed. The DICOM outputs call those semi-automatic."""
+"""Work out which structures clicks or a person have changed. The DICOM outputs call those semi-automatic."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,7 +11,7 @@ from .record_file import Record, is_listed, read_record
 
 
 def changed_ids(label_map: LabelMap) -> set[int]:
-    """The ids that gained or lost a voxel in a click's box, against the labels under it."""
+    """The ids that gained or lost a voxel by a click, whose `label_map` is a box of new values over the old labels."""
     if label_map.under is None:
         return set()
     before = label_map.under[label_map.box]
@@ -40,9 +40,10 @@ def edited_in_file(path: Path, names: Mapping[int, str]) -> set[int]:
 
 
 def _record_that_lists(path: Path) -> Record | None:
-    """The record beside a file that lists it. Its name is the scan's, with the label map's postfix."""
+    """The record in a file's folder that lists the file, if any. Both names start with that of the scan."""
     for candidate in path.parent.glob("*.json"):
-        if path.name.startswith(candidate.stem.rpartition("_")[0] or candidate.stem):
+        scan_name = candidate.stem.rpartition("_")[0] or candidate.stem  # Without a postfix such as `_seg`.
+        if path.name.startswith(scan_name):
             record = read_record(candidate)
             if record is not None and path.name in record.get("files", ()):
                 return record

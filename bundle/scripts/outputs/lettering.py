@@ -1,4 +1,4 @@
-"""The font of our pictures. Pillow's own has next to no letters beyond ASCII."""
+"""Load the font of the preview, and make any name drawable in it. Pillow's own font has little beyond ASCII."""
 
 import unicodedata
 from pathlib import Path
@@ -7,7 +7,7 @@ from PIL import ImageFont
 
 _FONT = Path(__file__).with_name("font") / "noto-sans.ttf"
 _ABSENT = "\uffff"
-"""No font has this character, so it is drawn as every missing one is."""
+"""A character that no font has. Any other that is drawn like it is missing too."""
 
 
 def load_font(pixels: int) -> ImageFont.FreeTypeFont:
@@ -17,10 +17,10 @@ def load_font(pixels: int) -> ImageFont.FreeTypeFont:
 
 def drawable(text: str, font: ImageFont.FreeTypeFont) -> str:
     """`text` with each character that the font lacks written as its code, so that no two names look alike."""
-    missing = bytes(font.getmask(_ABSENT))
+    missing_glyph = bytes(font.getmask(_ABSENT))
 
     def shown(character: str) -> str:
-        if character.isprintable() and bytes(font.getmask(character)) != missing:
+        if character.isprintable() and bytes(font.getmask(character)) != missing_glyph:
             return character
         return character.encode("unicode_escape").decode()
 

@@ -25,7 +25,8 @@ _FONT_SIZE = 14
 
 _WINDOW_HU = (-200.0, 400.0)
 _OPACITY = 0.55
-_SAMPLES = 300  # voxels of each structure that place the planes
+_SAMPLES = 300
+"""How many voxels of each structure are used to choose the three planes."""
 
 
 class _Plane(NamedTuple):
@@ -50,7 +51,8 @@ def write_preview(scan: Labelled, path: Path) -> None:
     volume = scan.volume
     structures = scan.structures
     corners = apply_affine(volume.affine, list(itertools.product(*((-0.5, size - 0.5) for size in labels.shape))))
-    low, high = corners.min(axis=0), corners.max(axis=0)
+    low = corners.min(axis=0)
+    high = corners.max(axis=0)
     pixel_mm = (high - low).max() / _LONGEST_SIDE
     sizes = np.maximum(np.rint((high - low) / pixel_mm).astype(int), 1)
     window = _WINDOW_HU if scan.hu else np.percentile(volume.voxels[::2, ::2, ::2], [1, 99]).tolist()
@@ -85,8 +87,10 @@ def _busiest_point(labels: NDArray[Any], affine: NDArray[np.float64], structures
         return np.asarray(apply_affine(affine, np.array(labels.shape) // 2))
     clouds = []
     for structure in structures:
-        indices = np.argwhere(structure.mask.T)[:: structure.voxels // _SAMPLES + 1, ::-1]
+        step = structure.voxels // _SAMPLES + 1
+        indices = np.argwhere(structure.mask.T)[::step, ::-1]  # Searched as (Z, Y, X), the order in memory.
         clouds.append(apply_affine(affine, indices + box_corner(structure.box)))
+    # Each sampled coordinate is scored on its own axis, by how near it lies to each structure's middle.
     candidates = np.concatenate(clouds)
     scores = np.zeros_like(candidates)
     for structure, cloud in zip(structures, clouds, strict=True):
@@ -116,9 +120,10 @@ def _compose(panels: Sequence[Image.Image], legend: Sequence[Structure], title: 
     """Lay out the three panels side by side with their letters, and the legend in columns below."""
     font = load_font(_FONT_SIZE)
     names = [drawable(structure.name, font) for structure in legend]
-    column = math.ceil(max(map(font.getlength, names), default=0)) + 2 * _LINE
-    width = max(sum(panel.width + 2 * _MARGIN for panel in panels), _LONGEST_SIDE + _MARGIN, column + _MARGIN)
-    columns = (width - _MARGIN) // column
+    column_width = math.ceil(max(map(font.getlength, names), default=0)) + 2 * _LINE
+    panels_width = sum(panel.width + 2 * _MARGIN for panel in panels)
+    width = max(panels_width, _LONGEST_SIDE + _MARGIN, column_width + _MARGIN)
+    columns = (width - _MARGIN) // column_width
     rows = math.ceil(len(legend) / columns)
     tallest = max(panel.height for panel in panels)
     legend_top = tallest + 4 * _MARGIN
@@ -131,7 +136,8 @@ def _compose(panels: Sequence[Image.Image], legend: Sequence[Structure], title: 
     for plane, panel in zip(_PLANES, panels, strict=True):
         top = 3 * _MARGIN + (tallest - panel.height) // 2
         picture.paste(panel, (left, top))
-        x, y = left + panel.width / 2, top + panel.height / 2
+        x = left + panel.width / 2
+        y = top + panel.height / 2
         draw.text((x, _MARGIN + gap), plane.title, "silver", font, anchor="mm")
         places = ((left - gap, y), (left + panel.width + gap, y), (x, top - gap), (x, top + panel.height + gap))
         for place, side in zip(places, _SIDES[plane.across] + _SIDES[plane.down], strict=True):
@@ -140,7 +146,7 @@ def _compose(panels: Sequence[Image.Image], legend: Sequence[Structure], title: 
 
     draw.text((_MARGIN, legend_top + _LINE / 2), caption, "silver", font, anchor="lm")
     for index, structure in enumerate(legend):
-        x = _MARGIN + index // rows * column
+        x = _MARGIN + index // rows * column_width
         y = legend_top + (index % rows + 1.5) * _LINE
         draw.rectangle((x, y - 6, x + 12, y + 6), structure.colour)
         draw.text((x + _LINE, y), names[index], "white", font, anchor="lm")

@@ -1,4 +1,4 @@
-"""An RT Structure Set, with contours along the edges of the voxels."""
+"""Write an RT Structure Set, with contours along the edges of the voxels."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,7 +19,8 @@ from .dicom_parts import dataset
 from .dicom_source import dicom_source
 from .structures import Structure
 
-_STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"  # Detached Study Management, by which planning systems expect a study named
+_STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
+"""The SOP class Detached Study Management, which planning systems expect in a reference to a study."""
 
 
 def write_rtstruct(volume: Volume, structures: Sequence[Structure], path: Path) -> None:
@@ -28,13 +29,13 @@ def write_rtstruct(volume: Volume, structures: Sequence[Structure], path: Path) 
     The types of the tags are implicit, as an explicit one would limit a contour to 64 KiB.
     """
     source = dicom_source(volume)
-    starts = [
+    slice_references = [
         _encoded(ContourImageSequence=[parts.reference(frame)], ContourGeometricType="CLOSED_PLANAR")
         for frame, *_ in source.series.stack
     ]
     regions = []
     for structure in structures:
-        contours = [starts[index] + _points(points) for index, points in _contours(source, structure)]
+        contours = [slice_references[index] + _points(points) for index, points in _contours(source, structure)]
         regions.append(
             _encoded(ROIDisplayColor=list(structure.colour))
             + (parts.sequence("ContourSequence", contours, implicit=True) if contours else b"")
@@ -65,7 +66,7 @@ def _header(source: DicomSource, structures: Sequence[Structure]) -> Dataset:
     header.update(identity)
     series = [
         dataset(SeriesInstanceUID=frames[0].tags.series_uid, ContourImageSequence=list(map(parts.reference, frames)))
-        for frames in grouped((place[0] for place in source.series.stack), lambda frame: frame.tags.series_uid)
+        for frames in grouped((frame for frame, *_ in source.series.stack), lambda frame: frame.tags.series_uid)
     ]
     study = dataset(
         ReferencedSOPClassUID=_STUDY_CLASS,

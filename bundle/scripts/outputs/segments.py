@@ -1,4 +1,4 @@
-"""One structure as a mask in a box, and the way from a list of them to layers."""
+"""A structure as a mask in its bounding box, the painting of such masks into layers, and arithmetic on boxes."""
 
 import colorsys
 from collections.abc import Iterable, Sequence
@@ -47,18 +47,19 @@ class Segment:
     class_id: int
     name: str
     level: int
-    """Of its layer."""
+    """Which layer it lies in. A higher level lies on top, and the organs have 0."""
     box: Box
     """A block of the (X, Y, Z) grid that holds it. It is empty if the structure is absent."""
     mask: NDArray[np.bool_]
-    """Of the box's shape."""
+    """Its voxels, as an array of the box's shape."""
     colour: Colour | None = None
-    """None is the id's default."""
+    """Its own colour, or None for the id's default."""
     edited: bool = False
     """Whether clicks or a person changed it."""
 
     @classmethod
     def absent(cls, class_id: int, name: str, level: int = ORGANS) -> Self:
+        """A structure that has a name but no voxel."""
         return cls(class_id, name, level, NO_BOX, np.zeros((0, 0, 0), np.bool_))
 
 
@@ -76,12 +77,13 @@ def stack_segments(segments: Sequence[Segment], shape: tuple[int, ...]) -> tuple
         while level in arrays and np.logical_and(arrays[level][segment.box], segment.mask).any():
             level = max(level + 1, CLICKED)
         levels[segment.class_id] = level
-        if segment.mask.any():
-            if level not in arrays:
-                if len(arrays) == _MOST_LAYERS:
-                    raise InputError(f"More than {_MOST_LAYERS} structures lie over one another. Leave some out.")
-                arrays[level] = np.zeros(shape, dtype, order="F")
-            np.copyto(arrays[level][segment.box], dtype.type(segment.class_id), where=segment.mask)
+        if not segment.mask.any():
+            continue
+        if level not in arrays:
+            if len(arrays) == _MOST_LAYERS:
+                raise InputError(f"More than {_MOST_LAYERS} structures lie over one another. Leave some out.")
+            arrays[level] = np.zeros(shape, dtype, order="F")
+        np.copyto(arrays[level][segment.box], dtype.type(segment.class_id), where=segment.mask)
     return Layers.of(arrays), [replace(segment, level=levels[segment.class_id]) for segment in segments]
 
 
@@ -106,7 +108,9 @@ def enclosing_box(boxes: Iterable[Box]) -> Box:
 
 def relative_box(box: Box, outer: Box) -> Box:
     """Where `box` lies within the block `outer`."""
-    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True))
+    return tuple(
+        slice(span.start - around.start, span.stop - around.start) for span, around in zip(box, outer, strict=True)
+    )
 
 
 def box_shape(box: Box) -> tuple[int, ...]:

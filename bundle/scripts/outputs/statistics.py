@@ -58,7 +58,10 @@ def measure(scan: Labelled) -> dict[str, Any]:
 
 
 def series_columns(series: Series | None) -> dict[str, Any]:
-    return dict(zip(SERIES_COLUMNS, (series.number, series.description) if series else (None, None), strict=True))
+    """The number and the description of a DICOM series, by column. Both are None for any other scan."""
+    if series is None:
+        return dict.fromkeys(SERIES_COLUMNS)
+    return {"series_number": series.number, "series_description": series.description}
 
 
 def write_statistics(scan: Labelled, document: Path, table: Path) -> None:
@@ -90,6 +93,7 @@ def write_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]], path: P
 
 
 def load_statistics(path: Path) -> dict[str, Any]:
+    """Read a scan's statistics document back from its JSON file."""
     remedy = "Segment that scan again with statistics among the outputs."
     try:
         document: dict[str, Any] = json.loads(path.read_bytes())
@@ -107,7 +111,8 @@ def _densities(
     """The mean and the standard deviation (divisor n) of the scan's values in each structure of one layer."""
     box = enclosing_box(structure.box for structure in structures)
     classes = max((structure.class_id for structure in structures), default=0) + 1
-    sums, squares = np.zeros((2, classes))
+    sums = np.zeros(classes)
+    squares = np.zeros(classes)
     for plane, plane_values in zip(layer[box].T, values[box].T, strict=True):
         inside = plane != 0
         ids = plane[inside].astype(np.intp)

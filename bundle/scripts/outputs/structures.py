@@ -24,11 +24,13 @@ class Structure:
     name: str
     colour: Colour
     voxels: int
+    """How many voxels it has."""
     box: Box
     """The smallest block of the (X, Y, Z) grid that holds it."""
     level: int
+    """Which layer it lies in. A higher level lies on top, and the organs have 0."""
     layer: NDArray[Any] = field(repr=False)
-    """The (X, Y, Z) labels of its level."""
+    """The (X, Y, Z) label map of that layer, which it shares with the other structures there."""
     edited: bool = False
     """Whether clicks or a person changed it."""
 
@@ -49,11 +51,11 @@ class Labelled:
     volume: Volume
     layers: Layers
     names: Mapping[int, str]
-    """The classes that were asked for, by id."""
+    """The names of the classes that were asked for, by id."""
     hu: bool = True
     """Whether the scan's values are Hounsfield units. False for MR."""
     colours: Mapping[int, Colour] = field(default_factory=dict)
-    """By id, those that differ from the default."""
+    """The colours that differ from the default, by id."""
     edited: Collection[int] = ()
     """The ids of the structures that clicks or a person changed."""
 
@@ -64,12 +66,12 @@ class Labelled:
 
     @property
     def labels(self) -> NDArray[Any]:
-        """(X, Y, Z) on the scan's grid: each voxel's topmost label."""
+        """Each voxel's topmost label, as an (X, Y, Z) array on the scan's grid."""
         return self.layers.flat
 
     @cached_property
     def structures(self) -> list[Structure]:
-        """The classes that were found, by id."""
+        """The classes that have voxels, in order of id."""
         found = []
         for level, layer in self.layers.arrays.items():
             for class_id, (voxels, box) in locate_labels(layer).items():

@@ -31,7 +31,7 @@ class _Stored(NamedTuple):
 
     name: str
     class_id: int | None
-    """Only our own files give one."""
+    """The id of its class, which only our own files give."""
     parts: list[_Part]
     colour: Colour | None = None
 
@@ -71,7 +71,7 @@ def _check_same_patient(tags: Dataset, source: DicomSource | None, path: Path, g
 
 
 class _Slices:
-    """Puts the masks of single slices on the grid."""
+    """Puts the masks of single slices on the grid. A scan with uneven spacing has more planes than slices."""
 
     def __init__(self, grid: Grid, source: DicomSource | None, path: Path) -> None:
         self.grid = grid
@@ -85,7 +85,8 @@ class _Slices:
         """The grid's planes that the slice at this fractional index stands for: several where slices are sparse."""
         nearest = int(np.abs(self._planes - z).argmin())
         planes = np.flatnonzero(self._slice_of_plane == nearest)
-        if abs(self._planes[nearest] - z) > TOLERANCE + 0.5 * self._resampled:
+        tolerance = TOLERANCE + 0.5 if self._resampled else TOLERANCE
+        if abs(self._planes[nearest] - z) > tolerance:
             raise InputError(f"{self.path} has labels on a slice that {self.grid.name} lacks. Give this scan's labels.")
         return slice(int(planes[0]), int(planes[-1]) + 1) if planes.size else slice(0, 0)
 
@@ -98,7 +99,7 @@ class _Slices:
         if not to_index[:3, 2].any():
             raise InputError(f"{self.path} has finer pixels than {self.grid.name}. Export it on the scan's own slices.")
         planes = None
-        if to_index[2, 2]:
+        if to_index[2, 2]:  # The frame lies along the scan's slices, and not across them.
             planes = self.planes_at(to_index[2, 3])
             to_index[2, 3] = planes.start
         turned, box = align(mask[:, :, None], self.grid.affine @ to_index, self.grid, self.path)
@@ -197,6 +198,7 @@ def _points(contour: Dataset) -> NDArray[np.float64]:
 
 
 def _joined(class_id: int, stored: _Stored) -> Segment:
+    """Join a segment's slices into one mask."""
     parts = [(part, at) for part, at in stored.parts if all(box_shape(at))]
     box = enclosing_box(at for _, at in parts) if parts else NO_BOX
     mask = np.zeros(box_shape(box), np.bool_, order="F")

@@ -8,10 +8,10 @@ from ...anatomy.clicking import FIRST_NEW_ID
 from ...anatomy.names import LAST_ID
 
 
-def assign_ids(names: Sequence[str], wished: Sequence[int | None]) -> list[int]:
-    """A distinct id for each segment: the one it wishes for, or that of the class with its name, or a new one."""
+def assign_ids(names: Sequence[str], preferred: Sequence[int | None]) -> list[int]:
+    """A distinct id for each segment: its `preferred` one, or that of the class with its name, or a new one."""
     ids: dict[int, int] = {}
-    for candidates in (wished, [find_class(name) for name in names]):
+    for candidates in (preferred, [find_class(name) for name in names]):
         for index, class_id in enumerate(candidates):
             if index not in ids and class_id and 0 < class_id <= LAST_ID and class_id not in ids.values():
                 ids[index] = class_id

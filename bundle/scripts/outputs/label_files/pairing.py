@@ -31,8 +31,9 @@ class Pairs(Generic[T]):
 
     paired: dict[T, Path]
     lone_items: dict[T, str]
+    """The items that have no file, each with the reason."""
     lone_files: dict[Path, str]
-    """Each with the reason why it has no partner."""
+    """The files that have no item, each with the reason."""
 
 
 def find_label_files(folder: Path, excluded: Collection[Path] = ()) -> dict[Path, Key]:
@@ -41,8 +42,8 @@ def find_label_files(folder: Path, excluded: Collection[Path] = ()) -> dict[Path
     It leaves out the folders `excluded`, a data set's images, and the masks and other outputs of our own results.
     """
     found = {}
-    listed: set[Path] = set()
-    others: set[Path] = set()
+    ours: set[Path] = set()
+    other_outputs: set[Path] = set()
     visited = {os.path.realpath(path) for path in (folder, *excluded)}
     for parent, folders, files in os.walk(folder, followlinks=True):
         here = Path(parent)
@@ -53,14 +54,15 @@ def find_label_files(folder: Path, excluded: Collection[Path] = ()) -> dict[Path
             visited.add(target)
         for record in (read_record(here / name) for name in files if name.endswith(".json")):
             if record and "input" in record:
-                listed |= {here / name for name in record["files"]}
-                others |= {here / name for name in list(record["files"])[1:]}  # The first is the label map.
+                listed = [here / name for name in record["files"]]
+                ours.update(listed)
+                other_outputs.update(listed[1:])  # The first is the label map.
         among_images = any(_IMAGE_FOLDER.fullmatch(name) for name in here.relative_to(folder).parts)
         for path in (here / name for name in files if name.lower().endswith(_SUFFIXES) and not name.startswith(".")):
-            if among_images and path not in listed:
+            if among_images and path not in ours:
                 continue
-            if path not in others and not _is_set_aside(path.name) and not is_overlap_file(path.name):
-                found[path] = key_of(path.relative_to(folder), is_ours=path in listed)
+            if path not in other_outputs and not _is_set_aside(path.name) and not is_overlap_file(path.name):
+                found[path] = key_of(path.relative_to(folder), is_ours=path in ours)
     return dict(sorted(found.items()))
 
 
@@ -131,4 +133,5 @@ def _best_matches(key: Key, candidates: Iterable[tuple[T, Key]]) -> list[T]:
 
 
 def _is_set_aside(name: str) -> bool:
+    """Whether a later run has renamed this file or folder, to make way for its own."""
     return ".kept-" in name or name.endswith(".outdated")

@@ -24,6 +24,7 @@ _LONGEST_HEADER = 16 << 20
 
 
 def is_slicer_file(path: Path) -> bool:
+    """Whether an NRRD file has the header fields of a segmentation, whatever it is called."""
     return path.name.lower().endswith(".nrrd") and bool(re.search(r"^Segment(ation|\d+)_", _header(path), re.MULTILINE))
 
 
@@ -48,7 +49,8 @@ def read_slicer(path: Path, grid: Grid) -> list[Segment]:
     segments = []
     for key, name, class_id in zip(keys, names, assign_ids(names, [value for _, value in keys]), strict=True):
         level = level_of_name(name)
-        if level == ORGANS and key[0] > 0 and find_class(name) is None:
+        layer, _ = key
+        if level == ORGANS and layer > 0 and find_class(name) is None:  # Slicer's user drew it over something else.
             level = CLICKED
         absent = Segment.absent(class_id, name)
         box, mask = masks.get(key, (absent.box, absent.mask))
@@ -91,6 +93,7 @@ def _unescaped(name: str) -> str:
 
 
 def _colour(text: str) -> Colour | None:
+    """The colour in a segment's field: three shares from 0 to 1. None if it has anything else."""
     try:
         red, green, blue = (round(255 * min(max(float(share), 0), 1)) for share in text.split())
     except ValueError:
@@ -99,6 +102,7 @@ def _colour(text: str) -> Colour | None:
 
 
 def _header(path: Path) -> str:
+    """The text of an NRRD file up to its first empty line."""
     with _explained(path), path.open("rb") as file:
         lines = []
         while (line := file.readline(_LONGEST_HEADER)).strip() and file.tell() < _LONGEST_HEADER:
@@ -108,6 +112,7 @@ def _header(path: Path) -> str:
 
 @contextmanager
 def _explained(path: Path) -> Iterator[None]:
+    """Turn a failure to read the file into a message for the user."""
     try:
         yield
     except (OSError, ValueError) as error:

@@ -91,6 +91,11 @@ def test_a_faulty_table_is_refused_by_name(tmp_path, text, message):
     assert str(tmp_path / "table") in str(refusal.value)
 
 
+@pytest.mark.parametrize("name", ["Liver_Tumours", "liver metastases", "renal masses", "hepatocellular carcinoma"])
+def test_a_lesion_of_any_name_lies_over_its_organ(tmp_path, name):
+    assert class_prompt(None, table_of(tmp_path, f"id,name\n1,liver\n133,{name}")).layers == {0: (1,), 2: (133,)}
+
+
 def test_a_table_may_say_which_layer_a_class_lies_in(tmp_path):
     table = table_of(tmp_path, "id,name,layer\n1,liver,\n133,stent,part\n134,liver lesion,organ")
     assert class_prompt(None, table).layers == {0: (1, 134), 1: (133,)}

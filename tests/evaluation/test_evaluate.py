@@ -75,6 +75,19 @@ def test_what_exported_labels_lack_is_still_missed(study, names):
         assert scores() == {("ct", "liver"): "1.0", ("ct", "spleen"): "0.0"}
 
 
+def test_one_bad_scan_does_not_fill_the_worst_cases(study):
+    truth = np.zeros(TINY, np.uint8)
+    truth[2:14, 2:6, 2:6] = np.arange(3, 15)[:, None, None]
+    fair = truth.copy()
+    fair[2:4, 2] = 0
+    for name, result in (("bad", truth * 0), ("fair", fair)):
+        save(f"results/{name}.nii.gz", result)
+        save(f"truth/{name}.nii.gz", truth)
+    study.run("evaluate results truth --names vista3d --truth-names vista3d")
+    shown = re.findall(r"</b> in (\w+), slice", Path("prediction/evaluation.html").read_text())
+    assert len(shown) == 12 and shown.count("fair") == 2 and shown[-1] == "fair"
+
+
 def test_a_group_in_the_truth_pairs_with_its_members(study):
     save("r.nii.gz", boxes(_5=0, _14=8))
     save("t.nii.gz", np.minimum(boxes(_5=0, _14=8), 1))

@@ -12,6 +12,8 @@ from .metrics import Metrics
 from .pictures import Section
 
 WORST_CASES = 12
+_CASES_OF_ONE_SCAN = 3
+"""How many worst cases a scan has while other scans have any, so that one bad scan cannot hide the rest."""
 
 
 class Row(NamedTuple):
@@ -60,8 +62,7 @@ class Evaluation:
             self.rows.append(row)
             if section is not None:
                 self.worst.append(Case(row, section, comparison.grid, result_path))
-        self.worst.sort(key=lambda case: _badness(case.row.metrics), reverse=True)
-        del self.worst[WORST_CASES:]
+        self.worst = _worst_cases(self.worst)
 
     def by_class(self) -> dict[str, list[Row]]:
         """The rows, grouped by the structure's name."""
@@ -99,6 +100,22 @@ def summarise_class(rows: list[Row]) -> dict[str, Any]:
     return summary
 
 
-def _badness(metrics: Metrics) -> tuple[float, float]:
+def _worst_cases(cases: list[Case]) -> list[Case]:
+    """The cases to show, the worst first. Each scan's worst few go before any scan's further ones."""
+    worst_of_their_scans: list[Case] = []
+    further: list[Case] = []
+    counts: Counter[str] = Counter()
+    for case in sorted(cases, key=_badness, reverse=True):
+        counts[case.row.scan] += 1
+        if counts[case.row.scan] <= _CASES_OF_ONE_SCAN:
+            worst_of_their_scans.append(case)
+        else:
+            further.append(case)
+    chosen = [*worst_of_their_scans, *further][:WORST_CASES]
+    return sorted(chosen, key=_badness, reverse=True)
+
+
+def _badness(case: Case) -> tuple[float, float]:
     """The key that ranks cases: a lower Dice is worse, and at equal Dice a larger structure is."""
+    metrics = case.row.metrics
     return -(metrics.dice or 0), metrics.volume_ml + metrics.truth_volume_ml

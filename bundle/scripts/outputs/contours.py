@@ -17,8 +17,8 @@ _REACH = 0.49
 def trace(mask: NDArray[np.bool_]) -> list[NDArray[np.float64]]:
     """A simple polygon of (N, 2) fractional indices for each island of the mask.
 
-    Holes are keyholes: a slit between two columns of pixels joins each to the outside. So no polygon lies within another,
-    and it does not matter whether a reader adds or subtracts such ones.
+    Holes are keyholes: a slit between two columns of pixels joins each to the outside. So no polygon lies within
+    another, and it does not matter whether a reader adds or subtracts such ones.
     """
     padded = np.zeros((mask.shape[0] + 2, mask.shape[1] + 2), np.bool_)
     padded[1:-1, 1:-1] = mask

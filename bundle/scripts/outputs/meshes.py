@@ -16,7 +16,7 @@ from .segments import box_corner
 from .structures import Labelled, Structure
 
 _LEVEL = 0.49
-"""The mask's value at the surface. At exactly one half, voxels that share only an edge would give a surface that touches itself."""
+"""The mask's value at the surface. At one half, the surface would touch itself where voxels share only an edge."""
 _SMOOTHING_STEPS = 30
 _FARTHEST_MOVE = 0.45
 """How far smoothing may move a vertex along an axis, in voxels. It keeps thin structures from collapsing."""
@@ -42,7 +42,7 @@ def surface(structure: Structure, affine: NDArray[np.float64]) -> Any:
     # The padding closes a structure that the scan's edge cuts off.
     vertices, faces, _, _ = marching_cubes(np.pad(structure.mask, 1), _LEVEL, gradient_direction="ascent")
     mesh = trimesh.Trimesh(vertices, faces, process=False)
-    # The matrix that averages each vertex's neighbours. trimesh would build it far more slowly.
+    # The matrix that averages each vertex's neighbours.
     neighbours = sparse.csr_array(mesh.edges_sparse, dtype=np.float64)
     averaging = sparse.diags_array(1 / neighbours.sum(axis=1)) @ neighbours
     trimesh.smoothing.filter_taubin(mesh, lamb=0.5, nu=0.53, iterations=_SMOOTHING_STEPS, laplacian_operator=averaging)

@@ -130,7 +130,7 @@ def reaching_far():
             x = self.partial(helper(self.shift(self.activation(self.encode(x))))) * torch.from_numpy(self.array)
             numbers = [self.slotted.scale, self.table.get("a", 5.0), next(iter(self.ordered.values())), self.queue[0]]
             numbers += [len(self.first), self.power, enclosed, SETTINGS["scale"], float(os.environ.get("SCALE", 1))]
-            return x * sum(numbers) * VARIABLE.get() * self.local.scale
+            return x * sum(numbers) * VARIABLE.get() * self.local.scale * getattr(self, "optional", 1.0)
 
     def rebind(*_):
         nonlocal enclosed
@@ -146,6 +146,8 @@ def reaching_far():
         "partial": lambda m, _: m.partial.keywords.update(other=2.0),
         "item moved between lists": lambda m, _: m.second.insert(0, m.first.pop()),
         "class attribute": lambda m, _: setattr(Far, "power", 2.0),
+        "new class attribute": lambda m, _: setattr(Far, "optional", 2.0),
+        "new override": lambda m, patch: patch.setattr(nn.ReLU, "_call_impl", lambda self, x: x, raising=False),
         "method": lambda m, _: setattr(Far, "shift", lambda self, x: x),
         "default": lambda m, _: setattr(Far.shift, "__defaults__", (2.0,)),
         "reloaded code": lambda m, _: setattr(Far.shift, "__code__", (lambda self, x, by: x - by).__code__),

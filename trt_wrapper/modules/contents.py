@@ -108,7 +108,7 @@ class Contents:
         if issubclass(kind, type):
             return self._visit_class(value)
         if issubclass(kind, ModuleType):
-            return self._look_up(vars(value), self._names & vars(value).keys())
+            return self._visit_python_module(vars(value))
         if kind is FunctionType:
             return self._visit_function(value)
         if kind is _CACHED_FUNCTION:
@@ -143,22 +143,27 @@ class Contents:
             self.shared[id(value)] = value  # such as a lock
         return referents
 
+    def _visit_python_module(self, scope: dict[str, Any]) -> list[Any]:
+        is_library = is_foundation(scope.get("__name__")) or "-packages" in str(scope.get("__file__"))
+        if not is_library:  # a library gains names whenever a part of it is imported
+            self._note_absent(scope)
+        return self._look_up(scope, self._names & scope.keys())
+
     def _visit_class(self, kind: type) -> list[Any]:
         """Note the members of a class that the code names or that hold data, and return their values."""
-        found: list[Any] = []
-        for depth, base in enumerate(kind.__mro__):
-            if base.__flags__ & _IMMUTABLE_TYPE:
-                continue
-            foundation = is_foundation(base.__module__)
-            for name, member in vars(base).items():
-                if name in self._names or (not foundation and _is_data(name, member)):
-                    # A class that comes earlier may still be given an override.
-                    owners = [owner for owner in kind.__mro__[: depth + 1] if (id(owner), name) not in self._looked_up]
-                    self._looked_up.update((id(owner), name) for owner in owners)
-                    self.lookups += [partial(vars(owner).get, name) for owner in owners]
-                    if not foundation or isinstance(member, FunctionType):
-                        found.append(member)
-        return found
+        if kind.__flags__ & _IMMUTABLE_TYPE:
+            return []
+        members = vars(kind)
+        foundation = is_foundation(kind.__module__)
+        names = [name for name in members if name in self._names or (not foundation and _is_data(name, members[name]))]
+        self.lookups += [partial(members.get, name) for name in names]
+        self._note_absent(members)
+        followed = [members[name] for name in names if not foundation or isinstance(members[name], FunctionType)]
+        return [*followed, *kind.__bases__]
+
+    def _note_absent(self, namespace: Mapping[str, Any]) -> None:
+        """Have a lookup tell when a namespace gains one of the names that the code mentions, such as an override."""
+        self.lookups.append(partial((self._names - namespace.keys()).isdisjoint, namespace))
 
     def _visit_function(self, function: FunctionType) -> list[Any]:
         if is_foundation(function.__globals__.get("__name__")):

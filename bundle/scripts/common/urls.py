@@ -84,7 +84,7 @@ class Url(PosixPath):
         with self._request() as storage:
             return bytes(storage.cat_file(str(self), start=start, end=end))
 
-    def open(self, mode: str = "rb", *_: Any, head: bytes = b"", **__: Any) -> Any:  # type: ignore[override]
+    def open(self, mode: str = "rb", *_: Any, head: bytes = b"", **__: Any) -> Any:
         """Open for reading, and fetch only the ranges that are read. `head` is the file's start, if that is at hand."""
         if mode != "rb":
             raise ValueError(f"A URL opens only with the mode rb, not {mode}.")

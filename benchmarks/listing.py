@@ -137,7 +137,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         sample = in_new_process(segment_sample, Path(scratch, "sample"))
-        print("| Format | Scans | First listing, CPU s | Resume, CPU s | Resume against the smallest | Peak MB |")
+        print("| Format | Scans | First listing, CPU s | Resume, CPU s | Resume / smallest resume | Peak MB |")
         print("|---|---|---|---|---|---|")
         for kind in args.kinds:
             smallest = None

@@ -31,7 +31,7 @@ from vista3d_trt.scripts.server.options import ServerOptions
 from vista3d_trt.scripts.volumes.read import read_volume
 from vista3d_trt.scripts.volumes.write import write_labels
 
-from .clicks import choose_clicks, corrections
+from .clicks import Click, choose_clicks, corrections
 from .server_clients import Reply, digest, post_clicks, post_scans
 from .timer import seconds, timed
 
@@ -91,10 +91,17 @@ class ServerBenchmark:
         for call in corrections(scan, base, structure, points):  # Warms up every shape that these clicks meet.
             call()
         self._model.forget()
-        direct = [timed(call) for call in corrections(scan, base, structure, points)]
-        expected = xxhash.xxh128_hexdigest(direct[-1][1].labels.ravel("F").data)
+        python_ms = []
+        kept: list[Click] = []
+        present = base
+        for point in points:
+            elapsed, result = timed(corrections(scan, base, structure, [*kept, point])[-1])
+            python_ms.append(round(1000 * elapsed, 1))
+            if not np.array_equal(result.labels, present.labels):  # The server drops a point that changes nothing.
+                kept.append(point)
+                present = result
+        expected = xxhash.xxh128_hexdigest(present.labels.ravel("F").data)
         trips, found = self._clients.submit(post_clicks, self._url, self._scans[0], structure, points).result()
-        python_ms = [round(1000 * elapsed, 1) for elapsed, _ in direct]
         http_ms = [round(1000 * trip.seconds, 1) for trip in trips]
         return {
             "python_ms": python_ms,

@@ -93,7 +93,14 @@ class Baseline:
         self.network = stock.load(work.checkpoint, work.device)
         if engines:
             # Upstream checks no engine, and the table has its agreement.
-            trt_wrap(self.network, VISTA3D_PARTS, cache_dir=work.folder / "engines", fallback=False, tolerance=0.2)
+            trt_wrap(
+                self.network,
+                VISTA3D_PARTS,
+                backend="tensorrt",
+                cache_dir=work.folder / "engines",
+                fallback=False,
+                tolerance=0.2,
+            )
         self.backend = f"{'TensorRT' if engines else 'PyTorch'} on {work.device}, {'FP16 autocast' if amp else 'FP32'}"
         self._stock = stock.Stock(self.network, work.device, amp, [work.patch] * 3)
         self._output = output

@@ -155,7 +155,8 @@ def _attend_from_few(weights: Weights, name: str, queries: Tensor, keys: Tensor,
 def _split_product(attention: Tensor, values: Tensor) -> Tensor:
     """(few, N) @ (N, C), as a sum over parts of N. One product with so small a result leaves most of a GPU idle."""
     parts = math.gcd(len(values), SPLIT_PARTS)
-    return (attention.unflatten(1, (parts, -1)).transpose(0, 1) @ values.unflatten(0, (parts, -1))).sum(0)
+    by_part = attention.view(len(attention), parts, -1).transpose(0, 1)
+    return torch.bmm(by_part, values.reshape(parts, -1, values.shape[1])).sum(0)
 
 
 def _attend_to_few(weights: Weights, name: str, queries: Tensor, keys: Tensor, values: Tensor, skip: Tensor) -> Tensor:

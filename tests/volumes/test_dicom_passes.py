@@ -68,6 +68,27 @@ def test_passes_are_told_apart_by_their_order_alone(tmp_path, shift, back):
     assert volumes_in(save_in_order(tmp_path, first + second[::back])) == [0, 5]
 
 
+@pytest.mark.parametrize("shift", [0.3, STEP / 2])
+@pytest.mark.parametrize("evidence", ["numbers restart", "numbers restart, back", "times", "comments"])
+def test_interleaved_passes_are_told_apart_without_running_numbers(tmp_path, shift, evidence):
+    first, second = two_passes(shift)
+    new_series(first + second)
+    for number, images in enumerate([first, second[::-1] if "back" in evidence else second]):
+        for z, image in enumerate(images):
+            image.InstanceNumber = z + 1 if "restart" in evidence else 2 * z + number
+            if evidence == "times":
+                image.AcquisitionTime = f"120{number}{z:02}"
+            if evidence == "comments":
+                image.ImageComments = ["arterial", "venous"][number]
+            image.save_as(tmp_path / f"{number}_{z}.dcm", enforce_file_format=True)
+    assert sorted(volumes_in(tmp_path)) == [0, 5]
+
+
+def test_passes_close_beside_each_other_are_told_apart_by_a_private_tag(tmp_path):
+    first, second = two_passes(0.3)
+    assert sorted(volumes_in(save_dicom(tmp_path, new_series(private(first, "A") + private(second, "B"))))) == [0, 5]
+
+
 def test_phases_that_are_numbered_position_by_position_are_told_apart(tmp_path):
     images = [image for pair in zip(*two_passes(0), strict=True) for image in pair]
     assert volumes_in(save_in_order(tmp_path, images)) == [0, 5]
@@ -98,6 +119,7 @@ def test_the_frames_of_one_file_are_told_apart_by_their_own_groups(tmp_path):
 
 SLICE_BY_SLICE = {
     "tube current": lambda image, z: image.update({"XRayTubeCurrent": 100 + z % 2}),
+    "a comment": lambda image, z: image.update({"ImageComments": f"slice {z}"}),
     "detector row": lambda image, z: private([image], str(z % 3)),
     "a region's filter": lambda image, z: image.update({"FilterType": "AB"[6 <= z < 10]}),
     "a ragged border": lambda image, z: image.update({"FilterType": "AB"[z == 7 or z > 8]}),
@@ -152,6 +174,13 @@ def test_one_odd_slice_is_left_out_with_a_warning(tmp_path, height, passes):
     assert "left out" in read_volume(tmp_path, series=survey(tmp_path).volumes[0]).warnings[0]
 
 
+@pytest.mark.parametrize(("height", "aside", "tags"), [(300, 0, {}), (18 * STEP, 50, {}), (17 * STEP, 0, {"KVP": 80})])
+def test_a_slice_that_is_far_off_aside_or_has_a_further_tag_is_left_out(tmp_path, height, aside, tags):
+    (odd,) = slices_at([height], HU[..., :1] + 9, **tags)
+    odd.ImagePositionPatient[0] = round(odd.ImagePositionPatient[0] + aside, 6)
+    assert_clean(read_volume(save_in_order(tmp_path, [*dicom_slices(), odd])), notes=1)
+
+
 def test_a_slice_with_an_odd_tag_stays_in_its_pass(tmp_path):
     first, second = two_passes(0, KVP=(80, 140))
     first[4].KVP = 100
@@ -194,6 +223,13 @@ def test_a_multi_frame_file_without_functional_groups_is_read(tmp_path, tags):
         image = itk_read(tmp_path / "IM0")
         assert np.allclose(image.GetSpacing(), np.diag(volume.affine)[:3])
         assert np.allclose(image.GetOrigin(), volume.affine[:3, 3] * [-1, -1, 1])
+
+
+@pytest.mark.parametrize("tags", [{"ImagePositionPatient": None}, {"FrameIncrementPointer": 0x00181063}], ids=str)
+def test_a_cone_beam_ct_needs_no_position_and_may_point_at_its_frame_time(tmp_path, tags):
+    volume = read_volume(save_dicom(tmp_path, [classic_multi_frame(SpacingBetweenSlices=STEP, **tags)]))
+    assert np.array_equal(volume.voxels, HU)
+    assert np.allclose(volume.affine[:3, :3], AFFINE[:3, :3])
 
 
 @pytest.mark.parametrize("lacks", ["SliceThickness", "ImageOrientationPatient"])

@@ -65,7 +65,7 @@ def real_scan(path):
     return read_volume(path).voxels
 
 
-@pytest.mark.parametrize("shift", [1000, 1024, -1000, -1024])
+@pytest.mark.parametrize("shift", [1000, 1024, -1000, -1024, -2048])
 @pytest.mark.parametrize("padded", [False, True])
 def test_a_shifted_ct_is_refused_and_hu_offset_corrects_it(ct, shift, padded):
     # Only a real scan has the blurred edges that tell air from shifted padding.

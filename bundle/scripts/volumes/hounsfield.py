@@ -131,7 +131,11 @@ def _is_too_high(histogram: _Histogram) -> bool:
 
 
 def _is_too_low(histogram: _Histogram) -> bool:
-    """Whether the body lies near -1000, and no soft tissue where it belongs."""
+    """Whether the body lies near -1000 or below, and no soft tissue where it belongs."""
+    lowest = histogram.between(-math.inf, PADDING_BELOW)
+    is_padding = np.unique(lowest.round()).size < 200  # Padding has one value, or a few at its border.
+    if lowest.size > 0.9 * histogram.values.size and not is_padding and not _has_tissue_peak(histogram):
+        return True
     tissue = histogram.share(-150, 300)
     if _has_tissue_peak(histogram) or tissue >= min(histogram.share(-850, -400), histogram.share(-1200, -150) / 4):
         return False

@@ -100,8 +100,11 @@ def _indices(header: Dataset) -> list[int | None]:
 
 def _geometry(header: Dataset, index: int | None) -> tuple[Any, Any, Any]:
     """A frame's position, directions and pixel spacing, as its tags give them. Each is None where it is missing."""
+    position = frame_tag(header, index, "PlanePositionSequence", "ImagePositionPatient")
+    if not position and _is_classic_multi_frame(header) and frame_count(header) > _MOST_PAGES:
+        position = (0, 0, 0)  # As in ITK. The file is a whole scan, so nothing else has to line up with it.
     return (
-        frame_tag(header, index, "PlanePositionSequence", "ImagePositionPatient"),
+        position,
         frame_tag(header, index, "PlaneOrientationSequence", "ImageOrientationPatient"),
         frame_tag(header, index, "PixelMeasuresSequence", "PixelSpacing"),
     )
@@ -142,7 +145,9 @@ def _other_kind(header: Dataset) -> str | None:
         return "colour picture{}"
     is_placed = all(_geometry(header, _indices(header)[0]))
     if _is_classic_multi_frame(header):
-        if header.get("FrameIncrementPointer") in _TIME_POINTERS:
+        # Some cone-beam scanners point at the frames' times, and still give the step between them.
+        is_spaced_ct = header.get("Modality") == "CT" and header.get("SpacingBetweenSlices")
+        if header.get("FrameIncrementPointer") in _TIME_POINTERS and not is_spaced_ct:
             return "film{}"
         is_placed = is_placed and _frame_offset(header, 0) is not None
     if is_placed:

@@ -3,8 +3,8 @@
 import numpy as np
 
 from .series import Frame
-from .stacks import Stack, heights
-from .tag_checksums import unpack
+from .stacks import WIDEST_STEP_MM, Stack, are_in_line, heights
+from .tag_checksums import tag_of, unpack
 
 _NEIGHBOURS = 4
 """How many slices a slice is compared with."""
@@ -33,8 +33,11 @@ def oddness(frame: Frame, stack: Stack, index: int) -> int:
     """Count the tags in which a frame at `stack[index]` differs from all its neighbours, where those agree."""
     start = max(0, min(index - _NEIGHBOURS // 2, len(stack) - _NEIGHBOURS - 1))
     neighbours = [other for other in range(start, min(start + _NEIGHBOURS + 1, len(stack))) if other != index]
-    shared = set.intersection(*(unpack(image.protocol_tags) for other in neighbours for image in stack[other]))
-    return len(shared - unpack(frame.protocol_tags))
+    theirs = [unpack(image.protocol_tags) for other in neighbours for image in stack[other]]
+    own = unpack(frame.protocol_tags)
+    changed_or_missing = set.intersection(*theirs) - own
+    added = set(map(tag_of, own)) - set(map(tag_of, set.union(*theirs)))
+    return len(changed_or_missing) + len(added)
 
 
 def _best_first(stack: Stack, index: int) -> list[Frame]:
@@ -43,10 +46,15 @@ def _best_first(stack: Stack, index: int) -> list[Frame]:
 
 
 def _odd_end(stack: Stack) -> int | None:
-    """The index of a first or last slice that neither keeps its neighbours' spacing nor has their tags."""
-    first_gaps, last_gaps = np.diff(heights(stack[:3])), np.diff(heights(stack[-3:]))[::-1]
-    for index, (own_gap, next_gap) in ((0, first_gaps), (len(stack) - 1, last_gaps)):
-        if not 0.75 <= own_gap / next_gap <= 1.25 and oddness(stack[index][0], stack, index):
+    """The index of a first or last slice that lies far off, off to the side, or off the step with odd tags."""
+    count = _NEIGHBOURS + 1
+    for index, inwards in ((0, stack[:count]), (len(stack) - 1, stack[-count:][::-1])):
+        frames = [place[0] for place in inwards]
+        own_gap, next_gap = np.abs(np.diff(heights(inwards[:3])))
+        is_off_the_step = not 0.75 <= own_gap / next_gap <= 1.25
+        is_far = own_gap > max(WIDEST_STEP_MM, 3 * next_gap)
+        is_aside = are_in_line(frames[1:]) and not are_in_line(frames)
+        if is_far or is_aside or (is_off_the_step and oddness(frames[0], stack, index)):
             return index
     return None
 

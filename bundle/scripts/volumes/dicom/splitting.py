@@ -5,19 +5,18 @@ position, or if its groups are stacks of their own that overlap. So one volume m
 """
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .image_order import MIN_SLICES, by_rank, image_number, numbered_alike, sweeps
 from .series import Frame
 from .stacks import SAME_POSITION_MM, Stack, frame_heights, grouped, heights, stacked
 from .tag_checksums import varying_tags
 
 _Groups = list[list[Frame]]
 
-_MIN_SLICES = 3
-"""Fewer slices say too little for a tag of unknown meaning to make them a pass."""
 _MAX_GAP_RATIO = 2.2
 """The widest gap of a pass over its usual one. It allows for one missing slice, which reading then reports."""
 
@@ -53,13 +52,13 @@ def _by_any_evidence(frames: list[Frame]) -> _Groups | None:
     """Group by any tag, or by the order of the images. Copies of one image stay together."""
     copies = {same[0]: same for same in grouped(frames, _image_identity)}
     images = list(copies)
-    if len(images) < 2 * _MIN_SLICES:
+    if len(images) < 2 * MIN_SLICES:
         return None
     stack = stacked(images)
     for groups in _proposals(images, stack):
         if not 2 <= len(groups) <= len(images) // 2:
             continue
-        passes, _ = _passes_and_strays(groups, _MIN_SLICES)
+        passes, _ = _passes_and_strays(groups, MIN_SLICES)
         if _has_few_strays(groups, passes, stack) and (_separates_repeats(stack, passes) or _overlap(stack, passes)):
             return [[frame for image in group for frame in copies[image]] for group in groups]
     return None
@@ -69,12 +68,15 @@ def _proposals(images: list[Frame], stack: Stack) -> Iterator[_Groups]:
     """Ways to group the images, the most telling first."""
     yield from _phase_groups(images)
     yield from _tag_groups(images, [image.protocol_tags for image in images])
-    yield _sweeps(images)
-    if len(_repeated(stack)) >= _MIN_SLICES:
-        # These tags may also cycle from slice to slice within one pass, so they count only where positions repeat.
+    yield sweeps(images, image_number)
+    yield sweeps(images, lambda image: image.time)
+    yield numbered_alike(images)
+    if len(_repeated(stack)) >= MIN_SLICES or _has_two_gap_widths(stack):
+        # These tags may also cycle from slice to slice within one pass, so they count only where the positions
+        # cannot be those of one pass.
         yield from _tag_groups(images, [image.other_tags for image in images])
-        yield _by_rank(stack, _image_number)
-        yield _by_rank(stack, lambda image: image.time)
+        yield by_rank(stack, image_number)
+        yield by_rank(stack, lambda image: image.time)
 
 
 def _phase_groups(frames: list[Frame]) -> Iterator[_Groups]:
@@ -90,53 +92,7 @@ def _tag_groups(images: list[Frame], checksums: list[bytes]) -> Iterator[_Groups
     """Group by each tag that varies, in the order of the images."""
     for column in varying_tags(checksums):
         groups = grouped(images, dict(zip(images, column, strict=True)).get)
-        yield sorted(groups, key=lambda group: min((_image_number(image) or 0, image.instance_uid) for image in group))
-
-
-def _sweeps(images: list[Frame]) -> _Groups:
-    """Follow the images in the order of their numbers, and begin a new group where they stop advancing."""
-    numbers = {image: _image_number(image) for image in images}
-    if None in numbers.values() or len(set(numbers.values())) < len(images):
-        return []
-    ordered = sorted(images, key=lambda image: numbers[image] or 0)
-    moves = np.diff(frame_heights(ordered)).tolist()
-    sweeps = [[ordered[0]]]
-    step = None
-    for image, move in zip(ordered[1:], moves, strict=True):
-        if abs(move) < SAME_POSITION_MM:
-            sweeps.append([image])
-            step = None
-        elif step is None or move / step > 0.7:
-            sweeps[-1].append(image)
-            step = move if step is None else min(step, move, key=abs)
-        elif len(sweeps[-1]) == 2:  # The first of the two was a single picture, and the sweep begins at the second.
-            sweeps.append([sweeps[-1].pop(), image])
-            step = move
-        else:
-            sweeps.append([image])
-            step = None
-    # Shuffled numbers, as anonymisers leave them, give many short sweeps.
-    in_short_sweeps = sum(len(sweep) for sweep in sweeps if len(sweep) <= _MIN_SLICES)
-    return sweeps if in_short_sweeps <= len(images) // 10 else []
-
-
-def _by_rank(stack: Stack, order: Callable[[Frame], float | None]) -> _Groups:
-    """Group the first image of every position, the second and so on, if `order` runs one way along each group."""
-    if len({len(place) for place in stack}) > 1:
-        return []
-    values = np.array([[order(image) for image in place] for place in stack], np.float64)
-    ranked = np.sort(values, axis=1)
-    moves = np.diff(ranked, axis=0)
-    is_distinct = (np.diff(ranked, axis=1) > 0).all()
-    is_monotonic = ((moves >= 0).all(axis=0) | (moves <= 0).all(axis=0)).all()
-    if not (is_distinct and is_monotonic):
-        return []
-    return [[place[index] for place, index in zip(stack, rank, strict=True)] for rank in np.argsort(values, axis=1).T]
-
-
-def _image_number(image: Frame) -> int | None:
-    """The frame's index in a multi-frame file, or else its Instance Number."""
-    return image.instance_number if image.index is None else image.index
+        yield sorted(groups, key=lambda group: min((image_number(image) or 0, image.instance_uid) for image in group))
 
 
 def _image_identity(frame: Frame) -> Hashable:
@@ -146,6 +102,14 @@ def _image_identity(frame: Frame) -> Hashable:
 
 def _repeated(stack: Stack) -> Stack:
     return [place for place in stack if len(place) > 1]
+
+
+def _has_two_gap_widths(stack: Stack) -> bool:
+    """Whether many gaps are over twice as wide as many others, as where one pass lies just beside another."""
+    if len(stack) <= MIN_SLICES:
+        return False
+    narrow, wide = np.percentile(np.diff(heights(stack)), [25, 75])
+    return bool(wide > 2 * narrow)
 
 
 def _passes_and_strays(groups: _Groups, min_slices: int) -> tuple[_Groups, list[Frame]]:
@@ -173,7 +137,7 @@ def _count_separated(stack: Stack, passes: _Groups) -> int:
 def _separates_repeats(stack: Stack, passes: _Groups) -> bool:
     """Whether the passes separate the frames at nearly all repeated positions, and are no more than that takes."""
     repeated = _repeated(stack)
-    if len(repeated) < _MIN_SLICES or len(passes) > max(map(len, repeated)):
+    if len(repeated) < MIN_SLICES or len(passes) > max(map(len, repeated)):
         return False
     separated = _count_separated(repeated, passes)
     return separated >= min(0.9 * len(repeated), len(repeated) - 1)

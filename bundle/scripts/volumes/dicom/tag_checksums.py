@@ -20,6 +20,11 @@ def unpack(packed: bytes) -> set[int]:
     return set(np.frombuffer(packed, _PACKED).tolist())
 
 
+def tag_of(checksum: int) -> int:
+    """The tag that one of `unpack`'s numbers is for."""
+    return checksum >> 32
+
+
 def varying_tags(frames: Sequence[bytes]) -> Iterator[list[int]]:
     """For each tag that is not the same in all frames, yield its checksum in every frame, or 0 where it is absent."""
     if len(set(frames)) < 2:

@@ -19,7 +19,7 @@ _IGNORED = {
     *("DerivationDescription", "DerivationCodeSequence", "LossyImageCompression", "LossyImageCompressionRatio"),
 }
 _VARY_BY_SLICE = {
-    *("ContentDate", "ContentTime", "ImageComments", "ImageOrientationPatient", "SourceImageSequence"),
+    *("ContentDate", "ContentTime", "ImageOrientationPatient", "SourceImageSequence"),
     *("WindowCenter", "WindowWidth", "RescaleSlope", "RescaleIntercept"),
     *("SmallestImagePixelValue", "LargestImagePixelValue"),
     *("XRayTubeCurrent", "XRayTubeCurrentInmA", "XRayTubeCurrentInuA", "GeneratorPower", "CTDIvol"),

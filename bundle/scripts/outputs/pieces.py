@@ -78,6 +78,11 @@ class Pieces:
         return bool(stops.max() == self.shape[axis])
 
 
+def import_libraries() -> None:
+    """Import what `find_pieces` needs, for a caller who would otherwise be idle."""
+    import scipy.sparse.csgraph  # noqa: F401
+
+
 def find_pieces(labels: NDArray[Any]) -> Pieces:
     """Split every id of an (X, Y, Z) array into its pieces, in one pass. A boolean mask has the id 1.
 

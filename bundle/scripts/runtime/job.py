@@ -14,6 +14,7 @@ from ..common.errors import InputError
 from ..common.logs import log
 from ..config.settings import OutputSettings, Settings
 from ..outputs.destination import check_destination
+from ..outputs.pieces import import_libraries
 from ..outputs.result import Result
 from ..outputs.save import set_aside_stale
 from ..outputs.writers import check_outputs
@@ -102,6 +103,8 @@ def run_job(
     will_write = job.label_map is not None or job.output is not None
     output_warnings = check_outputs(output.outputs, scan.volume) if will_write else []
 
+    if will_write:
+        progress = _importing_meanwhile(progress)
     if isinstance(job.prompt, Prompt):
         result = scan.answer(job.prompt, progress, cancel, transient=job.transient)
         if output.clean and job.prompt.clicks is None:
@@ -182,6 +185,18 @@ def _open(model: ModelLike, job: Job, output: OutputSettings) -> OpenScan:
         if job.label_map is not None and job.identity is not None:
             set_aside_stale(job.label_map, job.identity, output)
         raise
+
+
+def _importing_meanwhile(progress: Progress | None) -> Progress:
+    """`progress`, which also imports what saving needs once the last window is queued, while the GPU catches up."""
+
+    def report(done: int, total: int) -> None:
+        if progress is not None:
+            progress(done, total)
+        if done == total:
+            import_libraries()
+
+    return report
 
 
 def _tell(warn: Callable[[str], None] | None, warnings: Iterable[str]) -> None:

@@ -31,8 +31,8 @@ def labels_in(path):
     return np.asarray(nib.load(path).dataobj)
 
 
-def demo():
-    done = run("vista3d")
+def demo(*flags):
+    done = run("vista3d", *flags)
     assert float(re.search(r"Mean Dice: ([\d.]+)", done.stdout)[1]) >= 0.9
     assert Path("prediction", PHANTOM_LABELS).is_file()
     assert list(Path("prediction").rglob("*.png"))
@@ -59,13 +59,13 @@ def scan():
 
 
 def fallback():
-    """The demo with `trt: true` and no TensorRT: one warning, and PyTorch's result."""
+    """The demo with no TensorRT: one warning with `trt: true` and none by default, and the same result."""
     assert not any(map(find_spec, ("tensorrt", "tensorrt_rtx")))
-    asked = demo()
+    asked = demo("--trt", "true")
     assert asked.stderr.count("warning:") == 1
     assert "TensorRT" in asked.stderr
     assert "Backend: PyTorch" in asked.stdout
-    assert "warning:" not in run("vista3d", "--trt", "false", "--infer#output_path", "plain").stderr
+    assert "warning:" not in run("vista3d", "--infer#output_path", "plain").stderr
     assert np.array_equal(labels_in(f"prediction/{PHANTOM_LABELS}"), labels_in(f"plain/{PHANTOM_LABELS}"))
 
 

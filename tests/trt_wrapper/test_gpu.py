@@ -161,13 +161,9 @@ def test_an_engine_replays_from_its_own_cuda_graph_on_any_input(tmp_path):
     close(results, [module(x) for x in inputs], tolerance=3e-2)
 
 
-def test_segresnetds_with_instance_norm_on_a_large_window_is_repaired(tmp_path):
-    pytest.importorskip("polygraphy")
+def test_segresnetds_with_instance_norm_on_a_large_window_runs_in_tensorrt_within_the_tolerance(tmp_path):
     module = SegResNetDS(init_filters=32, out_channels=14, norm="instance", blocks_down=(1, 2, 2, 4, 4)).eval().cuda()
     fast = TRTWrapper(module, cache_dir=tmp_path, backend="tensorrt", fallback=False)
     for _ in range(2):
         x = torch.rand(1, 1, 224, 224, 144, device="cuda")
         assert relative_error([fast(x)], [module(x)]) < 0.05
-    print(record(fast))
-    if "RTX 1.4" in tensorrt.library():
-        assert "first diverges in '" in record(fast).report

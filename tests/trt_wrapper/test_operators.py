@@ -65,7 +65,7 @@ def test_the_tensorrt_parser_names_dilated_max_pooling(tmp_path, monkeypatch):
 @pytest.mark.gpu
 def test_around_dilated_max_pooling_the_rest_runs_in_tensorrt(tmp_path):
     module, x = around(nn.MaxPool2d(3, dilation=2)), torch.randn(1, 2, 24, 24)
-    fast = TRTWrapper(module, cache_dir=tmp_path, descend=True)
+    fast = TRTWrapper(module, cache_dir=tmp_path, backend="tensorrt", descend=True)
     close(fast(x.cuda()).cpu(), module(x), tolerance=1e-2)
     assert [entry.backend for entry in status(fast)] == ["pytorch", "tensorrt", "tensorrt"]
     assert "MaxPool in 'middle'" in status(fast)[0].reason

@@ -196,6 +196,12 @@ def test_cluster_loses_a_node_gains_one_loses_its_driver_and_ends_like_a_local_r
     assert_like_a_local_run(study, s3, "cluster")
 
 
+@pytest.mark.parametrize("address", ["127.0.0.1:1", "nonsense"])
+def test_cluster_that_is_not_there_gets_one_message(study, address):
+    study.run(f"segment {study.scan('a.nii')} --ray {address}", status=1)
+    assert f"Cannot reach a Ray cluster at {address}" in study.err and study.err.count("\n") == 1
+
+
 def actors():
     return [process for process in psutil.process_iter(["name"]) if process.info["name"].startswith("ray::Cohort")]
 

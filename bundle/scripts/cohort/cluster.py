@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,7 @@ from .scans import Entry, Outcome
 _MOST_CRASHES = 3
 """A scan fails once it has been on this many workers that died. After the first, it has had each to itself."""
 _MOST_FAILED_STARTS = 5
+_CONNECT_SECONDS = 20.0
 _POLL_SECONDS = 1.0
 _PATIENCE_SECONDS = 60.0
 
@@ -77,8 +79,9 @@ def _connected(address: str) -> Iterator[Any]:
     except ImportError as error:
         raise ResourceError("--ray needs Ray. Run: pip install 'vista3d-trt[ray]'") from error
     try:
+        _check_listening(address)
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
-    except (ConnectionError, ValueError, RuntimeError, ImportError) as error:
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
         raise ResourceError(
             f"Cannot reach a Ray cluster at {address}: {str(error).partition(chr(10))[0].rstrip('.')}. "
             "Give the address that `ray start --head` printed, auto or local."
@@ -87,6 +90,13 @@ def _connected(address: str) -> Iterator[Any]:
         yield ray
     finally:
         ray.shutdown()
+
+
+def _check_listening(address: str) -> None:
+    """Raise `OSError` if nothing listens at an address with a port. Ray itself would keep trying for minutes."""
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if host and port.isdecimal():
+        socket.create_connection((host.strip("[]"), int(port)), timeout=_CONNECT_SECONDS).close()
 
 
 @dataclass(eq=False)

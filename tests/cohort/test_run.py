@@ -91,14 +91,14 @@ def test_ctrl_c_keeps_what_is_finished_and_a_rerun_does_the_rest(tmp_path, scans
     request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
     label, first = Segmenter.label, threading.Lock()
 
-    def interrupted(self, scan, class_ids, progress):
+    def interrupted(self, *arguments, progress, **options):
         if not first.acquire(blocking=False):
             progress(0, 1)  # A scan that comes after the interrupt ends here.
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             while True:
                 progress(0, 1)
                 time.sleep(0.01)
-        return label(self, scan, class_ids, progress)
+        return label(self, *arguments, progress=progress, **options)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Segmenter, "label", interrupted)

@@ -45,7 +45,7 @@ def _coarse_copy(layer: NDArray[Any], affine: NDArray[np.float64]) -> NDArray[An
     """Every few planes of an (X, Y, Z) array along each axis, with the first and the last among them."""
     steps = coarse_steps(layer.shape, affine)
     x, y, z = ([*range(0, size - 1, step), size - 1] for size, step in zip(layer.shape, steps, strict=True))
-    return layer.T[np.ix_(z, y, x)].T  # Gathered as (Z, Y, X), the order in memory.
+    return np.asarray(layer.T[np.ix_(z, y, x)].T)  # Gathered as (Z, Y, X), the order in memory.
 
 
 def _has_clear_main_piece(pieces: Pieces, class_id: int) -> bool:

@@ -124,7 +124,7 @@ def test_the_probability_is_above_a_half_in_the_mask(model, path):
 def test_nothing_is_written_or_logged_until_the_caller_saves(tmp_path, monkeypatch, caplog, capsys):
     monkeypatch.chdir(tmp_path)
     caplog.set_level(logging.DEBUG, "vista3d")
-    result = demo_model(bundle_root=tmp_path).segment(HU + 2000, "liver", affine=AFFINE, name="case")
+    result = demo_model(bundle_root=tmp_path, check_hu=False).segment(HU + 2000, "liver", affine=AFFINE, name="case")
     assert "Hounsfield" in result.warnings[0]
     assert [record.message for record in caplog.records if "demo model" not in record.message] == []
     assert (list(tmp_path.iterdir()), capsys.readouterr().out) == ([], "")

@@ -13,7 +13,7 @@ from vista3d_trt.scripts.config.settings import Settings
 
 from tests.study import files, put, record, table
 from tests.verbs import labels_in
-from tests.volumes.scans import HU, dicom_slices, save_dicom, save_nrrd
+from tests.volumes.scans import HU, dicom_slices, save_dicom, save_nifti, save_nrrd
 
 SMALL = HU[::3, ::3, ::3]
 PHASES = {"arterial": 2, "Portal Venous 3mm": 3}
@@ -98,6 +98,14 @@ def test_a_dry_run_fails_the_scans_whose_headers_are_bad_as_the_run_does(study):
     assert study.outcomes("in list.txt", status=1) == {
         name: end.replace("to do", "done") for name, end in foreseen.items()
     }
+
+
+def test_a_dry_run_foresees_missing_slices_and_a_working_grid_past_the_limit(study):
+    images = dicom_slices()
+    save_dicom(Path("in/hole"), images[:6] + images[10:])
+    save_nifti(study.scan("in/huge.nii"), affine=np.diag([900.0, 900, 900, 1]))
+    failed = {"in/hole 2": "failed", "in/huge.nii": "failed"}
+    assert study.outcomes("in --dry-run", status=1) == failed == study.outcomes("in", status=1)
 
 
 @pytest.mark.parametrize("sidecar", [b'{"format_version": 1}', b'{"Modality": "CT",}'])

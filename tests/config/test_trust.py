@@ -32,6 +32,10 @@ def load(config, **overrides):
         "$@study + '/' + 'a1'",
         "$str(@study) + '/a' + str(3 - 2)",
         "$os.path.join(@study, 'a1')",
+        "$Path(@study) / 'a1'",
+        "$'%s/a%s' % (@study, 1)",
+        "$'{}/a1'.format(@study)",
+        "$'/'.join([@study, 'a1'])",
         "$f'{@study}/a{@sizes[0] // 2}'",
     ],
 )
@@ -41,6 +45,12 @@ def test_paths_are_joined_without_trust(tmp_path, expression):
     settings = load(config)
     assert settings.output.path == tmp_path / "liver/a1"
     assert (settings.model.spacing, settings.output.dtype) == ((2, 2, 2), "int16")
+
+
+@pytest.mark.parametrize("expression", ["$'{0.__class__}'.format(1)", "$'%999999999s' % 1", "$Path('a').touch()"])
+def test_joining_paths_opens_no_way_to_more(expression):
+    with pytest.raises(InputError, match="trust_config"):
+        load({"infer#output_path": expression})
 
 
 def test_monais_transforms_and_dtypes_need_no_trust():

@@ -11,6 +11,7 @@ from ..config.settings import Settings
 from ..outputs.destination import check_destination
 from ..outputs.record import describe_settings
 from ..runtime.job import ModelLike
+from ..volumes.geometry import MAX_WORKING_VOXELS, spacing_text
 from ..volumes.read import check_headers
 from .folders import map_at
 from .listing import Listing
@@ -51,8 +52,13 @@ def foresee_cohort(listing: Listing, prompt: Prompt, model: ModelLike, *, resume
 def _check(entry: Entry, settings: Settings) -> None:
     """Raise what the entry's job would, as far as that shows without reading voxels."""
     scan = entry.scan
-    if scan.dicom is None:  # The listing has read a DICOM volume's headers already.
-        check_headers(scan.path, scan.series_setting, "CT" if settings.scan.expects_hu else "MR")
+    series = scan.dicom.read_series(scan.dicom.path, scan.dicom.stamp) if scan.dicom else scan.series_setting
+    size_mm = check_headers(scan.path, series, "CT" if settings.scan.expects_hu else "MR")
+    if size_mm is not None and (size_mm / settings.model.spacing).prod() > MAX_WORKING_VOXELS:
+        raise InputError(
+            f"{scan.path} measures {spacing_text(size_mm)} mm, so its working grid would exceed "
+            f"{MAX_WORKING_VOXELS:,} voxels. Check the file's voxel size and units, and resample_to_spacing."
+        )
     if not isinstance(entry.label_map, Url):
         check_destination(entry.label_map, scan.path)
     for kind in settings.output.outputs:

@@ -10,6 +10,7 @@ import operator
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence, Sized
+from pathlib import Path
 from typing import Any
 
 from ..common.errors import InputError
@@ -22,6 +23,8 @@ _DTYPE = re.compile(r"(torch|np|numpy)\.(bool_?|u?int(8|16|32|64)?|b?float(16|32
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (str, int, float, list, tuple)},
     **{f"os.path.{name}": getattr(os.path, name) for name in ("join", "dirname", "basename", "abspath", "expanduser")},
+    "Path": Path,
+    "pathlib.Path": Path,
 }
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -120,6 +123,13 @@ def _interpret(node: ast.AST, scope: Mapping[str, Any]) -> Any:
             return _OPERATORS[type(sign)](*operands)
         case ast.Call(function, arguments, keywords=[]) if ast.unparse(function) in _FUNCTIONS:
             return _FUNCTIONS[ast.unparse(function)](*map(value, arguments))
+        case ast.BinOp(ast.Constant(str(template)), ast.Mod(), right) if "%" not in template.replace("%s", ""):
+            return template % value(right)
+        case ast.Call(ast.Attribute(ast.Constant(str(template)), "format"), arguments, keywords=[]):
+            if "{" not in template.replace("{}", ""):  # Other fields can reach attributes, or ask for any width.
+                return template.format(*map(value, arguments))
+        case ast.Call(ast.Attribute(ast.Constant(str(separator)), "join"), [parts], keywords=[]):
+            return separator.join(value(parts))
         case ast.Attribute(ast.Name(module), name) if _DTYPE.fullmatch(f"{module}.{name}"):
             return getattr(importlib.import_module(_MODULES[module]), name)
     raise _NeedsTrust

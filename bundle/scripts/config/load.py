@@ -138,6 +138,7 @@ def _named_folders(layers: Layers) -> tuple[Path, ...]:
 
 
 def _model_settings(layers: Layers, required_folders: tuple[Path, ...]) -> ModelSettings:
+    """Build the settings of the network, its weights and its windows."""
     read = layers.read
     architecture = read(values.choice, "model", PATCH_MULTIPLES)
     pipeline = read(values.choice, "pipeline", PIPELINES)

@@ -11,10 +11,9 @@ from ..common.errors import InputError
 from ..common.values import refusal
 
 REWRITES = frozenset({"subpixel", "pooled_norm", "paired", "stem", "kernels", "hopper", "graph", "split"})
+"""The speed-ups that can be switched off one by one. docs/performance.md says what each does."""
 PATCH_MULTIPLES = {"vista3d_segresnet_d": 16, "vista3d_demo": 4}
 """For each network, the number that a window's sides must be multiples of."""
-
-
 PIPELINES = ("research", "zoo", "ctmr")
 """The published ways to prepare a scan and blend its windows: the research code's, the model zoo's, and CT+MR."""
 
@@ -132,7 +131,7 @@ class ScanSettings:
 
 @dataclass(frozen=True)
 class OutputSettings:
-    """What is written, and where. The table of writers says which `outputs` and `ext` there are."""
+    """What is written, and where. `outputs.writers.WRITERS` lists the `outputs` that there are."""
 
     path: Path = Path("prediction")
     postfix: str = "seg"
@@ -161,7 +160,7 @@ class Settings:
     class_table: ClassTable | None = None
     """The classes of a fine-tuned checkpoint. None means VISTA3D's own."""
     given: frozenset[str] = field(default=frozenset(), compare=False)
-    """The keys that the user set, in a file or a flag. A server may choose the others."""
+    """The keys that the user set, in a file or a flag. With `--server`, the server's values count for the rest."""
 
     def __post_init__(self) -> None:
         if not self.model.ctmr and not self.scan.expects_hu:

@@ -15,7 +15,7 @@ from torch.nn import functional
 from ..common.errors import InputError
 from ..common.memory_limit import check_memory
 from ..config.settings import ModelSettings
-from ..volumes.geometry import size_text
+from ..volumes.geometry import MAX_WORKING_VOXELS, size_text
 from ..volumes.slabs import Box
 from ..volumes.volume import Volume
 from .device import upload
@@ -23,7 +23,6 @@ from .geometry import Crop, Reorient, Respace, Step
 from .resample import Matrix, Patch, Shape, footprint, nearest, trilinear
 
 HU_RANGE = (-963.8247715525971, 1053.678477684517)
-MAX_WORKING_VOXELS = 1_500_000_000
 _BYTES_PER_WORKING_VOXEL = 10
 """The image and one class's logits as float32, a label and a mask."""
 

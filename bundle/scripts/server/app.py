@@ -31,6 +31,7 @@ _TICKS_PER_HOUR = 36_000
 
 
 def create_app(service: Service) -> FastAPI:
+    """Put the routes of all protocols behind the log, the guard and the limits."""
     app = FastAPI(title="VISTA3D", version=__version__, docs_url=None, redoc_url=None)
     app.state.service = service
     own = (routes, scan_routes, editing_routes, remote_routes)
@@ -71,7 +72,7 @@ class Server(uvicorn.Server):
             server_header=False,
             log_config=None,
             log_level="warning",
-            access_log=False,  # It would log URLs, which hold names and keys.
+            access_log=False,  # It would log URLs, which hold names and secret ids.
         )
         super().__init__(config)
 

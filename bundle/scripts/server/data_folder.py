@@ -34,6 +34,8 @@ _PRIVATE_FILE = 0o600
 
 
 class StoredScan(NamedTuple):
+    """A scan's folder, as `list_scans` finds it."""
+
     id: str
     facts: dict[str, Any]
     """Its scan.json. Empty if that is damaged."""
@@ -79,7 +81,7 @@ class DataFolder:
             shutil.rmtree(folder, ignore_errors=True)
 
     def add(self, upload: Path, facts: dict[str, Any]) -> Path:
-        """Move an upload into a new scan's folder. That folder's name cannot be guessed, and is the key to the scan."""
+        """Move an upload into a new scan's folder. Its name, which cannot be guessed, is the scan's secret id."""
         with self.scratch() as scratch:
             staged = scratch / "scan"
             staged.mkdir(mode=_PRIVATE_FOLDER)

@@ -17,8 +17,8 @@ from .describing import ReplyFormat, Revision, change_reply, check_revision, des
 from .forms import form_schema
 from .jobs import segment_stored
 from .monitoring import log_failure
-from .service import Served, Service
-from .uploads import assemble, calling
+from .service import Service, ServiceDep
+from .uploads import assemble, renamed_in_errors
 from .workspace import Task, Workspace
 
 router = APIRouter(prefix="/api/scans/{scan_id}", tags=["Our own routes"])
@@ -47,7 +47,7 @@ class _EditRequest:
 
     scan_id: str
     request: Request
-    service: Served
+    service: ServiceDep
     reply: _Reply = "runs"
     revision: Revision = None
 
@@ -60,7 +60,7 @@ class _EditRequest:
                 history = workspace.editor.history
                 since = history.index.revision
                 before = history.structures
-                with calling(workspace.upload, workspace.facts["name"]):
+                with renamed_in_errors(workspace.upload, workspace.facts["name"]):
                     edit(workspace.editor)
                 return change_reply(workspace, since, before, self.reply)
 
@@ -71,7 +71,7 @@ _Edit = Annotated[_EditRequest, Depends()]
 
 
 @router.get("/labels", **_CHANGE)
-def labels(scan_id: str, service: Served, reply: _Reply = "runs") -> Response:
+def labels(scan_id: str, service: ServiceDep, reply: _Reply = "runs") -> Response:
     """All the labels, as the change since revision 0."""
     with service.using(service.find(scan_id)) as workspace:
         return change_reply(workspace, 0, {}, reply)
@@ -88,7 +88,7 @@ async def load_labels(edit: _Edit) -> Response:
 
         def load(editor: Editor) -> None:
             path, name = assemble(form.files, form.folder)
-            with calling(path, name), edit.service.within_memory():
+            with renamed_in_errors(path, name), edit.service.within_memory():
                 try:
                     editor.load(path, _NAMES[names])
                 except UnnamedLabelsError:
@@ -149,7 +149,7 @@ async def redo(edit: _Edit) -> Response:
 
 @router.post("/segmentation", status_code=202)
 def start_segmentation(
-    scan_id: str, service: Served, asked: schemas.Classes | None = None, revision: Revision = None
+    scan_id: str, service: ServiceDep, asked: schemas.Classes | None = None, revision: Revision = None
 ) -> schemas.Scan:
     """Start to segment classes, and then poll the scan. Its other structures, and corrected ones, are kept."""
     asked = asked or schemas.Classes(classes=None, replace_corrected=False)
@@ -168,7 +168,7 @@ def start_segmentation(
 
 
 @router.delete("/segmentation", status_code=204)
-def cancel_segmentation(scan_id: str, service: Served) -> None:
+def cancel_segmentation(scan_id: str, service: ServiceDep) -> None:
     """Stop the segmentation after its present window. The labels stay as they were."""
     with service.using(service.find(scan_id)) as workspace:
         if workspace.task is not None:

@@ -7,7 +7,7 @@ from starlette.requests import ClientDisconnect
 
 from ..common.errors import Cancelled, InputError, Vista3dError
 from ..common.memory_limit import TooLargeError
-from .monitoring import log_failure, without_keys
+from .monitoring import log_failure, shorten_scan_ids
 
 
 def add_error_handlers(app: FastAPI) -> None:
@@ -17,6 +17,7 @@ def add_error_handlers(app: FastAPI) -> None:
 
 
 async def _explain(request: Request, error: Exception) -> JSONResponse:
+    """Choose the status for an error. One that is the server's fault is also logged."""
     if isinstance(error, RequestValidationError):
         return _reply(422, _describe_faults(error))
     if isinstance(error, Cancelled | ClientDisconnect):
@@ -29,7 +30,7 @@ async def _explain(request: Request, error: Exception) -> JSONResponse:
     log_failure(error)
     if isinstance(error, OSError):
         return _reply(500, f"The server cannot use its disk: {error.strerror or 'an error'}. Tell its operator.")
-    return _reply(500, without_keys(error))
+    return _reply(500, shorten_scan_ids(error))
 
 
 def _describe_faults(error: RequestValidationError) -> str:

@@ -49,7 +49,8 @@ async def download(image: str, folder: Path, options: ServerOptions, request: Re
         raise InputError(f"Cannot fetch the image: {type(error).__name__}: {error}. Check the URL.") from error
     except TimeoutError as error:
         raise InputError(f"The image {too_slow()}. Check its host.") from error
-    asked, final = Upload("image", url.path, path), Upload("image", final_url.path, path)
+    asked = Upload("image", url.path, path)
+    final = Upload("image", final_url.path, path)  # After redirects, whose name may show the format.
     return final if final.suffix() and not asked.suffix() else asked
 
 

@@ -16,13 +16,25 @@ import numpy as np
 
 from ..volumes.dicom.series import Frame, Series
 from ..volumes.dicom.sorting import parallel_series
-from ..volumes.dicom.stacks import WIDEST_STEP_MM, Stack, frame_heights, grouped, heights, sideways_pixels, stacked
+from ..volumes.dicom.stacks import (
+    WIDEST_STEP_MM,
+    Stack,
+    frame_heights,
+    grouped,
+    heights,
+    sideways_pixels,
+    stack_tags,
+    stacked,
+    used_frames,
+)
 from ..volumes.dicom.survey import choose_series, make_survey
 from ..volumes.filesystem import FileSystem, open_filesystem
 from ..volumes.read import find_contents
 
 
 class OldVolume(NamedTuple):
+    """A volume as 87bddeb made it, and how it compares with this release's."""
+
     series: Series
     is_unchanged: bool
     """Whether this release makes a volume of just the same slices."""
@@ -42,8 +54,8 @@ def find_old_volume(upload: Path, facts: Mapping[str, Any], modality: str) -> Ol
         series = choose_series(upload, old_survey, facts.get("series"), modality)
 
     volumes = make_survey(upload, contents, modality, by_folder=False).volumes
-    volume_of = {frame: volume for volume in volumes for place in volume.stack for frame in place}
-    owners = [volume_of[place[0]] for place in series.stack if place[0] in volume_of]
+    volume_of = {frame: volume for volume in volumes for at_position in volume.stack for frame in at_position}
+    owners = [volume_of[at_position[0]] for at_position in series.stack if at_position[0] in volume_of]
     runs = [owner for owner, _ in itertools.groupby(owners)]
     is_unchanged = len(runs) == 1 and len(runs[0].stack) == len(owners) == len(series.stack)
     return OldVolume(series, is_unchanged, is_striped=len(runs) > len(set(runs)))
@@ -79,7 +91,7 @@ def _split_phases(frames: list[Frame]) -> list[Stack]:
     stack = stacked(frames)
     for index in range(len(_phase_tags(frames[0]))):
         tag = _tag_reader(index)
-        if any(len({tag(frame) for frame in place}) > 1 for place in stack):
+        if any(len({tag(frame) for frame in at_position}) > 1 for at_position in stack):
             phases = sorted(grouped(frames, tag), key=lambda phase: (len(tag(phase[0])), tag(phase[0])))
             if all(len(stacked(phase)) > 1 for phase in phases):
                 return [part for phase in phases for part in _split_phases(phase)]
@@ -102,7 +114,7 @@ def _join(parts: list[Stack]) -> list[Stack]:
     links_down = Counter(upper for _, upper in links)
     next_part: dict[int, int] = {}
     for lower, upper in links:
-        one, other = parts[lower][0][0].tags, parts[upper][0][0].tags
+        one, other = stack_tags(parts[lower]), stack_tags(parts[upper])
         is_alike = (one.description, one.kernel) == (other.description, other.kernel)
         is_only_link = links_up[lower] == links_down[upper] == 1
         if lower not in next_part and upper not in next_part.values() and (is_alike or is_only_link):
@@ -120,10 +132,10 @@ def _join(parts: list[Stack]) -> list[Stack]:
 
 def _continues(lower: Stack, upper: Stack) -> bool:
     """Whether `upper` begins one step after `lower` ends, on the same line and in the same frame of reference."""
-    one, other = lower[0][0].tags, upper[0][0].tags
+    one, other = stack_tags(lower), stack_tags(upper)
     if (one.study_uid, one.frame_of_reference) != (other.study_uid, other.frame_of_reference):
         return False
-    ends = [place[0] for place in (*lower[-2:], *upper[:2])]
+    ends = used_frames([*lower[-2:], *upper[:2]])
     gaps = np.diff(frame_heights(ends))
     seam = min(len(lower), 2) - 1
     steps = np.delete(gaps, seam)

@@ -11,7 +11,7 @@ from ..outputs.result import Result
 from ..runtime.job import Job, Question, run_job
 from ..runtime.worker import Progress
 from .service import Service
-from .uploads import calling
+from .uploads import renamed_in_errors
 from .workspace import Workspace
 
 
@@ -26,7 +26,7 @@ def segment_upload(
 ) -> Result:
     """Read and segment a file that is not kept. A scan that cannot have these `outputs` is refused beforehand."""
     output = replace(service.model.settings.output, outputs=tuple(outputs))
-    with service.within_memory(), calling(path, name):
+    with service.within_memory(), renamed_in_errors(path, name):
         result = run_job(service.model, Job(path, prompt, name=name, series=series, output=output), cancel=cancel)
     service.metrics.count_stages(result.seconds)
     return result
@@ -40,7 +40,7 @@ def segment_stored(
         scan = workspace.scan()
     if workspace.facts.get("is_striped"):
         raise InputError("This stored volume mixes the slices of several passes. To segment one, upload it again.")
-    with calling(workspace.upload, workspace.facts["name"]):
+    with renamed_in_errors(workspace.upload, workspace.facts["name"]):
         result = run_job(service.model, Job(scan, prompt), progress, cancel)
     # The scan was open already, so its reading and preparing are not counted as instant.
     service.metrics.count_stages({stage: seconds for stage, seconds in result.seconds.items() if seconds})

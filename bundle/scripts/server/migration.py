@@ -46,6 +46,7 @@ def open_history(scan_folder: Path, facts: Mapping[str, Any], table: ClassTable)
 
 
 def _convert(scan_folder: Path, target: Path, facts: Mapping[str, Any], table: ClassTable) -> None:
+    """Replay the old steps on one flat label map, and write each as a step of the new history in `target`."""
     old = index_of(scan_folder)
     history = EditHistory(target)
     labels = np.zeros(facts["shape"], np.uint16 if facts["ctmr"] else np.uint8, order="F")

@@ -1,6 +1,7 @@
 """What the operator sees of a running server: a log line for each request, and Prometheus metrics.
 
-Neither holds a patient's name or a scan's key. So a request goes by its route's pattern, and never by its URL.
+Neither holds a patient's name or a scan's id, which is all that opening the scan takes. So a request goes by its
+route's pattern, and never by its URL.
 """
 
 import re
@@ -18,8 +19,8 @@ from ..common.errors import Vista3dError
 from ..common.logs import log
 from .work_queue import WorkQueue
 
-_SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_SCAN_KEY = re.compile(r"\b([0-9a-f]{8})[0-9a-f]{24}\b")
+_BUCKETS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)  # seconds
+_SCAN_ID = re.compile(r"\b([0-9a-f]{8})[0-9a-f]{24}\b")
 
 
 class Metrics:
@@ -29,10 +30,10 @@ class Metrics:
         self.registry = registry = CollectorRegistry()
         self._requests = Counter("vista3d_requests", "Requests.", ["method", "route", "status"], registry=registry)
         self._request_seconds = Histogram(
-            "vista3d_request_seconds", "Time to answer a request.", ["route"], registry=registry, buckets=_SECONDS
+            "vista3d_request_seconds", "Time to answer a request.", ["route"], registry=registry, buckets=_BUCKETS
         )
         self._stage_seconds = Histogram(
-            "vista3d_stage_seconds", "Time for one stage of one scan.", ["stage"], registry=registry, buckets=_SECONDS
+            "vista3d_stage_seconds", "Time for one stage of one scan.", ["stage"], registry=registry, buckets=_BUCKETS
         )
         lengths = Gauge("vista3d_queue_length", "Requests that run or wait.", ["queue"], registry=registry)
         for queue in queues:
@@ -82,18 +83,19 @@ def timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def without_keys(text: object) -> str:
-    """Cut each scan's key to its first 8 digits, which find its folder and open nothing."""
-    return _SCAN_KEY.sub(r"\1...", str(text))
+def shorten_scan_ids(text: object) -> str:
+    """Cut each scan's id to its first 8 digits, which find its folder and open nothing."""
+    return _SCAN_ID.sub(r"\1...", str(text))
 
 
 def log_failure(error: BaseException) -> None:
-    """Log a fault, with its traceback if it is a bug, and without the name that `uploads.calling` may have put in."""
+    """Log a fault, with its traceback if it is a bug."""
+    # An error that was raised again for the client names the client's file, which may name a patient. Log the first.
     while type(error.__cause__) is type(error):
         assert error.__cause__ is not None
         error = error.__cause__
     is_expected = isinstance(error, Vista3dError | OSError)
-    log.error("%s", without_keys(error if is_expected else "".join(traceback.format_exception(error))))
+    log.error("%s", shorten_scan_ids(error if is_expected else "".join(traceback.format_exception(error))))
 
 
 def _gpu_bytes() -> float:

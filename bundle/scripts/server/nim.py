@@ -19,13 +19,15 @@ from . import fetch
 from .jobs import segment_upload
 from .replies import result_reply
 from .schemas import Name, Point, Strict
-from .service import Served, Service
-from .uploads import assemble, calling
+from .service import Service, ServiceDep
+from .uploads import assemble, renamed_in_errors
 
 router = APIRouter(prefix="/v1", tags=["VISTA-3D NIM"])
 
 
 class Prompts(Strict):
+    """The classes to segment, and points that correct some of them."""
+
     classes: list[Name] | None = Field(default=None, description="Names or ids.", max_length=512)
     points: dict[str, Annotated[list[Point], Field(min_length=1, max_length=200)]] | None = Field(
         default=None, description="From a class's name or id to voxel indices that lie inside it.", max_length=200
@@ -33,6 +35,8 @@ class Prompts(Strict):
 
 
 class Inference(Strict):
+    """A request to segment one scan."""
+
     image: str = Field(
         description="A URL, or a file or DICOM folder on the server. The operator must have allowed it.",
         max_length=4096,
@@ -42,7 +46,7 @@ class Inference(Strict):
 
 
 @router.get("/health/live")
-async def live(service: Served) -> dict[str, str]:
+async def live(service: ServiceDep) -> dict[str, str]:
     """Whether the server works. It answers only once the model is warm."""
     if service.failure is not None:
         raise HTTPException(503, "The GPU has failed, and the server is stopping.")
@@ -50,7 +54,7 @@ async def live(service: Served) -> dict[str, str]:
 
 
 @router.get("/health/ready")
-async def ready(service: Served) -> dict[str, str]:
+async def ready(service: ServiceDep) -> dict[str, str]:
     """Whether the server would take another scan now."""
     await live(service)
     service.scans.check_room()
@@ -58,7 +62,7 @@ async def ready(service: Served) -> dict[str, str]:
 
 
 @router.get("/vista3d/info")
-def info(service: Served) -> dict[str, Any]:
+def info(service: ServiceDep) -> dict[str, Any]:
     """The version, and by id every class that the model can segment."""
     return {
         "name": "VISTA3D",
@@ -69,7 +73,7 @@ def info(service: Served) -> dict[str, Any]:
 
 
 @router.post("/vista3d/inference", response_class=Response)
-async def inference(asked: Inference, request: Request, service: Served) -> Response:
+async def inference(asked: Inference, request: Request, service: ServiceDep) -> Response:
     """A zip of the label map, its record, and labels.json with its names and warnings."""
     if asked.local_working_dir:
         raise InputError("This server writes into no folder for a client. Drop local_working_dir, and save the reply.")
@@ -86,14 +90,14 @@ async def inference(asked: Inference, request: Request, service: Served) -> Resp
             path, name = assemble(files, folder)
             result = segment_upload(service, path, name, question, cancel)
             about = json.dumps({"labels": result.names, "warnings": result.warnings})
-            with calling(path, name):
+            with renamed_in_errors(path, name):
                 return result_reply(service, result, ["nii.gz"], {"labels.json": about.encode()})
 
         return await service.queued(request, service.scans, work)
 
 
 def _question(service: Service, prompts: Prompts) -> Question:
-    """Check the prompts. What they ask for is to segment the classes, and then to correct each one that has points."""
+    """Check the prompts, and return a function that segments their classes and then corrects those with points."""
     table = service.model.settings.classes
     points_of: dict[int, list[Point]] = {}
     for name, points in (prompts.points or {}).items():
@@ -105,8 +109,9 @@ def _question(service: Service, prompts: Prompts) -> Question:
         points_of.setdefault(class_id, []).extend(points)
     classes = [*(prompts.classes or ()), *(class_id for class_id in points_of if class_id in table.trained)]
     prompt = service.prompt(classes or None)
-    # A click without a label map segments its own class first, if that is trained.
-    clicks_suffice = bool(points_of) and not prompts.classes and (len(points_of) == 1 or not classes)
+    # The first click segments its own class, so a separate pass is needed only for other classes.
+    has_only_points = bool(points_of) and not prompts.classes
+    clicks_suffice = has_only_points and (len(points_of) == 1 or not classes)
 
     def answer(scan: OpenScan, progress: Progress | None, cancel: Event | None) -> Result:
         result = None if clicks_suffice else scan.answer(prompt, progress, cancel, transient=True)

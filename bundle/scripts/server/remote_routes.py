@@ -22,7 +22,7 @@ from .held_scans import HeldScan
 from .limits import BODY_LIMIT, busy
 from .monitoring import log_failure
 from .remote_tasks import ClicksTask, carry_out, open_scan, parse_request, start_in, volume_in
-from .service import Served, Service
+from .service import Service, ServiceDep
 
 router = APIRouter(prefix=PREFIX, include_in_schema=False)
 
@@ -31,25 +31,25 @@ _HEARTBEAT_SECONDS = 0.25
 
 
 @router.get("/model")
-def describe(service: Served) -> dict[str, Any]:
+def describe(service: ServiceDep) -> dict[str, Any]:
     """The model's settings, classes and weights, which the client takes over and puts in its records."""
     return dict(_description(service))
 
 
 @router.get("/room", status_code=204)
-async def check_room(service: Served) -> None:
+async def check_room(service: ServiceDep) -> None:
     """Answer 503 while the queue is full."""
     service.scans.check_room()
 
 
 @router.delete("/scans/{name}", status_code=204)
-async def release(name: str, service: Served) -> None:
+async def release(name: str, service: ServiceDep) -> None:
     """Drop a scan that was held for further prompts."""
     service.held.drop(name)
 
 
 @router.post("/run")
-async def run(request: Request, service: Served) -> Response:
+async def run(request: Request, service: ServiceDep) -> Response:
     """Carry out a `RunRequest`. 410 says that it names a scan or labels which are no longer held.
 
     The reply is a stream of messages: empty ones while it waits, `progress` after each window, and last `result`, or

@@ -83,6 +83,7 @@ class RunRequest(_Strict):
 
 
 def parse_request(message: Message) -> RunRequest:
+    """Check the JSON of a `--server` client's request."""
     try:
         return RunRequest.model_validate(message.fields)
     except ValidationError as error:

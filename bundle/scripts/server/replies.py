@@ -55,10 +55,12 @@ def result_reply(
         files = {member: path.read_bytes() for member, path in paths.items()} | dict(extra or {})
         if len(files) == 1:
             ((member, content),) = files.items()
-            filename, media_type = member.rpartition("/")[2], "application/octet-stream"
+            filename = member.rpartition("/")[2]
+            media_type = "application/octet-stream"
         else:
             content = _zip(files | {f"{name}_seg.json": _record(result, kinds, paths)})
-            filename, media_type = _zip_name(result.volume, kinds), "application/zip"
+            filename = _zip_name(result.volume, kinds)
+            media_type = "application/zip"
     writing = {"write": time.perf_counter() - began}
     service.metrics.count_stages(writing)
     timing = ", ".join(f"{stage};dur={1000 * value:.1f}" for stage, value in {**result.seconds, **writing}.items())
@@ -85,7 +87,7 @@ def warnings_header(warnings: Sequence[str]) -> dict[str, str]:
 
 def _write(result: Result, kinds: Sequence[str], folder: Path, in_zip: bool) -> list[Path]:
     """Write the files. In a zip, a label map also gets the file of what its overlapping structures hide."""
-    # The statistics would name the server's path, which holds the key to the scan.
+    # The statistics would name the server's path, which holds the scan's secret id.
     volume = replace(result.volume, source=replace(result.volume.source, path=None))
     labelled = replace(result.labelled, volume=volume)
     outputs = outputs_among(kinds)

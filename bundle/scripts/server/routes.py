@@ -13,8 +13,8 @@ from .describing import Revision, check_revision, describe, describe_classes
 from .forms import form_schema
 from .jobs import segment_upload
 from .replies import FORMATS, outputs_among, parse_kinds, result_reply
-from .service import Served
-from .uploads import assemble, calling
+from .service import ServiceDep
+from .uploads import assemble, renamed_in_errors
 
 router = APIRouter(tags=["Our own routes"])
 
@@ -29,13 +29,13 @@ _SEGMENT_FIELDS = _SCAN_FIELDS | {
 
 
 @router.get("/metrics", response_class=Response)
-def metrics(service: Served) -> Response:
+def metrics(service: ServiceDep) -> Response:
     """Requests, queue lengths, the time for each stage, and memory, in Prometheus's text format."""
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/api/info")
-def info(service: Served) -> schemas.Info:
+def info(service: ServiceDep) -> schemas.Info:
     """The model, its classes, and the server's limits."""
     table = service.model.settings.classes
     return schemas.Info(
@@ -53,7 +53,7 @@ def info(service: Served) -> schemas.Info:
 
 
 @router.post("/api/segment", openapi_extra=form_schema(**_SEGMENT_FIELDS), response_class=Response)
-async def segment_once(request: Request, service: Served) -> Response:
+async def segment_once(request: Request, service: ServiceDep) -> Response:
     """Turn a scan into a label map, and keep nothing. The header X-Warnings is a JSON list. Hanging up cancels it."""
     async with service.receiving(request, service.scans) as form:
         form.allow(_SEGMENT_FIELDS)
@@ -64,14 +64,14 @@ async def segment_once(request: Request, service: Served) -> Response:
             path, name = assemble(form.files, form.folder)
             series = form.fields.get("series")
             result = segment_upload(service, path, name, prompt, cancel, series, outputs_among(kinds))
-            with calling(path, name):
+            with renamed_in_errors(path, name):
                 return result_reply(service, result, kinds)
 
         return await service.queued(request, service.scans, work)
 
 
 @router.post("/api/scans", openapi_extra=form_schema(**_SCAN_FIELDS), status_code=201)
-async def upload(request: Request, service: Served) -> schemas.Scan:
+async def upload(request: Request, service: ServiceDep) -> schemas.Scan:
     """Keep a scan, to segment and click on. If the reply has `choices` and no `shape`, choose a series next."""
     async with service.receiving(request, service.scans) as form:
         form.allow(_SCAN_FIELDS)
@@ -86,7 +86,7 @@ async def upload(request: Request, service: Served) -> schemas.Scan:
 
 @router.get("/api/scans/{scan_id}/download", response_class=Response)
 async def download(
-    scan_id: str, request: Request, service: Served, outputs: str = FORMATS[0], revision: Revision = None
+    scan_id: str, request: Request, service: ServiceDep, outputs: str = FORMATS[0], revision: Revision = None
 ) -> Response:
     """The present labels. `outputs` and the header X-Warnings are as for /api/segment."""
     kinds = parse_kinds(outputs)
@@ -95,7 +95,7 @@ async def download(
         with service.using(service.find(scan_id)) as workspace:
             check_revision(workspace, revision)
             result = workspace.result()
-        with calling(workspace.upload, workspace.facts["name"]):
+        with renamed_in_errors(workspace.upload, workspace.facts["name"]):
             return result_reply(service, result, kinds)
 
     return await service.queued(request, service.scans, work)

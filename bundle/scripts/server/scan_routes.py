@@ -18,7 +18,7 @@ from .data_folder import last_used, read_json
 from .describing import describe
 from .migration import index_of
 from .replies import FORMATS
-from .service import Served
+from .service import ServiceDep
 
 router = APIRouter(prefix="/api", tags=["Our own routes"])
 
@@ -26,7 +26,7 @@ _FORMAT_TITLES = {"nii.gz": "NIfTI, compressed", "nii": "NIfTI", "nrrd": "NRRD",
 
 
 @router.post("/phantom", status_code=201)
-async def add_phantom(request: Request, service: Served) -> schemas.Scan:
+async def add_phantom(request: Request, service: ServiceDep) -> schemas.Scan:
     """Keep the generated phantom that the demo model knows, as if it had been uploaded."""
 
     def work(_: Event) -> schemas.Scan:
@@ -40,7 +40,7 @@ async def add_phantom(request: Request, service: Served) -> schemas.Scan:
 
 
 @router.post("/scans/lookup")
-def look_up(asked: schemas.Ids, service: Served) -> list[schemas.ListedScan]:
+def look_up(asked: schemas.Ids, service: ServiceDep) -> list[schemas.ListedScan]:
     """Those of these scans that the server has, or can restore. This does not count as a use of them."""
     listed = []
     for scan_id in dict.fromkeys(asked.ids):
@@ -61,27 +61,27 @@ def look_up(asked: schemas.Ids, service: Served) -> list[schemas.ListedScan]:
 
 
 @router.get("/scans/{scan_id}")
-def show(scan_id: str, service: Served) -> schemas.Scan:
+def show(scan_id: str, service: ServiceDep) -> schemas.Scan:
     """A scan, its structures, and the progress of its segmentation."""
     with service.using(service.find(scan_id)) as workspace:
         return describe(workspace)
 
 
 @router.delete("/scans/{scan_id}", status_code=204)
-def delete(scan_id: str, service: Served) -> None:
+def delete(scan_id: str, service: ServiceDep) -> None:
     """Move a scan and its labels to the trash, which keeps them for `keep_days`."""
     service.remove(service.find(scan_id))
 
 
 @router.post("/scans/{scan_id}/restore")
-def restore(scan_id: str, service: Served) -> schemas.Scan:
+def restore(scan_id: str, service: ServiceDep) -> schemas.Scan:
     """Take a deleted scan back from the trash, with its labels and their history."""
     with service.using(service.restore(scan_id)) as workspace:
         return describe(workspace)
 
 
 @router.put("/scans/{scan_id}/series")
-async def choose_series(scan_id: str, choice: schemas.Choice, request: Request, service: Served) -> schemas.Scan:
+async def choose_series(scan_id: str, choice: schemas.Choice, request: Request, service: ServiceDep) -> schemas.Scan:
     """Choose one of the scan's `choices`, once."""
 
     def work(_: Event) -> schemas.Scan:
@@ -90,7 +90,7 @@ async def choose_series(scan_id: str, choice: schemas.Choice, request: Request, 
                 raise HTTPException(409, "This scan has its series. For another one, upload the files again.")
             if choice.index >= len(workspace.facts["choices"]):
                 raise InputError(f"index must be below {len(workspace.facts['choices'])}, the number of series.")
-            workspace.note(choice=choice.index)
+            workspace.update_facts(choice=choice.index)
             workspace.scan()
             return describe(workspace)
 
@@ -98,7 +98,7 @@ async def choose_series(scan_id: str, choice: schemas.Choice, request: Request, 
 
 
 @router.get("/scans/{scan_id}/image", response_class=Response)
-def image(scan_id: str, service: Served) -> Response:
+def image(scan_id: str, service: ServiceDep) -> Response:
     """The scan as the model reads it, in HU, as an uncompressed NIfTI file."""
     with service.using(service.find(scan_id)) as workspace:
         volume = workspace.scan().volume
@@ -115,7 +115,7 @@ def image(scan_id: str, service: Served) -> Response:
 
 
 @router.get("/scans/{scan_id}/outputs")
-def outputs(scan_id: str, service: Served) -> list[schemas.Output]:
+def outputs(scan_id: str, service: ServiceDep) -> list[schemas.Output]:
     """What can be downloaded for this scan."""
     with service.using(service.find(scan_id)) as workspace:
         volume = workspace.scan().volume

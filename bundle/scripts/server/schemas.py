@@ -9,10 +9,14 @@ Name = StrictInt | Annotated[str, Field(max_length=200)]
 
 
 class Strict(BaseModel):
+    """A request body that refuses unknown fields."""
+
     model_config = ConfigDict(extra="forbid")
 
 
 class Classes(Strict):
+    """What to segment."""
+
     classes: list[Name] | None = Field(
         None, description="Names, ids and groups. By default, everything.", max_length=512
     )
@@ -20,12 +24,16 @@ class Classes(Strict):
 
 
 class Click(Strict):
+    """One point on a structure."""
+
     structure: Name = Field(description="An id, or the name of a class, of a structure of this scan or of a new one.")
     point: Point = Field(description="Voxel indices of the scan's own array.")
     inside: bool = Field(True, description="False for a point that lies outside the structure.")
 
 
 class Stroke(Strict):
+    """One stroke of the brush or the eraser."""
+
     structure: Name = Field(description="As for a click.")
     points: list[Point] = Field(description="Voxel indices, joined by straight lines.", min_length=1, max_length=20_000)
     radius_mm: FiniteFloat
@@ -35,19 +43,27 @@ class Stroke(Strict):
 
 
 class StructureChange(Strict):
+    """A structure's new name or colour."""
+
     name: str | None = Field(None, max_length=200)
     colour: tuple[StrictInt, StrictInt, StrictInt] | None = Field(None, description="Red, green and blue, to 255.")
 
 
 class Ids(Strict):
+    """The ids of stored scans."""
+
     ids: list[Annotated[str, Field(pattern=r"^\w{1,64}$")]] = Field(max_length=1000)
 
 
 class Choice(Strict):
+    """Which DICOM series of an upload is meant."""
+
     index: int = Field(description="Of the scan's `choices`, from 0.", ge=0)
 
 
 class Structure(BaseModel):
+    """A class of the model, or a structure of a scan."""
+
     id: int
     name: str
     colour: tuple[int, int, int]
@@ -58,6 +74,8 @@ class Structure(BaseModel):
 
 
 class Info(BaseModel):
+    """The server's model, classes and limits."""
+
     version: str
     backend: str
     demo: bool
@@ -71,6 +89,8 @@ class Info(BaseModel):
 
 
 class Series(BaseModel):
+    """One DICOM series of an upload."""
+
     number: int | None
     description: str
     summary: str
@@ -79,12 +99,16 @@ class Series(BaseModel):
 
 
 class Points(BaseModel):
+    """The clicks so far on one structure, as voxel indices."""
+
     structure: int
     inside: list[Point]
     outside: list[Point]
 
 
 class Progress(BaseModel):
+    """How far a segmentation has come."""
+
     model_config = ConfigDict(from_attributes=True)
 
     state: str = Field(description="waiting, running, done, cancelled or failed.")
@@ -94,6 +118,8 @@ class Progress(BaseModel):
 
 
 class Scan(BaseModel):
+    """A stored scan and its structures, without their voxels."""
+
     id: str = Field(description="Whoever has it can see and delete the scan.")
     name: str
     dicom: bool
@@ -111,6 +137,8 @@ class Scan(BaseModel):
 
 
 class ListedScan(BaseModel):
+    """A stored or deleted scan, as a row of a list."""
+
     id: str
     name: str
     series: Series | None
@@ -121,6 +149,8 @@ class ListedScan(BaseModel):
 
 
 class Output(BaseModel):
+    """A kind of file that can be downloaded."""
+
     kind: str = Field(description="For `outputs`.")
     title: str
 

@@ -101,5 +101,5 @@ async def _service(request: Request) -> Service:
     return service
 
 
-Served = Annotated[Service, Depends(_service)]
+ServiceDep = Annotated[Service, Depends(_service)]
 """The type of a route's argument that FastAPI fills with the service."""

@@ -14,7 +14,7 @@ from ..common.logs import log
 from ..common.memory_limit import memory_limit
 from ..runtime.model import Model
 from .data_folder import DataFolder, last_used, list_scans, mark_used
-from .monitoring import timestamp, without_keys
+from .monitoring import shorten_scan_ids, timestamp
 from .options import ServerOptions
 from .workspace import Workspace
 
@@ -134,7 +134,7 @@ class StoredScans:
             with workspace.lock:
                 is_idle = workspace.id in self._workspaces and not (workspace.task and workspace.task.active)
                 try:
-                    if is_idle and last_used(workspace.folder) < oldest and not workspace.is_precious:
+                    if is_idle and last_used(workspace.folder) < oldest and not workspace.holds_user_work:
                         self.remove(workspace, f"after {days:g} days without use", for_good=True)
                 except Exception as error:
                     self.set_aside(workspace, error)
@@ -149,6 +149,8 @@ class StoredScans:
             workspace = Workspace(self.data.scans / scan_id, self.model)
             if not ({"name", "ctmr", "created"} <= workspace.facts.keys() and workspace.upload.is_file()):
                 raise ValueError("Its upload, or a part of its scan.json, is missing.")
+        except KeyError as error:
+            self._note_damage(scan_id, ValueError(f"Its scan.json lacks {error}."))
         except Exception as error:  # However one scan is damaged, the others are served.
             self._note_damage(scan_id, error)
         else:
@@ -156,7 +158,7 @@ class StoredScans:
 
     def _note_damage(self, scan_id: str, error: Exception) -> None:
         self._damaged.add(scan_id)
-        log.warning("%s", without_keys(f"The scan in {self.data.scans / scan_id} is set aside as damaged: {error}"))
+        log.warning("%s", shorten_scan_ids(f"The scan in {self.data.scans / scan_id} is set aside as damaged: {error}"))
 
     def _drop(self, workspace: Workspace) -> None:
         with self._lock:
@@ -173,4 +175,4 @@ class StoredScans:
 
 
 def _log_scan(scan_id: str, event: str) -> None:
-    log.info("%s Scan %s %s.", timestamp(), without_keys(scan_id), event)
+    log.info("%s Scan %s %s.", timestamp(), shorten_scan_ids(scan_id), event)

@@ -17,7 +17,10 @@ _FILE_NAME = "slices.json"
 
 def save_series(upload: Path, series: Series) -> None:
     """Write, beside the upload, the file and the frame index of each slice at each position of `series`."""
-    stack = [[(frame.path.relative_to(upload).as_posix(), frame.index) for frame in place] for place in series.stack]
+    stack = [
+        [(frame.path.relative_to(upload).as_posix(), frame.index) for frame in at_position]
+        for at_position in series.stack
+    ]
     write_json({"key": series.key, "notes": series.notes, "stack": stack}, upload.with_name(_FILE_NAME))
 
 
@@ -30,11 +33,11 @@ def load_series(upload: Path) -> Series:
     path = upload.with_name(_FILE_NAME)
     saved = read_json(path)
     try:
-        slots = [[(upload / name, index) for name, index in place] for place in saved["stack"]]
-        files = dict.fromkeys(file for place in slots for file, _ in place)
+        slots = [[(upload / name, index) for name, index in at_position] for at_position in saved["stack"]]
+        files = dict.fromkeys(file for at_position in slots for file, _ in at_position)
         with open_filesystem(upload) as fs:
             frames = {(frame.path, frame.index): frame for frame in find_contents(upload, list(files), fs).frames}
-        stack = [[frames[slot] for slot in place] for place in slots]
+        stack = [[frames[slot] for slot in at_position] for at_position in slots]
         return Series(upload, saved["key"], True, stack, tuple(saved["notes"]))
     except (LookupError, TypeError, ValueError) as error:
         raise ResourceError(f"{path} does not fit its upload. Restore both from a backup.") from error

@@ -67,7 +67,7 @@ def safe_name(name: str) -> str:
 
 
 @contextmanager
-def calling(path: Path, name: str) -> Iterator[None]:
+def renamed_in_errors(path: Path, name: str) -> Iterator[None]:
     """Make this block's errors call a file by the client's `name` for it, and not by its `path` on the server."""
     try:
         yield

@@ -25,7 +25,7 @@ from .format1_series import find_old_volume
 from .migration import index_of, open_history
 from .series_facts import describe_choices, describe_series
 from .stored_series import has_saved_series, load_series, save_series
-from .uploads import calling
+from .uploads import renamed_in_errors
 
 _STRIPED = (
     "An earlier release mixed the slices of several passes into this volume, so its labels are probably wrong. They "
@@ -81,6 +81,7 @@ class Workspace:
         self.folder = folder
         self.id = folder.name
         self.facts = read_json(folder / "scan.json")
+        """The content of scan.json: the scan's name, grid and warnings, and what its protocol stores with it."""
         self.upload: Path = folder / self.facts["upload"]
         self.lock = threading.RLock()
         self.task: Task | None = None
@@ -91,6 +92,7 @@ class Workspace:
 
     @property
     def editor(self) -> Editor:
+        """The editor of its labels, which loads their history when it is first needed."""
         with self.lock:
             if self._editor is None:
                 table = self._model.settings.classes
@@ -103,7 +105,7 @@ class Workspace:
         return sum(part.nbytes for part in (self._scan, self._editor) if part)
 
     @property
-    def is_precious(self) -> bool:
+    def holds_user_work(self) -> bool:
         """Whether somebody has worked on its labels."""
         return index_of(self.folder).edited or (self.folder / "labels").exists()
 
@@ -112,8 +114,8 @@ class Workspace:
         """The warning, if there is one, that an earlier release read the upload otherwise."""
         return [self.facts["notice"]] if "notice" in self.facts else []
 
-    def note(self, **facts: Any) -> None:
-        """Add to scan.json."""
+    def update_facts(self, **facts: Any) -> None:
+        """Add to `facts`, and write them to scan.json."""
         write_json(self.facts | facts, self.folder / "scan.json")
         self.facts = self.facts | facts
 
@@ -123,7 +125,7 @@ class Workspace:
             if self._scan is None:
                 scan = self._open()
                 source = scan.volume.source
-                self.note(
+                self.update_facts(
                     format_version=FORMAT_VERSION,
                     shape=scan.shape,
                     affine=scan.affine.tolist(),
@@ -143,7 +145,9 @@ class Workspace:
                 self.scan()
             else:  # Its series is yet to be chosen, and is then one of this release's.
                 self.facts.pop("choice", None)
-                self.note(choices=describe_choices(self.upload, self._usable_series()), format_version=FORMAT_VERSION)
+                self.update_facts(
+                    choices=describe_choices(self.upload, self._usable_series()), format_version=FORMAT_VERSION
+                )
 
     def result(self) -> Result:
         """The present labels, with the warnings about them."""
@@ -156,29 +160,29 @@ class Workspace:
 
     def offer_series(self) -> bool:
         """Note the DICOM volumes that could be meant, and return whether there are several."""
-        with calling(self.upload, self.facts["name"]):
+        with renamed_in_errors(self.upload, self.facts["name"]):
             found = self._usable_series()
             if len(found) > 1:
-                self.note(choices=describe_choices(self.upload, found))
+                self.update_facts(choices=describe_choices(self.upload, found))
         return len(found) > 1
 
     def _open(self) -> OpenScan:
         """Read the upload. One that was read before comes on the grid that it had then."""
         name = self.facts["name"]
         shape = self.facts.get("shape")
-        with calling(self.upload, name):
+        with renamed_in_errors(self.upload, name):
             scan = self._model.open(self.upload, name=name, series=self._series(), was_accepted=bool(shape))
         if scan.volume.series is not None and not has_saved_series(self.upload):
             save_series(self.upload, scan.volume.series)
         if not shape:
             return scan
         if tuple(shape) != scan.shape:
-            self.note(notice=_OTHER_GRID)
+            self.update_facts(notice=_OTHER_GRID)
             planes = np.linspace(0, scan.shape[2] - 1, shape[2]).round().astype(int)
             voxels = np.asfortranarray(scan.volume.voxels[..., planes])
             scan = self._model.open(Volume(voxels, np.array(self.facts["affine"]), name, warnings=scan.volume.warnings))
         elif not _is_same_grid(shape, np.array(self.facts["affine"]), scan.affine):
-            self.note(notice=_OTHER_GEOMETRY)
+            self.update_facts(notice=_OTHER_GEOMETRY)
         return scan
 
     def _series(self) -> Series | str | None:
@@ -188,7 +192,7 @@ class Workspace:
         if self.facts.get("dicom"):  # It has been read, but by a release that did not save its series.
             old = find_old_volume(self.upload, self.facts, self._modality)
             if not old.is_unchanged:
-                self.note(is_striped=old.is_striped, notice=_STRIPED if old.is_striped else _OTHER_SLICES)
+                self.update_facts(is_striped=old.is_striped, notice=_STRIPED if old.is_striped else _OTHER_SLICES)
             return old.series
         if "choices" not in self.facts:
             return self.facts.get("series")

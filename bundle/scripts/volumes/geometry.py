@@ -16,6 +16,8 @@ from ..common.memory_limit import check_memory
 
 MAX_VOXELS = 4_000_000_000
 """A whole body in 0.5 mm slices, 512 x 512 x 4000, has about a quarter of this."""
+MAX_WORKING_VOXELS = 1_500_000_000
+"""The limit after a scan has been resampled for the network."""
 _BYTES_PER_VOXEL = 3
 """The least that an open scan takes: a 16-bit value and a label."""
 
@@ -28,7 +30,8 @@ NO_DIRECTIONS = (
     "patient's left, back and head (LPS). If they do not, left and right may be swapped in the labels."
 )
 # Wide enough for any mistake of units, which gets a message of its own later.
-_SMALLEST_VOXEL, _LARGEST_VOXEL = 1e-7, 1e5
+_SMALLEST_VOXEL = 1e-7
+_LARGEST_VOXEL = 1e5
 _FARTHEST_ORIGIN = 1e9
 
 
@@ -94,6 +97,11 @@ def check_affine(path: Path, affine: NDArray[np.float64]) -> None:
             f"{path} has a singular or non-finite affine, {affine[:3].round(4).tolist()}, so its voxels have no place "
             "in the patient. Export the scan again, or correct its spacing and directions."
         )
+
+
+def size_in_mm(shape: Sequence[int], affine: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A scan's extent along each of its axes."""
+    return np.asarray(np.linalg.norm(affine[:3, :3], axis=0) * shape, np.float64)
 
 
 def is_sheared(affine: NDArray[np.float64], tolerance: float = 1e-3) -> bool:

@@ -44,11 +44,11 @@ def read_nifti(path: Path, fs: FileSystem, on_planes: OnPlanes | None = None) ->
     return raw
 
 
-def check_nifti_header(path: Path, fs: FileSystem) -> tuple[int, ...]:
-    """Return a file's shape, unless `read_nifti` would refuse the file for its header or its size."""
+def check_nifti_header(path: Path, fs: FileSystem) -> RawVolume:
+    """Return a file's volume with its values unset, unless `read_nifti` would refuse it for its header or its size."""
     with fs.open(path) as file, explained(path, "NIfTI"):
         raw, _ = _unfilled_volume(path, inflating(file) if _is_gzip(path) else file, fs)
-    return raw.values.shape
+    return raw
 
 
 def _unfilled_volume(path: Path, stream: io.BufferedIOBase, fs: FileSystem) -> tuple[RawVolume, int]:

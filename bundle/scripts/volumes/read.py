@@ -7,14 +7,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..common.errors import InputError, ResourceError
 from . import metaimage, nrrd
+from .dicom.grid import find_grid
 from .dicom.series import Contents, NoVolumeError, Series, Survey
 from .dicom.survey import choose_series, make_survey
 from .filesystem import FileSystem, ZipFileSystem, open_filesystem
 from .formats import DICOM_START_BYTES, METAIMAGE, NIFTI, NRRD, SCAN_SUFFIXES, ZIP, named_like_slices, starts_like_dicom
-from .geometry import RawVolume
+from .geometry import RawVolume, checked_shape, size_in_mm
 from .nifti import OnPlanes, check_nifti_header, read_nifti
 from .raw import explained
 from .values import AIR, to_voxels
@@ -58,7 +60,7 @@ def to_volume(
     """Rescale and check what a reader has returned. The keywords are those of `read_volume`."""
     called = str(source.path or "the image")
     voxels, warnings = to_voxels(raw, called, expect_hu=expect_hu, hu_offset=hu_offset, check_hu=check_hu)
-    thinnest_side = float((np.linalg.norm(raw.affine[:3, :3], axis=0) * voxels.shape).min())
+    thinnest_side = float(size_in_mm(voxels.shape, raw.affine).min())
     if thinnest_side < _THINNEST_SCAN_MM:
         warnings.append(
             f"One side of the scan is only {thinnest_side:.3g} mm. Its spacing or units are probably wrong."
@@ -78,21 +80,26 @@ def survey(path: Path, modality: str = "CT", files: Sequence[Path] | None = None
     return make_survey(path, found, modality, by_folder=path.is_dir())
 
 
-def check_headers(path: Path, series: str | None = None, modality: str = "CT") -> None:
-    """Refuse a scan that is absent or empty, or whose headers show that it cannot be read. No voxel is read."""
+def check_headers(path: Path, series: str | Series | None = None, modality: str = "CT") -> NDArray[np.float64] | None:
+    """Refuse a scan that is absent or empty, or whose headers show that it cannot be read. No voxel is read.
+
+    Returns the size of a DICOM or NIfTI scan along each axis, in millimetres, and None for other formats.
+    """
     with _reading(path) as fs:
-        file = _one_file(path, fs)
+        file = None if isinstance(series, Series) else _one_file(path, fs)
         if file is None:
-            contents = find_contents(path, fs.files(path), fs)
-            choose_series(path, make_survey(path, contents, modality, by_folder=False), series, modality)
-        elif file.name.lower().endswith(NIFTI):
-            check_nifti_header(file, fs)
-        else:
-            is_nrrd = file.name.lower().endswith(NRRD)
-            with fs.open(file) as stream, explained(file, "NRRD" if is_nrrd else "MetaImage"):
-                _, parts = (nrrd.read_header if is_nrrd else metaimage.read_header)(file, stream)
-            for part in parts:
-                fs.size(part)
+            chosen = _find_series(path, fs, series, modality)
+            grid = find_grid(path, chosen.stack)
+            return size_in_mm(checked_shape(path, (*chosen.tags.size, round(grid.indices[-1]) + 1)), grid.affine)
+        if file.name.lower().endswith(NIFTI):
+            raw = check_nifti_header(file, fs)
+            return size_in_mm(raw.values.shape, raw.affine)
+        is_nrrd = file.name.lower().endswith(NRRD)
+        with fs.open(file) as stream, explained(file, "NRRD" if is_nrrd else "MetaImage"):
+            _, parts = (nrrd.read_header if is_nrrd else metaimage.read_header)(file, stream)
+        for part in parts:
+            fs.size(part)  # Raises if a data file is missing.
+        return None
 
 
 def stem_of(path: Path) -> str:
@@ -193,13 +200,19 @@ def find_contents(path: Path, files: list[Path], fs: FileSystem) -> Contents:
     return found
 
 
+def _find_series(path: Path, fs: FileSystem, series: str | Series | None, modality: str) -> Series:
+    """The DICOM volume that is meant. Unless `series` comes from a survey, all the headers are read to find it."""
+    if isinstance(series, Series):
+        return series
+    whole = make_survey(path, find_contents(path, fs.files(path), fs), modality, by_folder=False)
+    return choose_series(path, whole, series, modality)
+
+
 def _read_series(
     path: Path, fs: FileSystem, series: str | Series | None, modality: str, air: float
 ) -> tuple[RawVolume, Source]:
-    """Read a DICOM volume. Unless `series` comes from a survey, read all the headers first to find it."""
-    if not isinstance(series, Series):
-        whole = make_survey(path, find_contents(path, fs.files(path), fs), modality, by_folder=False)
-        series = choose_series(path, whole, series, modality)
+    """Read a DICOM volume. Padding pixels get the value `air`."""
+    series = _find_series(path, fs, series, modality)
     from .dicom.volume import read_dicom
 
     scan = read_dicom(path, series, fs, modality, air)

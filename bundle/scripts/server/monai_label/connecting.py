@@ -7,7 +7,7 @@ from fastapi import APIRouter, HTTPException, Request
 
 from ...version import __version__
 from ..guard import is_token
-from ..service import Served
+from ..service import ServiceDep
 from .datastore import datastore
 from .inference import CLICKS, SEGMENTATION, numbered, published_names
 
@@ -17,13 +17,13 @@ _DESCRIPTION = "Model-labelled, for research use."
 
 
 @router.get("/auth/")
-def auth(service: Served) -> dict[str, bool]:
+def auth(service: ServiceDep) -> dict[str, bool]:
     """Whether clients must log in."""
     return {"enabled": service.options.token is not None}
 
 
 @router.post("/auth/token")
-async def log_in(request: Request, service: Served) -> dict[str, str]:
+async def log_in(request: Request, service: ServiceDep) -> dict[str, str]:
     """Log in under any user name, with the server's token as the password."""
     fields = parse_qs((await request.body()).decode(errors="replace"))
     password = fields.get("password", [""])[0]
@@ -39,7 +39,7 @@ def valid_token() -> dict[str, bool]:
 
 
 @router.get("/info/")
-def info(service: Served) -> dict[str, Any]:
+def info(service: ServiceDep) -> dict[str, Any]:
     """The models and their labels. An image from `/infer` with `output=image` holds these values."""
     names = published_names(service)
     shared = {"labels": numbered(names), "dimension": 3, "description": _DESCRIPTION}

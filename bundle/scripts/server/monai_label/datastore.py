@@ -10,7 +10,7 @@ from ...common.errors import InputError
 from ...volumes.formats import LABEL_SUFFIXES
 from ..forms import form_schema
 from ..replies import attachment
-from ..service import Served
+from ..service import ServiceDep
 from ..tickets import without_key
 from ..uploads import assemble
 from . import images
@@ -24,7 +24,7 @@ Id = Annotated[str, Query(max_length=300)]
 
 
 @router.get("/datastore/")
-def datastore(service: Served, output: str = "stats") -> dict[str, Any]:
+def datastore(service: ServiceDep, output: str = "stats") -> dict[str, Any]:
     """How many images there are, and how many have a final label. With `output=all`, each image and its labels."""
     labels = images.labels_by_image(service)
     stats = {"total": len(labels), "completed": sum(FINAL in tags for tags in labels.values())}
@@ -42,7 +42,7 @@ def datastore(service: Served, output: str = "stats") -> dict[str, Any]:
 
 
 @router.put("/datastore/", openapi_extra=form_schema(params="JSON.", file="The scan."))
-async def add_image(request: Request, service: Served, image: NewId = "") -> dict[str, str]:
+async def add_image(request: Request, service: ServiceDep, image: NewId = "") -> dict[str, str]:
     """Keep a scan under the id `image`. An id that has ever stood for another scan is refused."""
     async with service.receiving(request, service.scans) as form:
 
@@ -58,21 +58,21 @@ async def add_image(request: Request, service: Served, image: NewId = "") -> dic
 
 
 @router.delete("/datastore/")
-def remove_image(id: Id, service: Served) -> dict[str, str]:
+def remove_image(id: Id, service: ServiceDep) -> dict[str, str]:
     """Move an image and its saved labels to the trash."""
     service.remove(images.find_image(service, id))
     return {}
 
 
 @router.get("/datastore/image", response_class=Response)
-def download_image(image: Id, service: Served) -> Response:
+def download_image(image: Id, service: ServiceDep) -> Response:
     """The scan, as it was uploaded."""
     workspace = images.find_image(service, image)
     return FileResponse(workspace.upload, headers=attachment(images.file_name(workspace)))
 
 
 @router.put("/datastore/label", openapi_extra=form_schema(params="JSON.", label="The file."))
-async def save_label(image: Id, request: Request, service: Served, tag: NewId = "") -> dict[str, str]:
+async def save_label(image: Id, request: Request, service: ServiceDep, tag: NewId = "") -> dict[str, str]:
     """Keep a label map that lies on this image. The file is kept as it is, and so is every earlier one."""
     async with service.receiving(request, service.clicks) as form:
         workspace = images.find_image(service, image)
@@ -87,7 +87,7 @@ async def save_label(image: Id, request: Request, service: Served, tag: NewId = 
 
 
 @router.get("/datastore/label", response_class=Response)
-def download_label(label: Id, service: Served, tag: NewId = "") -> Response:
+def download_label(label: Id, service: ServiceDep, tag: NewId = "") -> Response:
     """The label map that was last saved with this tag. `label` is its image's id."""
     workspace = images.find_image(service, label)
     saved = images.latest_labels(workspace).get(tag or FINAL)
@@ -97,7 +97,7 @@ def download_label(label: Id, service: Served, tag: NewId = "") -> Response:
 
 
 @router.post("/activelearning/first")
-def next_sample(service: Served) -> dict[str, str]:
+def next_sample(service: ServiceDep) -> dict[str, str]:
     """The first image without a final label. If the server has a token, the id ends in a short-lived download key."""
     waiting = [image_id for image_id, tags in images.labels_by_image(service).items() if FINAL not in tags]
     if not waiting:

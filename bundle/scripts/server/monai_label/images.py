@@ -22,13 +22,14 @@ from ...outputs.label_files.read import read_label_file
 from ..data_folder import DataFolder, list_scans, read_json
 from ..service import Service
 from ..tickets import without_key
-from ..uploads import Upload, calling, safe_name
+from ..uploads import Upload, renamed_in_errors, safe_name
 from ..workspace import Workspace
 
 FINAL = "final"
 """The tag of a finished label."""
 _SAME_PLACE_MM = 1e-3
-_naming = threading.Lock()
+_names_lock = threading.Lock()
+"""Held while an id is checked and bound, so that two uploads cannot both get it."""
 
 
 def images_by_id(service: Service) -> dict[str, Workspace]:
@@ -59,7 +60,7 @@ def add_image(service: Service, upload: Path, image_id: str) -> None:
     added = service.add(upload, safe_name(image_id), sha256=sha256)
     try:
         content = _describe_content(added)
-        with _naming:
+        with _names_lock:
             stored = images_by_id(service).get(image_id)
             if stored is not None and stored.facts["ctmr"] != added.facts["ctmr"]:
                 stored = None  # It was uploaded for another model, so this one takes its place.
@@ -72,11 +73,11 @@ def add_image(service: Service, upload: Path, image_id: str) -> None:
                 raise HTTPException(409, f"The name {image_id!r} belongs to another scan. Rename your volume.")
             write_json(content, name_file)
             if stored is None:
-                added.note(image=image_id)
+                added.update_facts(image=image_id)
             else:
                 service.find(stored.id)
     finally:
-        if "image" not in added.facts:
+        if "image" not in added.facts:  # It was refused, or the id already has these voxels.
             service.remove(added, "as a second upload under one name", for_good=True)
 
 
@@ -98,7 +99,11 @@ def save_label(service: Service, workspace: Workspace, label: Upload, facts: dic
     path = label.path.rename(label.path.with_name(f"label{facts['ext']}"))
     with service.using(workspace):
         grid = Grid.of(workspace.scan().volume)
-        with service.within_memory(), calling(path, "The label"), calling(workspace.upload, workspace.facts["name"]):
+        with (
+            service.within_memory(),
+            renamed_in_errors(path, "The label"),
+            renamed_in_errors(workspace.upload, workspace.facts["name"]),
+        ):
             read_label_file(path, grid, service.model.settings.classes.names)  # Only to check it: any names do.
         folder = workspace.folder / "labels"
         folder.mkdir(exist_ok=True)
@@ -141,6 +146,7 @@ def _name_file(data: DataFolder, image_id: str) -> Path:
 
 
 def _describe_content(workspace: Workspace) -> dict[str, Any]:
+    """What an id is bound to: the hash of the uploaded file, that of its voxels, and where those lie."""
     volume = workspace.scan().volume
     voxels = xxhash.xxh128(repr(volume.voxels.shape).encode())
     voxels.update(volume.voxels.ravel("F").data)

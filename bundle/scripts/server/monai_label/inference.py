@@ -24,7 +24,7 @@ from ...volumes.write import write_labels
 from ..forms import Form, form_schema
 from ..jobs import segment_stored, segment_upload
 from ..replies import attachment, warnings_header
-from ..service import Served, Service
+from ..service import Service, ServiceDep
 from ..uploads import assemble
 from .datastore import Id
 from .images import find_image
@@ -41,7 +41,7 @@ _DTYPES = ("uint8", "uint16", "int16", "int32", "float32")
 async def infer(
     model: str,
     request: Request,
-    service: Served,
+    service: ServiceDep,
     image: Id = "",
     session_id: Id = "",
     output: Literal["all", "image", "json"] = "all",

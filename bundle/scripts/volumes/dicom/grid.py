@@ -8,16 +8,21 @@ from numpy.typing import NDArray
 
 from ...common.errors import InputError
 from ..geometry import LPS_TO_RAS, check_affine, is_sheared, without_shear
-from .stacks import ROUNDING_MM, Stack, are_in_line, heights, sideways_pixels, sideways_shifts
+from .stacks import ROUNDING_MM, Stack, are_in_line, heights, sideways_pixels, sideways_shifts, used_frames
 
-# How far a slice may lie from its place on an even grid, in steps. A missing slice moves some slice by a third of a
-# step at least, so rounded positions may account for almost as much.
-_NOTED_OFFSET, _MAX_OFFSET, _MAX_ROUNDED_OFFSET = 0.02, 0.2, 0.3
+_NOTED_OFFSET = 0.02
+"""How far a slice may lie off an even grid, in steps, before a warning says so."""
+_MAX_OFFSET = 0.2
+"""How far it may lie off before the stack counts as uneven, or as having a hole."""
+_MAX_ROUNDED_OFFSET = 0.3
+"""The same where positions are rounded. A missing slice moves some slice by a third of a step at least."""
 _SAME_GAP = 1.25
 """The ratio up to which two gaps are one spacing, with rounded positions."""
 
 
 class Grid(NamedTuple):
+    """The even grid that a stack is read onto."""
+
     affine: NDArray[np.float64]
     """4x4, from voxel indices to RAS millimetres."""
     indices: NDArray[np.float64]
@@ -27,7 +32,7 @@ class Grid(NamedTuple):
 
 def find_grid(path: Path, stack: Stack) -> Grid:
     """Fit an even grid to a stack. Refuse one with holes, or with slices that are shifted sideways."""
-    frames = [place[0] for place in stack]
+    frames = used_frames(stack)
     span = frames[-1].position - frames[0].position
     lps = np.eye(4)
     lps[:3] = np.column_stack([*frames[0].steps, span / (len(frames) - 1), frames[0].position])
@@ -74,7 +79,7 @@ def _slice_indices(path: Path, stack: Stack) -> tuple[NDArray[np.float64], list[
         )
         return indices, [warning]
 
-    hole = _find_hole(gaps, [place[0].instance_number for place in stack])
+    hole = _find_hole(gaps, [frame.instance_number for frame in used_frames(stack)])
     if hole is not None:
         raise InputError(
             f"{path} has missing slices or uneven spacing: its slices lie {spread}, with a gap of "
@@ -91,7 +96,7 @@ def _slice_indices(path: Path, stack: Stack) -> tuple[NDArray[np.float64], list[
 
 def _is_rounded(stack: Stack) -> bool:
     """Whether every coordinate of every slice's position is a multiple of 0.1 mm."""
-    positions = np.array([place[0].position for place in stack])
+    positions = np.array([frame.position for frame in used_frames(stack)])
     return np.allclose(positions, positions.round(1), rtol=0, atol=1e-4)
 
 

@@ -193,6 +193,8 @@ def _frame(
 
 
 def _series_tags(header: Dataset, index: int | None) -> SeriesTags:
+    """Read the tags that a frame usually shares with its series. Of the patient, only a digest is kept."""
+
     def text(keyword: str) -> str:
         return str(header.get(keyword) or "").strip()
 

@@ -61,16 +61,19 @@ def numbered_alike(images: list[Frame]) -> list[list[Frame]]:
 
 def by_rank(stack: Stack, order: Callable[[Frame], float | None]) -> list[list[Frame]]:
     """Group the first image of every position, the second and so on, if `order` runs one way along each group."""
-    if len({len(place) for place in stack}) > 1:
+    if len({len(at_position) for at_position in stack}) > 1:
         return []
-    values = np.array([[order(image) for image in place] for place in stack], np.float64)
+    values = np.array([[order(image) for image in at_position] for at_position in stack], np.float64)
     ranked = np.sort(values, axis=1)
     moves = np.diff(ranked, axis=0)
     is_distinct = (np.diff(ranked, axis=1) > 0).all()
     is_monotonic = ((moves >= 0).all(axis=0) | (moves <= 0).all(axis=0)).all()
     if not (is_distinct and is_monotonic):
         return []
-    return [[place[index] for place, index in zip(stack, rank, strict=True)] for rank in np.argsort(values, axis=1).T]
+    return [
+        [at_position[index] for at_position, index in zip(stack, rank, strict=True)]
+        for rank in np.argsort(values, axis=1).T
+    ]
 
 
 def image_number(image: Frame) -> int | None:

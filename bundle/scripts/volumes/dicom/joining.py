@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .stacks import WIDEST_STEP_MM, Stack, are_in_line, frame_heights, grouped, heights
+from .stacks import WIDEST_STEP_MM, Stack, are_in_line, frame_heights, grouped, heights, stack_tags, used_frames
 from .tag_checksums import unpack
 
-_SHORTEST_SEAM, _SHORTEST_SEAM_AFTER_OVERLAP, _LONGEST_SEAM = 0.8, 0.2, 1.2
-"""The gap between two stacks that continue one another, in steps."""
+# A seam is the gap between two stacks that continue one another. These are in steps from slice to slice.
+_SHORTEST_SEAM = 0.8
+_SHORTEST_SEAM_AFTER_OVERLAP = 0.2
+_LONGEST_SEAM = 1.2
 
 
 class _Link(NamedTuple):
@@ -51,7 +53,7 @@ def join_stacks(pieces: list[Stack]) -> list[Stack]:
 
 def _coordinate_system(stack: Stack) -> Hashable:
     """Positions can be compared only within one study and frame of reference."""
-    tags = stack[0][0].tags
+    tags = stack_tags(stack)
     return tags.study_uid, tags.frame_of_reference
 
 
@@ -84,7 +86,7 @@ def _overlap_if_continued(lower: Stack, upper: Stack) -> int | None:
 
 def _follows(lower: Stack, upper: Stack, shortest_seam: float) -> bool:
     """Whether `upper` begins about one step after `lower` ends, on the same line. Their steps may differ."""
-    ends = [place[0] for place in (*lower[-2:], *upper[:2])]
+    ends = used_frames([*lower[-2:], *upper[:2]])
     gaps = np.diff(frame_heights(ends))
     seam = min(len(lower), 2) - 1
     steps = np.delete(gaps, seam)
@@ -95,10 +97,10 @@ def _follows(lower: Stack, upper: Stack, shortest_seam: float) -> bool:
 
 def _may_overlap(lower: Stack, upper: Stack) -> bool:
     """Whether the tags say that two stacks are parts of one scan: they share a series, or at least a description."""
-    one, other = lower[0][0].tags, upper[0][0].tags
+    one, other = stack_tags(lower), stack_tags(upper)
     return _are_reconstructed_alike(lower, upper) and (one.series_uid == other.series_uid or bool(one.description))
 
 
 def _are_reconstructed_alike(lower: Stack, upper: Stack) -> bool:
-    one, other = lower[0][0].tags, upper[0][0].tags
+    one, other = stack_tags(lower), stack_tags(upper)
     return (one.description, one.kernel) == (other.description, other.kernel)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .series import Frame
-from .stacks import WIDEST_STEP_MM, Stack, are_in_line, heights
+from .stacks import WIDEST_STEP_MM, Stack, are_in_line, heights, used_frames
 from .tag_checksums import tag_of, unpack
 
 _NEIGHBOURS = 4
@@ -41,15 +41,15 @@ def oddness(frame: Frame, stack: Stack, index: int) -> int:
 
 
 def _best_first(stack: Stack, index: int) -> list[Frame]:
-    place = stack[index]
-    return place if len(place) == 1 else sorted(place, key=lambda frame: oddness(frame, stack, index))
+    at_position = stack[index]
+    return at_position if len(at_position) == 1 else sorted(at_position, key=lambda frame: oddness(frame, stack, index))
 
 
 def _odd_end(stack: Stack) -> int | None:
     """The index of a first or last slice that lies far off, off to the side, or off the step with odd tags."""
     count = _NEIGHBOURS + 1
     for index, inwards in ((0, stack[:count]), (len(stack) - 1, stack[-count:][::-1])):
-        frames = [place[0] for place in inwards]
+        frames = used_frames(inwards)
         own_gap, next_gap = np.abs(np.diff(heights(inwards[:3])))
         is_off_the_step = not 0.75 <= own_gap / next_gap <= 1.25
         is_far = own_gap > max(WIDEST_STEP_MM, 3 * next_gap)

@@ -15,7 +15,7 @@ from ..filesystem import FileSystem
 from .headers import frame_count, read_dataset
 from .series import Frame
 
-# The function of imagecodecs for each transfer syntax. pydicom itself reads uncompressed and RLE pixels.
+# The name of imagecodecs' decoder for each transfer syntax. pydicom itself reads uncompressed and RLE pixels.
 _DECODERS = {
     **dict.fromkeys(uid.JPEGTransferSyntaxes, "jpeg8_decode"),
     **dict.fromkeys(uid.JPEGLSTransferSyntaxes, "jpegls_decode"),
@@ -71,9 +71,11 @@ def _decode(image: Dataset, count: int, frame: Frame) -> NDArray[Any]:
 def _rescaled(stored: NDArray[Any], frame: Frame, image: Dataset, air: float) -> NDArray[Any]:
     """Apply a frame's lookup table, or its slope and intercept, and replace its padding."""
     plane: NDArray[Any]
+    is_whole_shift = frame.slope == 1 and frame.intercept % 1 == 0
+    fits_int32 = stored.itemsize <= 2 and abs(frame.intercept) < 2**30
     if image.get("ModalityLUTSequence"):
         plane = apply_modality_lut(stored, image).astype(np.float64)
-    elif frame.slope == 1 and frame.intercept % 1 == 0 and abs(frame.intercept) < 2**30 and stored.itemsize <= 2:
+    elif is_whole_shift and fits_int32:
         plane = stored.astype(np.int32) + int(frame.intercept)
     else:
         plane = stored * frame.slope + frame.intercept
@@ -98,4 +100,6 @@ def _padding(stored: NDArray[Any], frame: Frame, image: Dataset, air: float) -> 
     if values.min() > _DENSEST_BONE_HU:
         return padding
     # Tissue has these values too, so only what reaches either end of its row is padding.
-    return np.logical_and.accumulate(padding) | np.logical_and.accumulate(padding[::-1])[::-1]
+    from_start = np.logical_and.accumulate(padding)
+    from_end = np.logical_and.accumulate(padding[::-1])[::-1]
+    return from_start | from_end

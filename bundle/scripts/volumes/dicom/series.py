@@ -125,7 +125,7 @@ class Series(Selectable):
     """The tags of each DICOM series that it is made of, from the lowest slice up."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "pieces", tuple(dict.fromkeys(place[0].tags for place in self.stack)))
+        object.__setattr__(self, "pieces", tuple(dict.fromkeys(at_position[0].tags for at_position in self.stack)))
 
     @property
     def tags(self) -> SeriesTags:
@@ -149,7 +149,7 @@ class Series(Selectable):
 
     @property
     def files(self) -> list[Path]:
-        return list(dict.fromkeys(frame.path for place in self.stack for frame in place))
+        return list(dict.fromkeys(frame.path for at_position in self.stack for frame in at_position))
 
     @property
     def kind(self) -> str:

@@ -101,7 +101,7 @@ def _image_identity(frame: Frame) -> Hashable:
 
 
 def _repeated(stack: Stack) -> Stack:
-    return [place for place in stack if len(place) > 1]
+    return [at_position for at_position in stack if len(at_position) > 1]
 
 
 def _has_two_gap_widths(stack: Stack) -> bool:
@@ -131,7 +131,7 @@ def _has_few_strays(groups: _Groups, passes: _Groups, stack: Stack) -> bool:
 def _count_separated(stack: Stack, passes: _Groups) -> int:
     """Count the positions whose frames fall into different passes."""
     pass_of = {frame: number for number, group in enumerate(passes) for frame in group}
-    return sum(len({pass_of[frame] for frame in place if frame in pass_of}) > 1 for place in stack)
+    return sum(len({pass_of[frame] for frame in at_position if frame in pass_of}) > 1 for at_position in stack)
 
 
 def _separates_repeats(stack: Stack, passes: _Groups) -> bool:
@@ -175,12 +175,12 @@ def _is_one_even_stack(stack: Stack, finest_pass_step: float) -> bool:
 def _fill_gaps(passes: _Groups, strays: Sequence[Frame]) -> list[Frame]:
     """Give a stray frame to the one pass that lacks a slice at its position. Return the frames that are left."""
     loose = []
-    for place in stacked(strays) if strays else []:
-        takers = [group for group in passes if _lacks(group, place[0])]
-        if len(place) == 1 and len(takers) == 1:
-            takers[0] += place
+    for at_position in stacked(strays) if strays else []:
+        takers = [group for group in passes if _lacks(group, at_position[0])]
+        if len(at_position) == 1 and len(takers) == 1:
+            takers[0] += at_position
         else:
-            loose += place
+            loose += at_position
     return loose
 
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .series import Frame
+from .series import Frame, SeriesTags
 
 Stack = list[list[Frame]]
 """Slice positions in ascending order along the normal, each with the frames that lie there."""
@@ -36,9 +36,19 @@ def stacked(frames: Sequence[Frame]) -> Stack:
     return [[frames[index] for index in indices] for indices in np.split(order, new_positions)]
 
 
+def used_frames(stack: Stack) -> list[Frame]:
+    """The frame whose pixels are used at each position of a stack. Any others there are copies or rivals."""
+    return [frames[0] for frames in stack]
+
+
+def stack_tags(stack: Stack) -> SeriesTags:
+    """The series' tags, from a stack's lowest slice."""
+    return stack[0][0].tags
+
+
 def heights(stack: Stack) -> NDArray[np.float64]:
     """Each position of a stack along the slices' normal, in millimetres."""
-    return frame_heights([place[0] for place in stack])
+    return frame_heights(used_frames(stack))
 
 
 def frame_heights(frames: Sequence[Frame]) -> NDArray[np.float64]:

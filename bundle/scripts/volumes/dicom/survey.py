@@ -9,7 +9,7 @@ from ...common.errors import InputError
 from ...common.identity import common_folder
 from .series import Contents, Frame, NoVolumeError, Other, Series, Survey
 from .sorting import find_stacks
-from .stacks import Stack, grouped
+from .stacks import Stack, grouped, stack_tags, used_frames
 
 _CUT_SHORT = "The scan may be cut short."
 Sort = Callable[[list[Frame]], tuple[list[Stack], list[Frame]]]
@@ -29,11 +29,11 @@ def make_survey(path: Path, contents: Contents, modality: str, *, by_folder: boo
     stacks, loose = sort(contents.frames) if sort else find_stacks(contents.frames, folders_apart=by_folder)
     left_out = _count_left_out(stacks, loose, contents.others)
     volumes = []
-    for neighbours in grouped(stacks, lambda stack: home(place[0].path for place in stack)):
-        folder = home(place[0].path for place in neighbours[0])
+    for neighbours in grouped(stacks, lambda stack: home(frame.path for frame in used_frames(stack))):
+        folder = home(frame.path for frame in used_frames(neighbours[0]))
         damaged = [file for file in contents.damaged if file.is_relative_to(folder)]
         for key, stack in _named(neighbours).items():
-            tags = stack[0][0].tags
+            tags = stack_tags(stack)
             usable = tags.modality == modality and not tags.units
             volumes.append(Series(folder, key, usable, stack, _notes(stack, damaged, left_out, contents.nested)))
 
@@ -92,7 +92,7 @@ def _count_left_out(stacks: list[Stack], loose: list[Frame], others: list[Other]
         # This shows where a slice belongs even if its series UID is garbled.
         return frame.path.parent, frame.tags.number, frame.tags.size
 
-    slices = [place[0] for stack in stacks for place in stack]
+    slices = [frame for stack in stacks for frame in used_frames(stack)]
     used = {(frame.instance_uid, frame.index) for frame in slices if frame.instance_uid}
     series_uids = {neighbourhood(frame): frame.tags.series_uid for frame in slices}
     lost = [frame for frame in loose if (frame.instance_uid, frame.index) not in used]
@@ -104,7 +104,7 @@ def _count_left_out(stacks: list[Stack], loose: list[Frame], others: list[Other]
 def _notes(stack: Stack, damaged: list[Path], left_out: Counter[str], nested: list[Path]) -> tuple[str, ...]:
     """The warnings for a stack: which files were left out, and which series were joined."""
     notes = []
-    series = {place[0].tags.series_uid: place[0].tags.number for place in stack}
+    series = {frame.tags.series_uid: frame.tags.number for frame in used_frames(stack)}
     if damaged:
         notes.append(f"Files left out that may be slices, but cannot be read: {_listed(damaged)}. {_CUT_SHORT}")
     count = sum(left_out[series_uid] for series_uid in series)
@@ -142,10 +142,10 @@ def _listing(patients: list[list[Series]]) -> str:
 
 def _named(stacks: list[Stack]) -> dict[str, Stack]:
     """Name each stack by its series number, with a, b, c... added where that is missing or shared."""
-    ordered = sorted(stacks, key=lambda stack: (stack[0][0].tags.number or 0, stack[0][0].tags.series_uid))
+    ordered = sorted(stacks, key=lambda stack: (stack_tags(stack).number or 0, stack_tags(stack).series_uid))
     named = {}
-    for namesakes in grouped(ordered, lambda stack: stack[0][0].tags.number):
-        number = namesakes[0][0][0].tags.number
+    for namesakes in grouped(ordered, lambda stack: stack_tags(stack).number):
+        number = stack_tags(namesakes[0]).number
         if number is not None and len(namesakes) == 1:
             named[str(number)] = namesakes[0]
             continue

@@ -17,7 +17,7 @@ from .headers import read_dataset
 from .odd_slices import oddness
 from .pixels import read_planes
 from .series import Frame, Series
-from .stacks import grouped
+from .stacks import grouped, used_frames
 
 _MAX_THREADS = 8
 
@@ -57,9 +57,9 @@ def _read_slices(series: Series, fs: FileSystem, air: float) -> tuple[NDArray[An
     A rival lies at the position of a slice, whose index comes with it, and has other pixels.
     """
     values: NDArray[Any] = np.zeros((*series.tags.size, len(series.stack)), np.int16, order="F")
-    index_of = {frame: z for z, place in enumerate(series.stack) for frame in place}
-    slices = [place[0] for place in series.stack]
-    repeats = [frame for place in series.stack for frame in place[1:]]
+    index_of = {frame: z for z, at_position in enumerate(series.stack) for frame in at_position}
+    slices = used_frames(series.stack)
+    repeats = [frame for at_position in series.stack for frame in at_position[1:]]
     batches = grouped(slices, lambda frame: frame.path) + grouped(repeats, lambda frame: frame.path)
     rivals = []
     pool = ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS))

@@ -103,7 +103,6 @@ def test_an_older_folders_labels_stay_on_their_scan_though_this_release_reads_ot
         facts = json.loads((folder / "scan.json").read_text())
         (folder / "scan.json").write_text(json.dumps(facts | change(facts)))
 
-    change_facts(dicom, lambda facts: {"choices": facts["choices"][::-1], "choice": 0})
     change_facts(session, lambda _: {"shape": [28, 24, 9]})
     save_nifti(corrected / "upload.nii.gz", HU + 1024)  # 87bddeb took such a scan.
     expected = np.load(OLD_FOLDER.with_name("labels.npz"))

@@ -177,6 +177,8 @@ class Workspace:
         if not shape:
             return scan
         if tuple(shape) != scan.shape:
+            if scan.volume.series is None or tuple(shape[:2]) != scan.shape[:2]:
+                raise InputError("The stored file no longer has the size that its labels have. Upload it again.")
             self.update_facts(notice=_OTHER_GRID)
             planes = np.linspace(0, scan.shape[2] - 1, shape[2]).round().astype(int)
             voxels = np.asfortranarray(scan.volume.voxels[..., planes])

@@ -61,7 +61,8 @@ def find_fault(voxels: NDArray[Any], low: float, high: float, size_mm: NDArray[n
         return Fault("the scan was probably normalised to 0...1, or is a mask")
     if _is_normalised(histogram):
         return Fault("the scan was probably normalised, for example to zero mean and unit variance")
-    if _is_too_high(histogram):
+    is_far_too_low = _is_far_too_low(histogram)
+    if _is_too_high(histogram) and not is_far_too_low:
         return Fault(
             "air and soft tissue lie too high, so the rescale intercept was probably lost",
             "Set hu_offset to what must be added to every value, usually -1024 or -1000",
@@ -73,7 +74,7 @@ def find_fault(voxels: NDArray[Any], low: float, high: float, size_mm: NDArray[n
             "with no negative values, this is probably an MR scan, or a CT whose rescale intercept was lost",
             "For MR, use configs/ctmr.yaml. For such a CT, set hu_offset to the intercept, usually -1024",
         )
-    if high < -200 or _is_too_low(histogram):
+    if high < -200 or is_far_too_low or _is_too_low(histogram):
         return Fault(
             "next to nothing is as dense as soft tissue, so the rescale intercept may have been applied twice",
             "If so, set hu_offset to what must be added to every value, usually 1024 or 1000",
@@ -130,12 +131,15 @@ def _is_too_high(histogram: _Histogram) -> bool:
     return has_peak or (is_mostly_dense and histogram.share(-200, -70) < 0.002)
 
 
-def _is_too_low(histogram: _Histogram) -> bool:
-    """Whether the body lies near -1000 or below, and no soft tissue where it belongs."""
+def _is_far_too_low(histogram: _Histogram) -> bool:
+    """Whether nearly all of the scan lies where only padding belongs."""
     lowest = histogram.between(-math.inf, PADDING_BELOW)
     is_padding = np.unique(lowest.round()).size < 200  # Padding has one value, or a few at its border.
-    if lowest.size > 0.9 * histogram.values.size and not is_padding and not _has_tissue_peak(histogram):
-        return True
+    return lowest.size > 0.9 * histogram.values.size and not is_padding and not _has_tissue_peak(histogram)
+
+
+def _is_too_low(histogram: _Histogram) -> bool:
+    """Whether the body lies near -1000, and no soft tissue where it belongs."""
     tissue = histogram.share(-150, 300)
     if _has_tissue_peak(histogram) or tissue >= min(histogram.share(-850, -400), histogram.share(-1200, -150) / 4):
         return False

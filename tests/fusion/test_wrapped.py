@@ -13,6 +13,8 @@ from tests.fusion.networks import random_unet
 from tests.networks import fresh_network, relative_error
 from trt_wrapper import EngineError, TRTWrapper, status, trt_compile
 from trt_wrapper.engines import fused
+from trt_wrapper.export.operations import Operation, Slot, TensorType
+from trt_wrapper.fusion.replay import can_capture
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -135,6 +137,12 @@ def read_an_alias_after_a_write(net, x):
     return net.b(net.b(y)), half
 
 
+def write_through_an_undeclared_view(net, x):
+    y = net.a(x)
+    torch.einsum("bcxyz->bcxzy", y).clamp_(min=-0.5)
+    return net.b(net.b(y))
+
+
 def write_to_the_input(net, x):
     x += net.a(x)
     return net.b(x)
@@ -156,6 +164,7 @@ def use_a_sum_and_its_terms(net, x):
     [
         write_through_a_view,
         read_an_alias_after_a_write,
+        write_through_an_undeclared_view,
         write_to_the_input,
         squeeze_and_excite,
         use_a_sum_and_its_terms,
@@ -167,6 +176,21 @@ def use_a_sum_and_its_terms(net, x):
 )
 def test_other_code_between_the_layers_keeps_its_meaning(options, function):
     wrapped_and_checked(Around(function), options, torch.randn(2, 16, 3, 4, 6))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_later_input_may_have_other_strides(options, order):
+    def view_both_layouts(net, x):
+        planar = x.contiguous().view(2, -1).softmax(1)
+        channels_last = x.movedim(1, -1).contiguous().view(2, -1)
+        return net.a((planar + channels_last).view(x.shape))
+
+    module = Around(view_both_layouts).eval().to(DEVICE)
+    fast = TRTWrapper(module, **options)
+    cropped = torch.randn(2, 16, 3, 4, 9, device=DEVICE)[..., :6]
+    for x in [cropped.contiguous(), cropped, cropped.contiguous(memory_format=torch.channels_last_3d)][::order]:
+        assert relative_error(fast(x), module(x)) < TOLERANCE
+    assert [engine.backend for engine in status(fast)[0].engines] == ["kernels"]
 
 
 def test_results_are_never_overwritten_nor_shared_with_the_wrapper(options):
@@ -213,6 +237,28 @@ def test_a_later_wrapper_finds_the_trace_whatever_the_weights(options, monkeypat
 def test_a_module_with_no_3d_convolution_is_refused(options):
     with pytest.raises(EngineError, match="no 3D convolution"):
         TRTWrapper(nn.Conv2d(3, 4, 3).eval().to(DEVICE), **options)(torch.rand(1, 3, 5, 5, device=DEVICE))
+
+
+def test_the_refusal_of_a_weight_norm_names_it(options):
+    module = nn.utils.parametrizations.weight_norm(nn.Conv3d(16, 16, 1)).eval().to(DEVICE)
+    with pytest.raises(EngineError, match="weight norm"):
+        TRTWrapper(module, **options)(torch.rand(1, 16, 3, 4, 6, device=DEVICE))
+
+
+@pytest.mark.parametrize(
+    ("operator", "device", "expected"),
+    [
+        ("aten.linalg_vector_norm.default", "cuda", True),
+        ("aten.masked_fill_.Scalar", "cuda", True),
+        ("aten.masked_fill_.Tensor", "cuda", False),
+        ("aten.linalg_inv.default", "cuda", False),
+        ("aten.index_put_.default", "cuda", False),
+        ("aten.arange.default", "cpu", False),
+    ],
+)
+def test_no_capture_is_tried_that_is_known_to_fail(operator, device, expected):
+    operation = Operation("y", operator, (Slot("mask"),), {}, None, TensorType((1,), (1,), torch.float32, device))
+    assert can_capture(operation, {"mask": TensorType((1,), (1,), torch.bool, device)}) == expected
 
 
 @pytest.mark.gpu

@@ -49,7 +49,8 @@ def choose_engine(request: Request, start: float) -> Engine:
             raise
         log.info("%s cannot run on our kernels. %s", type(request.module).__name__, error)
         return _library_engine(with_tensorrt, start)
-    if not has_tensorrt or (fused.kernels_share >= KERNELS_SUFFICE and fused.engine.status.speedup >= 1):
+    kernels_suffice = fused.kernels_share >= KERNELS_SUFFICE and fused.engine.status.speedup >= 1
+    if kernels_suffice or not has_tensorrt:
         return fused.engine
     try:
         whole = _library_engine(with_tensorrt, start)
@@ -60,6 +61,7 @@ def choose_engine(request: Request, start: float) -> Engine:
 
 
 def _library_engine(request: Request, start: float) -> Engine:
+    """An engine of the library that the request names: for the whole module, or failing that, for parts of it."""
     try:
         engine = obtain(request, start)
     except UnsupportedError:

@@ -16,9 +16,10 @@ from ..fusion.autotune import Autotuner, plan_path
 from ..fusion.convert import convert
 from ..fusion.executor import Executor, Values
 from ..fusion.fuse import fuse
+from ..fusion.layers import CONVOLUTIONS
 from ..fusion.operators import ELEMENTWISE, OURS, PYTORCH, Operators, TunedOperators
 from ..fusion.remainder import Stretch
-from ..fusion.replay import Replay
+from ..fusion.replay import Replay, can_capture
 from ..fusion.steps import ConvolutionStep, Step, SumStep
 from ..modules import reference
 from ..modules.checksum import all_finite
@@ -42,6 +43,8 @@ WORTH_AN_ENGINE = 0.1
 class FusedEngine:
     """Compiles a request in this process. The result is `engine`, which has agreed with the module.
 
+    The remainder is all that is not fused. It consists of stretches, which are runs of consecutive operations.
+
     Args:
         start: When, by `perf_counter`, the work on this call began.
         piece_options: Those of the engines that may run stretches of the remainder. With None, PyTorch runs them all.
@@ -64,16 +67,17 @@ class FusedEngine:
         network = convert(trace, self._device)
         steps = fuse(network.outputs)
         if not any(isinstance(step, ConvolutionStep) for step in steps):
-            raise UnsupportedError("It has no 3D convolution whose weights are parameters. Choose another backend.")
+            raise UnsupportedError(_why_nothing_fuses(trace))
         weights = {**named_weights(request.module), **trace.constants}
         self._executor = Executor(steps, network.outputs, _operators(self._device, request.options), weights)
-        self._inputs = dict(zip(network.inputs, request.call.tensors, strict=True))
+        self._inputs = dict(zip(network.inputs, _contiguous(request.call.tensors), strict=True))
         self._executor(self._inputs)  # Libraries load on their first call, which must not be timed.
 
         seconds = {step: took for step, _, took in self._timed_steps()}
         total = sum(seconds.values())
-        self.kernels_share = sum(took for step, took in seconds.items() if self._runs_on(step).startswith(OURS)) / total
-        """How much of the time our kernels take."""
+        in_our_kernels = sum(took for step, took in seconds.items() if self._runs_on(step).startswith(OURS))
+        self.kernels_share = in_our_kernels / total
+        """The share of the network's time that our kernels take."""
         if piece_options and not aliases.written_through_aliases(trace):
             self._try_engines({step for step in steps if seconds[step] >= WORTH_AN_ENGINE * total}, piece_options)
 
@@ -87,13 +91,10 @@ class FusedEngine:
         del outputs
         speedup = expected.seconds / seconds_per_call(lambda: run(request.call.tensors), self._device)
         # An engine holds its own weights, and so does a trace that found some among its constants.
-        takes_new_weights = trace.reusable and not any(
-            set(stretch.inputs) & {*trace.weights} for stretch in self._pieces
-        )
+        engines_hold_weights = any(name in trace.weights for stretch in self._pieces for name in stretch.inputs)
+        update_weights = run.update_weights if trace.reusable and not engines_hold_weights else None
         status = self._status(error, speedup, time.perf_counter() - start)
-        return Engine(
-            run, Interface.of(request.call, expected), status, run.update_weights if takes_new_weights else None
-        )
+        return Engine(run, Interface.of(request.call, expected), status, update_weights)
 
     def _timed_steps(self) -> Iterator[tuple[Step, Values, float]]:
         """Run the network once. Yield each step, with the values before it and the seconds that it took."""
@@ -126,6 +127,7 @@ class FusedEngine:
                 self._pieces[stretch] = engine.status
 
     def _runs_on(self, step: Step) -> str:
+        """The name of the kernel or library that runs the step."""
         chosen = self._executor.operators.chosen
         if isinstance(step, ConvolutionStep):
             return chosen.get(step.problem, PYTORCH)
@@ -163,17 +165,16 @@ class _FusedCall:
         self._constants = trace.constants
         self._device = executor.operators.device
         self._replay: Replay | None = None
-        # A graph cannot hold a copy from the host's memory.
-        if all(operation.result.device == "cuda" for operation in trace.operations if operation.result):
+        if all(can_capture(operation, trace.types) for operation in trace.operations):
             executor(examples)  # An engine is captured right after a call outside the capture.
-            with suppress(torch.AcceleratorError):  # An operator that waits for the GPU cannot be captured.
+            with suppress(torch.AcceleratorError):  # The user's own operator may wait for the GPU.
                 self._replay = Replay(executor, self._inputs, list(examples.values()))
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if self._replay and not torch.cuda.is_current_stream_capturing():
             return self._replay(tensors)
         with torch.autocast(self._device.type, enabled=False):
-            return self._executor(dict(zip(self._inputs, tensors, strict=True)))
+            return self._executor(dict(zip(self._inputs, _contiguous(tensors), strict=True)))
 
     def update_weights(self, module: nn.Module) -> None:
         with _on(self._device):
@@ -187,11 +188,25 @@ def _cached_trace(request: Request, expected: Reference) -> tuple[Trace, bool]:
     if known := request.store.read(name):
         request.store.mark_used(name)
         return pickle.loads(known.payload), True
-    trace = trace_call(request.module, call, expected, call.autocast)
+    trace = trace_call(request.module, call.with_tensors(_contiguous(call.tensors)), expected, call.autocast)
     if trace.reusable:
         with request.store.lock(name.removesuffix(".steps")):
             request.store.write(name, {}, pickle.dumps(trace))
     return trace, False
+
+
+def _contiguous(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The inputs with the strides that they are traced with. A trace's views hold for no others."""
+    return [tensor.contiguous() for tensor in tensors]
+
+
+def _why_nothing_fuses(trace: Trace) -> str:
+    if not any(operation.short_name in CONVOLUTIONS for operation in trace.operations):
+        return "It has no 3D convolution. Choose another backend."
+    return (
+        "It has no 3D convolution that can be fused. One needs a batch in 16 or 32 bits, weights that are not computed "
+        "(as by a weight norm), and tensors that are not changed through a view. Choose another backend."
+    )
 
 
 def _operators(device: torch.device, options: Options) -> Operators:
@@ -237,6 +252,7 @@ def _name_of(step: Step) -> str | None:
 
 
 def _now(device: torch.device) -> float:
+    """The time, once the device has finished its work."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
     return time.perf_counter()

@@ -2,6 +2,9 @@
 
 from ..export.operations import Operation, Slot, Trace
 
+_UNDECLARED_VIEWS = {"atleast_1d", "atleast_2d", "atleast_3d", "einsum", "sum_to_size", "type_as"}
+"""Operators that may return their input or a view of it, though their schemas do not say so."""
+
 
 def shared_with_caller(trace: Trace) -> set[str]:
     """The values that may share memory with an input or a weight."""
@@ -18,8 +21,7 @@ def written_through_aliases(trace: Trace) -> set[str]:
     """
     owners = _owners(trace)
     made_at = {operation.name: index for index, operation in enumerate(trace.operations)}
-    last_read = {name: index for index, operation in enumerate(trace.operations) for name in operation.reads()}
-    last_read |= dict.fromkeys(trace.outputs, len(trace.operations))
+    last_read = last_reads(trace)
     exposed = set()
     for index, operation in enumerate(trace.operations):
         for target in _aliased_arguments(operation, written=True):
@@ -27,6 +29,12 @@ def written_through_aliases(trace: Trace) -> set[str]:
             if any(made_at.get(name, -1) < index < last_read.get(name, -1) for name in aliases):
                 exposed.add(owners[target])
     return {name for name, owner in owners.items() if owner in exposed}
+
+
+def last_reads(trace: Trace) -> dict[str, int]:
+    """For each value, the position of the last operation that reads it. Outputs are read after all operations."""
+    positions = {name: index for index, operation in enumerate(trace.operations) for name in operation.reads()}
+    return positions | dict.fromkeys(trace.outputs, len(trace.operations))
 
 
 def writes_in_place(operation: Operation) -> bool:
@@ -44,7 +52,9 @@ def _owners(trace: Trace) -> dict[str, str]:
 
 def _aliased_arguments(operation: Operation, written: bool) -> list[str]:
     """The arguments that the result may share memory with, by the operator's schema; or those that it writes to."""
-    if operation.operator == "getitem" or "dropout" in operation.operator:  # Outside training, dropout is its input.
+    name = operation.short_name
+    is_dropout = "dropout" in name  # Outside training, it returns its input.
+    if name == "getitem" or name in _UNDECLARED_VIEWS or is_dropout:
         return [] if written else operation.reads()[:1]
     given = operation.named_arguments()
     names = []

@@ -1,4 +1,7 @@
-"""From an exported module's trace to a graph: the layers that can be fused, and stretches of all other operations."""
+"""From an exported module's trace to a graph: the layers that can be fused, and stretches of all other operations.
+
+A value is either a volume, which is channels last and belongs to the executor, or planar, as PyTorch has it.
+"""
 
 import operator
 from dataclasses import dataclass
@@ -21,20 +24,21 @@ class Network:
 
 
 def convert(trace: Trace, device: torch.device) -> Network:
+    """Turn a trace into a graph for `fuse`."""
     return _Converter(trace, device).run()
 
 
 class _Converter:
-    """Walks the trace once. A value changes its layout only where its reader needs the other one."""
+    """Walks the trace once. A value changes its layout only where its reader needs the other one.
+
+    Its public methods, but for `run`, are the protocol `layers.Arguments`.
+    """
 
     def __init__(self, trace: Trace, device: torch.device) -> None:
         self._trace = trace
         self._device = device
         self._unfusable = aliases.written_through_aliases(trace)
-        self._last_read = {
-            name: index for index, operation in enumerate(trace.operations) for name in operation.reads()
-        }
-        self._last_read |= dict.fromkeys(trace.outputs, len(trace.operations))
+        self._last_read = aliases.last_reads(trace)
         self._planar: dict[str, graph.Node] = {name: graph.Node(()) for name in trace.inputs}
         self._volumes: dict[str, graph.Volume] = {}
         self._converted: dict[str, graph.Volume] = {}  # The volumes that were made from planar values.
@@ -45,7 +49,8 @@ class _Converter:
     def run(self) -> Network:
         trace = self._trace
         inputs = list(self._planar.values())
-        for self._position, operation in enumerate(trace.operations):
+        for position, operation in enumerate(trace.operations):
+            self._position = position
             try:
                 self._volumes[operation.name] = self._layer(operation)
             except NoMatchError:
@@ -56,11 +61,13 @@ class _Converter:
         shared = aliases.shared_with_caller(trace)
         outputs: list[graph.Node] = []
         for name in trace.outputs:
-            copy = name in shared and name not in self._volumes
-            outputs.append(graph.Opaque((self._as_planar(name), *self._writers), _copy_of_first if copy else _first))
+            needs_copy = name in shared and name not in self._volumes
+            function = _copy_of_first if needs_copy else _first
+            outputs.append(graph.Opaque((self._as_planar(name), *self._writers), function))
         return Network(inputs, outputs)
 
     def _layer(self, operation: Operation) -> graph.Volume:
+        """The layer that computes the operation. Raises `NoMatchError` if there is none."""
         if operation.operator == "getitem" or not operation.operator.startswith("aten."):
             raise NoMatchError
         if self._unfusable & {operation.name, *operation.reads()}:
@@ -99,6 +106,7 @@ class _Converter:
         return self._trace.types[slot.name].shape
 
     def _as_planar(self, name: str) -> graph.Node:
+        """The node that has the named value as PyTorch would, converted if need be."""
         trace = self._trace
         if name in self._planar:
             return self._planar[name]
@@ -114,9 +122,10 @@ class _Converter:
 
     def _end_stretch(self) -> None:
         """Make one node of the pending operations. They keep their order, but layers may have passed them."""
-        operations, self._pending = self._pending, []
+        operations = self._pending
         if not operations:
             return
+        self._pending = []
         made = [operation.name for operation in operations]
         read = dict.fromkeys(name for operation in operations for name in operation.reads())
         inputs = [name for name in read if name not in made]
@@ -124,9 +133,8 @@ class _Converter:
         node = graph.Opaque(tuple(map(self._as_planar, inputs)), Stretch(operations, inputs, outputs, self._device))
         for index, name in enumerate(outputs):
             self._planar[name] = graph.Opaque((node,), operator.itemgetter(index))
-        if any(
-            aliases.writes_in_place(operation) and self._unfusable & {*operation.reads()} for operation in operations
-        ):
+        writes = filter(aliases.writes_in_place, operations)
+        if any(self._unfusable.intersection(write.reads()) for write in writes):
             self._writers.append(node)
 
 

@@ -79,6 +79,7 @@ def _last_reads(steps: Sequence[Step], outputs: Sequence[graph.Node]) -> dict[St
 
 def _reuse_memory(steps: Sequence[Step], last_reads: Mapping[Step, set[graph.Node]]) -> None:
     """Let each step write over an input that it is the last to read, unless anything else may share that memory."""
+    # A step that only makes moments reads its own result, and has no memory of its own.
     own = {step.result for step in steps if isinstance(step, SumStep) and step.result not in step.reads}
     for step in steps:
         if isinstance(step, NodeStep) and isinstance(step.result, graph.OpaqueLayer):

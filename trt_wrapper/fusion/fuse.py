@@ -24,14 +24,16 @@ def fuse(outputs: Sequence[graph.Node], with_moments: Collection[graph.Node] = (
     for node in reversed(nodes):
         if node not in needed:
             continue
-        step = None if type(node) in (graph.Node, graph.Volume) else patterns.step_for(node, node in need_moments)
+        is_input = type(node) in (graph.Node, graph.Volume)
+        step = None if is_input else patterns.step_for(node, node in need_moments)
         if node in need_moments:
             assert isinstance(node, graph.Volume)
-            counter = step
-            if not isinstance(counter, SumStep) or isinstance(counter, NormStep):
-                counter = SumStep(node, (Source(node),))
-                steps.append(counter)
-            counter.makes_moments = True
+            if isinstance(step, SumStep) and not isinstance(step, NormStep):
+                step.makes_moments = True
+            else:  # The moments take a pass of their own.
+                moments_step = SumStep(node, (Source(node),))
+                moments_step.makes_moments = True
+                steps.append(moments_step)
         if step is not None:
             steps.append(step)
             needed.update(step.reads)
@@ -63,9 +65,12 @@ class _Patterns:
             self._readers[output].append(None)
 
     def step_for(self, node: graph.Node, needs_moments: bool) -> Step:
+        """The step that computes the node, and with it as many of the nodes before it as possible."""
         match node:
+            case graph.Conv() if needs_moments:
+                return self._convolution(node, node)
             case graph.Conv():
-                return (None if needs_moments else self._headed(node)) or self._convolution(node, node)
+                return self._headed(node) or self._convolution(node, node)
             case graph.Upsample():
                 return _upsampling(node, node)
             case graph.Add():
@@ -81,19 +86,20 @@ class _Patterns:
         return NodeStep(node)
 
     def _has_one_reader(self, node: graph.Node) -> bool:
-        """Whether that reader may compute the node itself, and never store it."""
+        """Whether only one node reads this one, and so may compute it without storing it."""
         return len(self._readers[node]) == 1
 
     def _convolution(
         self, result: graph.Node, conv: graph.Conv, residual: graph.Volume | None = None
     ) -> ConvolutionStep:
+        """The step that computes `result` by `conv`, with the norms, activations and concatenation before that."""
         (x,) = conv.inputs
         parts = x.inputs if isinstance(x, graph.Concat) and len(x.inputs) == 2 else (x,)
         bias = None if all(map(_is_instance_norm, self._readers[conv])) else conv.bias  # The norm would subtract it.
         return ConvolutionStep(result, tuple(map(_source, parts)), residual, conv=conv, bias=bias)
 
     def _sum(self, node: graph.Add) -> SumStep:
-        """A sum goes into the later of its terms that can take a residual."""
+        """The step for a sum. If a term's own step can add the other as its residual, that is it."""
         earlier, later = sorted(node.inputs, key=lambda term: term.serial)
         for term, other in ((later, earlier), (earlier, later)):
             if isinstance(term, graph.Conv) and self._has_one_reader(term):
@@ -117,7 +123,7 @@ class _Patterns:
         return None
 
     def _headed(self, head: graph.Conv) -> ConvolutionStep | None:
-        """A residual block's last convolution and sum, and a 1x1x1 convolution that keeps their channels."""
+        """One step for a residual block's last convolution, its sum, and `head`: a 1x1x1 one that keeps the width."""
         (total,) = head.inputs
         if head.geometry != POINTWISE or head.bias is None or head.shape != total.shape:
             return None
@@ -130,6 +136,7 @@ class _Patterns:
         return step
 
     def _is_planar_head(self, node: graph.ToPlanar, last: graph.Conv) -> bool:
+        """Whether `last` is a 1x1x1 convolution that can write PyTorch's contiguous layout itself."""
         _, size, channels = last.shape
         axes = (channels, *size)
         contiguous = all(axes[i] == 1 or node.strides[i + 1] == math.prod(axes[i + 1 :]) for i in range(4))
@@ -163,6 +170,7 @@ def _follows_normalised_sum(activation: graph.Activation) -> bool:
 
 
 def _copy(node: graph.ToPlanar) -> NormStep:
+    """The step that changes only the layout."""
     return NormStep(node, (Source(node.inputs[0]),))
 
 

@@ -8,6 +8,8 @@ from ..kernels.convolution import Geometry
 from . import graph
 from .remainder import ChannelsLastOperation
 
+#: The operators that may be a 3D convolution.
+CONVOLUTIONS = {"conv3d", "conv_transpose3d", "convolution"}
 #: Operators that change at most a tensor's layout or float type.
 _COPIES = {"alias", "clone", "contiguous", "detach", "to", "_to_copy", "type_as"}
 #: Operators with no kernel of ours, that PyTorch runs on a sample as it lies, channels last.
@@ -41,17 +43,19 @@ def recognise(operation: Operation, shape: graph.Shape, arguments: Arguments) ->
 
     A convolution starts the channels-last part of a network. Any other layer only continues it.
     """
-    name, given = operation.short_name.removesuffix("_"), operation.named_arguments()
+    name = operation.short_name.removesuffix("_")
+    given = operation.named_arguments()
     match = _Match(given, shape, arguments)
-    if name in ("conv3d", "conv_transpose3d", "convolution"):
+    if name in CONVOLUTIONS:
         return match.conv(transposed=given.get("transposed", name == "conv_transpose3d"))
     slots = list(map(Slot, operation.reads()))
     _require(any(map(arguments.is_volume, slots)))
     if name in _COPIES or ("dropout" in name and not given["train"]):
         _require(arguments.is_volume(slots[0]))
         return arguments.volume(slots[0])
-    _require(shape.channels % 8 == 0)  # Such as class scores, which lose nothing in the module's own precision.
-    if name in _ANY_LAYOUT and len(slots) == 1 and len(given.get("pad", ())) <= 8:
+    _require(shape.channels % 8 == 0)  # Other counts, as of class scores, go on in the module's own precision.
+    pads_the_batch = len(given.get("pad", ())) > 8  # It has two numbers for each axis, from the last one backwards.
+    if name in _ANY_LAYOUT and len(slots) == 1 and not pads_the_batch:
         return graph.OpaqueLayer((arguments.volume(slots[0]),), shape, ChannelsLastOperation(operation.out_of_place()))
     _require(name in _LAYERS)
     return _LAYERS[name](match)
@@ -72,7 +76,8 @@ class _Match:
 
     def conv(self, transposed: bool) -> graph.Volume:
         given = self._given
-        weight, bias = self._arguments.weight(given["weight"]), self._optional_weight("bias")
+        weight = self._arguments.weight(given["weight"])
+        bias = self._optional_weight("bias")
         kernel = self._arguments.shape_of(given["weight"])[2:]
         stride, dilation = _triple(given["stride"]), _triple(given["dilation"])
         padding = given["padding"]

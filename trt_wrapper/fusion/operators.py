@@ -19,7 +19,7 @@ from .trials import Run, convolution_trial, elementwise_trial
 T = TypeVar("T")
 
 ELEMENTWISE = "Norms, sums, upsampling and layouts"
-"""The name of that part in a plan."""
+"""What a plan calls the work between convolutions, which has one decision for all shapes."""
 PYTORCH = "PyTorch"
 CUDNN = "cuDNN"
 CUDNN_BENCHMARK = "cuDNN, timed at each start"
@@ -30,7 +30,7 @@ OURS = "our "
 TOLERANCE = 5e-3
 """The relative L2 distance that a kernel's result may have from its reference's. Rounding gives about a tenth of it."""
 HANDICAPS = {CUDNN: 0.015, CUDNN_BENCHMARK: 0.03}
-"""In milliseconds. Loading cuDNN takes 0.3 s, and its timing more. A smaller lead would not win that back."""
+"""The milliseconds by which cuDNN must lead to be chosen, since loading it takes 0.3 s, and its timing more."""
 
 
 class Operators:
@@ -55,9 +55,10 @@ class Operators:
         vars(self).pop("elementwise", None)
 
     def convolution(self, problem: Problem) -> Convolution:
-        return (
-            self._in_two_passes(problem) if problem.head else LibraryConvolution(problem, self.elementwise, self.dtype)
-        )
+        """An implementation of the problem."""
+        if problem.head:
+            return self._in_two_passes(problem)
+        return LibraryConvolution(problem, self.elementwise, self.dtype)
 
     def _in_two_passes(self, problem: Problem) -> Convolution:
         return ConvolutionThenHead(*map(self.convolution, _two_passes(problem)))
@@ -134,6 +135,7 @@ class TunedOperators(Operators):
         return {CUDNN: library, **ours, CUDNN_BENCHMARK: partial(library, benchmark=True)}
 
     def _variants(self, problem: Problem) -> list[Variant]:
+        """Those of our kernels that can solve the problem on this GPU."""
         if problem.largest_tensor >= launch.MAX_VALUES:
             return []
         variants: list[Variant] = [*stem.variants(problem), *pointwise.variants(problem), *marching.variants(problem)]
@@ -154,7 +156,7 @@ def _two_passes(problem: Problem) -> tuple[Problem, Problem]:
 
 
 def _worth_trying(name: str, times: Times) -> bool:
-    """cuDNN's own timing takes up to a second, and seldom gains enough to pass a kernel that is well ahead."""
+    """Whether to time a candidate. cuDNN's benchmark mode takes up to a second, and seldom catches up from afar."""
     return name != CUDNN_BENCHMARK or min(times.values(), default=0) >= 0.7 * times.get(CUDNN, 0)
 
 

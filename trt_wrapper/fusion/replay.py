@@ -7,17 +7,24 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ..export.operations import Operation, TensorType
 from . import graph
 from .cuda_graph import CudaGraph
 from .executor import Executor
 from .steps import NodeStep, Step
 
+_WAITING_OPERATORS = {
+    *("cholesky", "eig", "eigh", "eigvalsh", "inv", "inverse", "lstsq", "matrix_exp", "pinv", "pinverse"),
+    *("solve", "svd", "svdvals"),
+}
+"""Operators that wait for the GPU, mostly to read a solver's error code."""
+
 
 class Replay:
-    """A function from tensors to new tensors. Threads and streams may share it, and their calls take turns.
+    """Runs an executor as a CUDA graph, and returns new tensors. Calls from threads and streams take turns.
 
-    The edges run outside the graph, so that neither needs a copy. An input changes its layout straight into the graph's
-    memory, and the steps after the last volume write to new memory.
+    The first and the last steps run outside the graph, which spares a copy at each end. An input changes its layout
+    straight into the graph's memory, and the steps after the last volume write to new memory.
     """
 
     def __init__(self, executor: Executor, inputs: Sequence[graph.Node], examples: Sequence[Tensor]) -> None:
@@ -27,7 +34,8 @@ class Replay:
         given = dict(zip(inputs, examples, strict=True))
         entries = [step for step in executor.steps if _converts_input(step, inputs)]
         steps = [step for step in executor.steps if step not in entries]
-        cut = 1 + max((index for index, step in enumerate(steps) if isinstance(step.result, graph.Volume)), default=-1)
+        making_volumes = [index for index, step in enumerate(steps) if isinstance(step.result, graph.Volume)]
+        cut = max(making_volumes, default=-1) + 1
         self._tail = steps[cut:]
 
         # The graph's own inputs: the converted ones, and a copy of each that another step reads as it is.
@@ -46,16 +54,18 @@ class Replay:
         stream = torch.cuda.current_stream(self._device)
         with self._lock:
             stream.wait_event(self._finished)
-            self._stage(dict(zip(self._inputs, inputs, strict=True)))
-            values = self._graph()
-            with torch.autocast("cuda", enabled=False):
-                values = self._executor.run(self._tail, values)
-            outputs = [values[node] for node in self._executor.outputs]
-            outputs = [x.clone() if _memory_of(x) in self._graph_memory else x for x in outputs]
-            self._finished.record(stream)
-        return outputs
+            try:
+                self._stage(dict(zip(self._inputs, inputs, strict=True)))
+                values = self._graph()
+                with torch.autocast("cuda", enabled=False):
+                    values = self._executor.run(self._tail, values)
+                outputs = [values[node] for node in self._executor.outputs]
+                return [x.clone() if _memory_of(x) in self._graph_memory else x for x in outputs]
+            finally:  # A call that ran out of memory has queued work too, which must not land on the next one's input.
+                self._finished.record(stream)
 
     def _stage(self, given: Mapping[graph.Node, Tensor]) -> None:
+        """Put a call's inputs where the graph reads them."""
         for node, copy in self._copies.items():
             copy.copy_(given[node])
         for node, samples in self._converted.items():
@@ -67,8 +77,25 @@ class Replay:
         stream = torch.cuda.current_stream(self._device)
         with self._lock:
             stream.wait_event(self._finished)
-            self._executor.update_weights(weights)
-            self._finished.record(stream)
+            try:
+                self._executor.update_weights(weights)
+            finally:
+                self._finished.record(stream)
+
+
+def can_capture(operation: Operation, types: Mapping[str, TensorType]) -> bool:
+    """Whether a CUDA graph can hold the operation. It can neither copy from the host's memory nor wait for the GPU.
+
+    Trying is no way to find out: after a failed capture, PyTorch may refuse to draw random numbers on that GPU.
+    """
+    if operation.result and operation.result.device != "cuda":
+        return False
+    name = operation.short_name.removesuffix("_")
+    if name == "index_put":  # It asks how many elements a mask selects.
+        return not any(types[value].dtype == torch.bool for value in operation.reads() if value in types)
+    if name == "masked_fill":  # It reads a value that is a tensor.
+        return not operation.operator.endswith(".Tensor")
+    return name.removeprefix("linalg_") not in _WAITING_OPERATORS
 
 
 def _converts_input(step: Step, inputs: Sequence[graph.Node]) -> bool:

@@ -1,4 +1,7 @@
-"""Fused steps: each is one operator for each sample of the batch, and stands for several nodes of the graph."""
+"""Fused steps: each is one operator for each sample of the batch, and stands for several nodes of the graph.
+
+A tensor's moments are each channel's sum and sum of squares, from which a later norm gets its mean and variance.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -64,9 +67,11 @@ class Source:
         return gamma, beta, vector(self.activation.slopes if self.activation else None)
 
     def operand(self, sample: Sample, vectors: tuple[Tensor | None, Tensor | None, Tensor | None]) -> Operand:
+        """One sample as a kernel reads it. `vectors` is what `load` returned."""
         moments = sample.moments if self.needs_moments else None
         slope = self.activation.slope if self.activation else 1.0
-        eps, group_channels = (self.norm.eps, self.norm.group_channels) if self.norm else (0.0, 1)
+        eps = self.norm.eps if self.norm else 0.0
+        group_channels = self.norm.group_channels if self.norm else 1
         return Operand(sample.values, Norm(moments, *vectors, eps, slope, group_channels))
 
 
@@ -84,6 +89,7 @@ class Step:
         """Return the step's weights as `run` wants them: tensors and None, in tuples and lists."""
 
     def run(self, context: Context) -> Any:
+        """Return the node's value: a list of `Sample`s for a volume."""
         raise NotImplementedError
 
 
@@ -145,6 +151,8 @@ class SumStep(Step):
 
 @dataclass(eq=False)
 class UpsampleStep(SumStep):
+    """A trilinear interpolation of its source, plus the residual."""
+
     align_corners: bool = False
 
     def compute(

@@ -37,6 +37,7 @@ class RandomTensors:
 
 
 def convolution_trial(device: torch.device, problem: Problem, convolve: Convolution) -> Run:
+    """One convolution of the problem's shape."""
     random = RandomTensors(device)
     inputs, outputs = sum(problem.inputs), problem.outputs
     tensors = [random.normal(*problem.size, channels) for channels in problem.inputs]
@@ -57,6 +58,7 @@ def convolution_trial(device: torch.device, problem: Problem, convolve: Convolut
 
 
 def elementwise_trial(device: torch.device, elementwise: Elementwise) -> Run:
+    """Each elementwise operator once, on a tensor of middling size."""
     random = RandomTensors(device)
     size, channels = (48, 64, 56), 32
     coarse = random.normal(24, 32, 28, channels)

@@ -28,6 +28,7 @@ class Geometry:
     groups: int = 1
 
     def size_after(self, size: Size) -> Size:
+        """The output's size, for an input of this size."""
         axes = zip(size, self.kernel, self.stride, self.padding, self.dilation, self.output_padding, strict=True)
         sizes = []
         for length, kernel, stride, padding, dilation, extra in axes:
@@ -54,6 +55,7 @@ class Geometry:
         return ", ".join(parts)
 
 
+# The geometries that our kernels compute. SAME keeps the size, DOWN halves it, and both UPs double it.
 SAME = Geometry(THREES, padding=ONES)
 DOWN = Geometry(THREES, TWOS, ONES)
 UP = Geometry(THREES, TWOS, ONES, transposed=True, output_padding=ONES)

@@ -13,7 +13,7 @@ from .operands import AFFINE_BYTES, Operand
 
 THREADS = 384
 WIDEST_STRIP = 12
-"""In cells of 8 channels. Each of its divisors divides THREADS."""
+"""The most cells of 8 channels that one block takes. Each of its divisors divides THREADS."""
 MOMENTS_BYTES = THREADS * 2 * 8 * 4
 
 
@@ -104,6 +104,8 @@ PROGRAM = Program(
 
 
 class ElementwiseKernels(reference.Elementwise):
+    """The reference's operators, on one GPU's kernels. The dataclasses above mirror elementwise.cu's structures."""
+
     def __init__(self, device: torch.device) -> None:
         names = ("add", "upsample", "normalise", "to_planar", "from_planar")
         self._kernels = {name: launch.load(PROGRAM, name, device) for name in names}
@@ -176,10 +178,12 @@ class ElementwiseKernels(reference.Elementwise):
 
 
 def _fits(shape: Size) -> bool:
+    """Whether the kernels take an (X, Y, Z, C) tensor of this shape."""
     return shape[3] % 8 == 0 and math.prod(shape) < launch.MAX_VALUES
 
 
 def _transposable(channels_last: Tensor, planar: Tensor) -> bool:
+    """Whether the kernels can change the layout between these two tensors."""
     whole_squares = _fits(channels_last.shape) and channels_last.shape[:3].numel() % 8 == 0
     aligned = planar.is_contiguous() and planar.data_ptr() % 16 == 0
     return whole_squares and aligned and planar.dtype in (torch.float16, torch.float32)

@@ -19,6 +19,7 @@ STAGES = 3
 MAX_INPUTS = 96
 MAX_SHARED_BYTES = 227 * 1024
 MAX_STRETCHES = 8
+"""Into how many lengths, each with a block of its own, the march along X may be cut."""
 STRETCH_COST = 4
 """What a block pays for its weights and its halo along X, in the time of as many planes."""
 
@@ -90,10 +91,14 @@ def variants(problem: Problem) -> list[March]:
     if problem.head and march.group != outputs:
         return []
     # Winograd's products are only `group` columns wide, and its producer holds three planes of the input in registers.
-    return [march, replace(march, winograd=True)] if inputs <= march.group == 48 else [march]
+    if march.group == 48 and inputs <= 48:
+        return [march, replace(march, winograd=True)]
+    return [march]
 
 
 class MarchingConvolution:
+    """A variant's kernel, loaded on a GPU, with its grid for one problem."""
+
     def __init__(self, march: March, problem: Problem, device: torch.device) -> None:
         self._march = march
         self._size = problem.size
@@ -110,7 +115,8 @@ class MarchingConvolution:
         self._grid = (groups, tiles, math.ceil(x / self._block_planes))
 
     def pack(self, weights: Filter) -> Filter:
-        march, weight = self._march, weights.weight.half()
+        march = self._march
+        weight = weights.weight.half()
         if march.winograd:
             g0, g1, g2 = weight.float().unbind(2)
             weight = torch.stack([(g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g0, g2], dim=2).half()

@@ -38,7 +38,7 @@ class PointwiseArguments:
 
 @dataclass(frozen=True)
 class Pointwise:
-    """A variant of the kernel."""
+    """A variant of the kernel. The top of pointwise.cu explains its fields."""
 
     columns: int
     upsamples: bool
@@ -82,6 +82,8 @@ def variants(problem: Problem) -> list[Pointwise]:
 
 
 class PointwiseConvolution:
+    """A variant's kernel, loaded on a GPU, with its grid for one problem."""
+
     def __init__(self, variant: Pointwise, problem: Problem, device: torch.device) -> None:
         self._variant = variant
         self._problem = problem

@@ -15,7 +15,7 @@ from .operands import Operand
 
 THREADS = 256
 MAX_OUTPUTS = 64
-"""More would not fit in a thread's registers."""
+"""The most output channels whose weights fit in a thread's registers."""
 
 
 @dataclass
@@ -55,6 +55,8 @@ def variants(problem: Problem) -> list[Stem]:
 
 
 class StemConvolution:
+    """A variant's kernel, loaded on a GPU."""
+
     def __init__(self, stem: Stem, device: torch.device) -> None:
         self._outputs = stem.outputs
         self._shared_bytes = stem.program.shared_bytes

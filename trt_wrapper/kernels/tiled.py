@@ -16,12 +16,12 @@ from .nvrtc import SOURCES, Program
 from .operands import AFFINE_BYTES, Input, Operand
 
 KINDS = (SAME, DOWN, UP)
-"""In the order of the kernel's constant KIND."""
+"""The geometries that the kernel computes, in the order of its constant KIND."""
 THREADS = 128
 WEIGHT_SLOTS = 4
 MAX_INPUTS = 1024
 LEAST_SHARED_BYTES = 99 * 1024
-"""What a block may have on sm_86, sm_89 and sm_120."""
+"""The shared memory that a block may have on the GPUs with the least: sm_86, sm_89 and sm_120."""
 
 _STRIDED_TAPS = ((0, 0), (0, 2), (2, 0), (2, 2), (0, 1), (2, 1), (1, 0), (1, 2), (1, 1))
 TAP_ORDER = {
@@ -60,7 +60,7 @@ class Tile:
     hopper: bool
     bias: bool
     pairs: bool = False
-    """Going up, whether the columns are those of two neighbouring voxels."""
+    """For a transposed convolution, whether the columns are those of two neighbouring voxels."""
 
     def __str__(self) -> str:
         instruction = "wgmma" if self.hopper else "mma.sync"
@@ -71,7 +71,7 @@ class Tile:
         """The shared memory for weights and halos. The kernel checks it."""
         planes = {SAME: self.planes + 2, DOWN: 2 * self.planes + 1, UP: self.planes // 2 + 1}[self.kind]
         side = 10 if self.kind == SAME else 9
-        halo_cells = 2 * ((planes * side * side + 3) // 8 * 8 + 4)
+        halo_cells = 2 * ((planes * side * side + 3) // 8 * 8 + 4)  # Padded as HALO_CELLS is in tiled.cu.
         halo_slots = 2 + KINDS.index(self.kind)
         return 16 * (WEIGHT_SLOTS * 3 * 2 * self.columns + halo_slots * halo_cells)
 
@@ -115,6 +115,8 @@ def variants(problem: Problem, hopper: bool) -> list[Tile]:
 
 
 class TiledConvolution:
+    """A tile's kernel, loaded on a GPU, with its grid for one problem."""
+
     def __init__(self, tile: Tile, problem: Problem, device: torch.device) -> None:
         self._tile = tile
         self._problem = problem
@@ -135,7 +137,9 @@ class TiledConvolution:
         self._out_shape = (x, y, z // 2, 2 * problem.outputs) if tile.pairs else (x, y, z, problem.outputs)
 
     def pack(self, weights: Filter) -> Filter:
-        tile, weight, bias = self._tile, weights.weight.half(), float_bias(weights)
+        tile = self._tile
+        weight = weights.weight.half()
+        bias = float_bias(weights)
         if tile.kind == UP:
             weight = weight.transpose(0, 1)
         if self._missing_inputs:
@@ -166,7 +170,8 @@ class TiledConvolution:
         moments: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        problem, slices = self._problem, self._grid[1]
+        problem = self._problem
+        _, slices = self._grid
         if self._missing_inputs:
             operands = [Operand(functional.pad(operands[0].values, (0, self._missing_inputs)))]
         if out is None:

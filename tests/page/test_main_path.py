@@ -70,4 +70,4 @@ def test_the_demo_finds_its_lesion_with_one_click(tab):
     middle = np.argwhere(truth).mean(axis=0).round().astype(int)
     tab.click_on(middle, truth.shape)
     found = tab.labels() == 200
-    assert 2 * (found & truth).sum() / (found.sum() + truth.sum()) > 0.7
+    assert found[truth].mean() > 0.9 and found.sum() < 3.5 * truth.sum(), "with a margin, but not the whole vertebra"

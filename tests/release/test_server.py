@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from vista3d_trt import Vista3d
 
-from tests.server.running import nifti_in, serving
+from tests.server.running import nifti_in, segment, serving
 from tests.verbs import json_in, small_settings
 
 STORED = Path(__file__).with_name("server")
@@ -41,6 +41,17 @@ def test_the_pages_scans_have_their_labels_and_every_step(http):
     for labels in expected["corrected"][::-1]:
         assert np.array_equal(downloaded(http, CORRECTED), labels)
         http.post(f"{CORRECTED}/undo").raise_for_status()
+
+
+def test_old_corrections_are_kept_by_a_segmentation_and_can_be_edited_further(http):
+    while http.get(CORRECTED).json()["can_redo"]:
+        http.post(f"{CORRECTED}/redo").raise_for_status()
+    before = downloaded(http, CORRECTED)
+    clicked = [each["id"] for each in http.get(CORRECTED).json()["structures"] if each["corrected"]]
+    after = segment(http, CORRECTED)
+    assert clicked == [1, 3, 200] and all((after == class_id)[before == class_id].all() for class_id in clicked)
+    http.delete(f"{CORRECTED}/structures/200").raise_for_status()
+    assert 200 in before and 200 not in downloaded(http, CORRECTED)
 
 
 def test_slicers_images_labels_and_session_are_there(http):

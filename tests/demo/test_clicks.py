@@ -28,6 +28,6 @@ def test_the_fitted_head_takes_and_removes_the_clicked_organ(scan):
 
 @pytest.mark.parametrize("class_id", [1, 3, 6, 12], ids=ORGANS.get)
 def test_a_new_name_can_be_clicked_in_an_organ_which_stays_whole(scan, class_id):
-    organ = TRUTH == class_id
+    organ = class_id == TRUTH
     result = scan.click([middle_of(organ)], [], "lesion", TRUTH)
     assert organ[result.mask("lesion")].mean() > 0.5 and np.array_equal(result.mask(class_id), organ)

@@ -26,10 +26,12 @@ MODES = {"plain": [], "--ray local": ["--ray", "local"]}
 
 @dataclass(frozen=True)
 class Run:
+    """The timings of one run of a cohort."""
+
     seconds: float
-    """From the start of the process to its end."""
+    """The time from the start of the process to its end."""
     scans_per_second: float
-    """Once the pipeline is full: from the end of the first few scans to the end of the last."""
+    """The rate once the pipeline is full: from the end of the first few scans to the end of the last."""
     label_maps: list[Path]
 
 

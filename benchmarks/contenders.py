@@ -41,7 +41,7 @@ class Work:
     """What every pipeline of a run is given."""
 
     folder: Path
-    """For copies, results and caches."""
+    """The folder for copies, results and caches."""
     scan: Path
     checkpoint: Path
     device: str

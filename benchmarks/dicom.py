@@ -18,13 +18,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-SHAPE, SPACING, STRUCTURES = (512, 512, 300), (0.8, 0.8, 1.5), 100
+SHAPE = (512, 512, 300)
+SPACING = (0.8, 0.8, 1.5)
+STRUCTURES = 100
 READS = 7
 
 
 def make_labels() -> NDArray[np.uint8]:
     """Lumpy bodies that cut into each other. Every tenth is hollow, and every fifth runs through most slices."""
-    rng, labels = np.random.default_rng(0), np.zeros(SHAPE, np.uint8, order="F")
+    rng = np.random.default_rng(0)
+    labels = np.zeros(SHAPE, np.uint8, order="F")
     for class_id in range(1, STRUCTURES + 1):
         radii = rng.uniform([15, 15, 8], [70, 70, 35]) * ([0.4, 0.4, 4] if class_id % 5 == 1 else 1)
         centre = rng.uniform(radii + 1, SHAPE - radii - 1)
@@ -45,7 +48,8 @@ def save_series(folder: Path) -> None:
     image = dataset(**dict.fromkeys(REQUIRED_IDENTITY), **uids, SOPClassUID=uid.CTImageStorage, Modality="CT")
     image.file_meta = FileMetaDataset()
     image.ImageOrientationPatient = [1, 0, 0, 0, 1, 0]
-    image.PixelSpacing, image.SliceThickness = list(SPACING[:2]), SPACING[2]
+    image.PixelSpacing = list(SPACING[:2])
+    image.SliceThickness = SPACING[2]
     pixels = np.random.default_rng(0).integers(-1000, 1000, SHAPE[:2], np.int16)
     folder.mkdir()
     for z in range(SHAPE[2]):
@@ -70,12 +74,13 @@ def plain_highdicom(labels: NDArray[Any], volume: Any, structures: Any, path: Pa
 
 
 def time_writer(kind: str, work: Path) -> None:
-    """In a process of its own. The time has the writer's imports in it, and the peak memory the scan and labels."""
+    """Time one writer, in a fresh process. The time includes its imports, and the peak memory the scan and labels."""
     from vista3d_trt.scripts.anatomy.classes import class_names
     from vista3d_trt.scripts.outputs.structures import Labelled
     from vista3d_trt.scripts.volumes.read import read_volume
 
-    volume, labels = read_volume(work / "ct"), np.load(work / "labels.npy")
+    volume = read_volume(work / "ct")
+    labels = np.load(work / "labels.npy")
     wall, cpu = time.perf_counter(), time.process_time()
     structures = Labelled.of(volume, labels, class_names()).structures
     assert len(structures) == STRUCTURES
@@ -92,7 +97,8 @@ def time_writer(kind: str, work: Path) -> None:
 def seg_labels(path: Path) -> tuple[NDArray[np.uint8], str]:
     from pydicom import dcmread
 
-    seg, labels = dcmread(path), np.zeros(SHAPE, np.uint8, order="F")
+    seg = dcmread(path)
+    labels = np.zeros(SHAPE, np.uint8, order="F")
     frames = np.frombuffer(seg.PixelData, np.uint8).reshape(seg.NumberOfFrames, -1)
     for groups, bits in zip(seg.PerFrameFunctionalGroupsSequence, frames, strict=True):
         z = round(groups.PlanePositionSequence[0].ImagePositionPatient[2] / SPACING[2])
@@ -102,7 +108,7 @@ def seg_labels(path: Path) -> tuple[NDArray[np.uint8], str]:
 
 
 def rtstruct_labels(path: Path) -> tuple[NDArray[np.uint8], str]:
-    """As plastimatch fills the contours."""
+    """Read an RT Structure Set back into labels, with plastimatch filling the contours."""
     from pydicom import dcmread
     from vista3d_trt.scripts.volumes.read import read_volume
 
@@ -121,7 +127,8 @@ def _child(*arguments: object, folder: Path | None = None) -> Any:
 def report_writers(repeats: int) -> None:
     print("| Writer | Wall s | CPU s | Peak GiB | File | Read back |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        work, labels = Path(folder), make_labels()
+        work = Path(folder)
+        labels = make_labels()
         np.save(work / "labels.npy", labels)
         save_series(work / "ct")
         kinds: dict[str, Callable[[Path], tuple[NDArray[Any], str]]] = {
@@ -131,9 +138,11 @@ def report_writers(repeats: int) -> None:
         }
         runs = {kind: [_child("-m", __spec__.name, "--time", kind, work) for _ in range(repeats)] for kind in kinds}
         for kind, read in kinds.items():
-            (wall, cpu, peak), path = map(median, zip(*runs[kind], strict=True)), work / f"{kind}.dcm"
+            (wall, cpu, peak) = map(median, zip(*runs[kind], strict=True))
+            path = work / f"{kind}.dcm"
             found, count = read(path)
-            size, wrong = path.stat().st_size / 1e6, np.count_nonzero(found != labels)
+            size = path.stat().st_size / 1e6
+            wrong = np.count_nonzero(found != labels)
             print(f"| {kind} | {wall:.1f} | {cpu:.1f} | {peak:.2f} | {size:.0f} MB, {count} | {wrong} voxels differ |")
 
 

@@ -51,7 +51,7 @@ def warm_up(work: Work, name: str) -> Figures:
 
 
 def label_untimed(work: Work, name: str) -> Figures:
-    """Only a pipeline's label map, for the agreement."""
+    """Make a pipeline's label map without timing it, to measure agreement."""
     contender = _open(work, name)
     return {"labels": str(contender.segment(work.scan)[0]), "backend": contender.backend}
 

@@ -22,7 +22,8 @@ class Operators(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.norm, self.dropout = nn.BatchNorm2d(8), nn.Dropout(0.5)
+        self.norm = nn.BatchNorm2d(8)
+        self.dropout = nn.Dropout(0.5)
 
     def forward(self, x: Tensor, index: Tensor) -> dict[str, Tensor]:
         return {
@@ -130,6 +131,8 @@ class BoxRegressor(nn.Module):
 
 @dataclass
 class Case:
+    """A network, its inputs, and the options of `TRTWrapper` that it needs."""
+
     module: nn.Module
     inputs: tuple[Tensor, ...]
     shapes: dict[str, list[tuple[int, ...]]] = field(default_factory=dict)
@@ -143,7 +146,8 @@ def _operators(small: bool) -> Case:
 
 def _pillars(small: bool) -> Case:
     pillars, slots = (200, 20) if small else (12000, 100)
-    counts, cells = torch.randint(1, slots + 1, (1, pillars)), torch.randint(0, 432, (1, 2, pillars)).float()
+    counts = torch.randint(1, slots + 1, (1, pillars))
+    cells = torch.randint(0, 432, (1, 2, pillars)).float()
     mask = (torch.arange(slots) < counts[:, None, :, None]).float()
     points = torch.rand(1, 4, pillars, slots)
     points[:, :2] = (cells[..., None] + points[:, :2]) * 0.16

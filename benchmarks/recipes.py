@@ -1,6 +1,6 @@
 """Time the recipes of docs/recipes.md on a real scan: `python -m benchmarks.recipes SCAN [nnunet] [vista3d]`.
 
-Each labels the scan with seeded weights: in FP32, under autocast as its makers run it, and with the one added line.
+Each labels the scan with seeded weights: in FP32, under autocast as its makers run it, and with `trt_compile`.
 `nnunet` needs `pip install nnunetv2`.
 """
 
@@ -23,9 +23,11 @@ NNUNET_CLASSES = 25
 
 
 class Recipe(NamedTuple):
+    """Another program's inference, and the network in it that `trt_compile` wraps."""
+
     network: nn.Module
     label: Callable[[], Any]
-    """Labels the scan, and returns a NumPy array."""
+    """A function that labels the scan, and returns a NumPy array."""
 
 
 def nnunet(scan: Path, device: torch.device, patch: int) -> Recipe:
@@ -125,9 +127,10 @@ RECIPES = {"nnunet": nnunet, "vista3d": vista3d}
 
 
 def compare(name: str, recipe: Recipe, folder: Path) -> str:
-    """One row of the table. Each time is that of a second run."""
+    """Time a recipe before and after `trt_compile`, each on its second run, and return its row of the table."""
     network, label = recipe
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+        # The reference is FP32, so turn off the recipe's own autocast inside the network.
         vars(network)["forward"] = torch.autocast("cuda", enabled=False)(network.forward)
         truth = label()
         del vars(network)["forward"]

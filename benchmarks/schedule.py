@@ -28,9 +28,9 @@ class Options:
     checkpoint: Path | None
     data: Path
     folder: Path
-    """For the scans and the weights, which a later run may reuse."""
+    """The folder for the scans and the weights, which a later run may reuse."""
     scratch: Path
-    """For everything else."""
+    """The folder for files that no later run needs."""
     device: str
     patch: int
     repeats: int

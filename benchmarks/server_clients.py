@@ -35,7 +35,7 @@ class Reply(NamedTuple):
 
     seconds: float
     arrived: float
-    """By the clock that both processes share."""
+    """The time of arrival, by the clock that both processes share."""
     digest: str
 
 

@@ -36,6 +36,8 @@ REFITTED = ("pointpillars", "box-regressor", "unet", "vista3d-class-head")
 
 @dataclass(frozen=True)
 class Bench:
+    """Measures networks on one backend."""
+
     backend: str
     small: bool
     cache_dir: str
@@ -75,7 +77,9 @@ class Bench:
         first = seconds(module, False)
         if not self.refits(name):
             return [first, "", ""]
-        again, _, refitted = seconds(changed, False), seconds(module, True), seconds(changed, True)
+        again = seconds(changed, False)
+        _ = seconds(module, True)
+        refitted = seconds(changed, True)
         return [first, again, refitted]
 
     @torch.no_grad()
@@ -107,7 +111,8 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.names) - set(CASES):
         parser.error(f"There is no model named {min(unknown)}. Choose from {', '.join(CASES)}.")
-    names, backend = args.names or list(CASES), BACKENDS[args.backend]
+    names = args.names or list(CASES)
+    backend = BACKENDS[args.backend]
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(args.backend, args.small, folder)
         try:

@@ -33,10 +33,12 @@ from .timer import milliseconds, seconds
 
 @dataclass(frozen=True)
 class Workload:
+    """A network to time: how to make it, its input size, and the keywords of its call."""
+
     make: Callable[[], nn.Module]
     window: tuple[int, int, int]
     submodules: list[str] | None = None
-    """What is wrapped; by default, all of it."""
+    """The paths of the submodules to wrap. None wraps the whole network."""
     keywords: Callable[[], dict[str, Any]] = field(default=dict)
 
 
@@ -78,16 +80,18 @@ OPTIONS: dict[str, dict[str, Any]] = {ENGINE: {"backend": "tensorrt", "refit": F
 
 @dataclass(frozen=True)
 class Figures:
+    """What was measured of one contender on one network."""
+
     milliseconds: float
     error: float
     """The relative L2 distance from FP32 without TF32."""
     backend: str
     new_weights_ms: float | None
-    """The first call after `load_state_dict`."""
+    """The time of the first call after `load_state_dict`."""
 
 
 class Contender:
-    """One network, run one way. Making it does not call it."""
+    """One network, run one way. Nothing is compiled before `set_up`."""
 
     def __init__(self, workload: Workload, name: str, folder: Path) -> None:
         torch.manual_seed(0)
@@ -121,7 +125,8 @@ class Contender:
         error = relative_error([self()], [self._truth])
         took = milliseconds(self)
         backend = ", ".join(sorted({record.backend for record in status(self._network)}))
-        return Figures(took, error, backend, self._time_new_weights() if self._name == DEFAULT else None)
+        new_weights_ms = self._time_new_weights() if self._name == DEFAULT else None
+        return Figures(took, error, backend, new_weights_ms)
 
     def _time_new_weights(self) -> float:
         times = []
@@ -144,7 +149,7 @@ def prepare(workload: str, name: str, folder: Path) -> None:
     """Compile and build, which needs no idle GPU."""
     _set_up(workload, name, folder)
     if name not in (COMPILED, ENGINE):
-        _set_up.cache_clear()  # Its kernels were timed on a busy GPU.
+        _set_up.cache_clear()  # Autotuning ran on a busy GPU, so `measure` must set it up again.
     torch.cuda.empty_cache()
 
 
@@ -200,7 +205,7 @@ def main() -> None:
             shutil.rmtree(cache_folder("plans"), ignore_errors=True)
 
         print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
-        print("| Network | Run by | ms | Speed-up | Error | Over eager's | Backend | New weights, ms |")
+        print("| Network | Run by | ms | Speed-up | Error | Error ÷ eager's error | Backend | New weights, ms |")
         print(f"{'|---' * 8}|")
         for pool, workload, name in jobs:
             figures = pool.submit(measure, workload, name, folder).result()

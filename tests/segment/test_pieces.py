@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from skimage.measure import label
-from vista3d_trt.scripts.segment.pieces import Pieces
+from vista3d_trt.scripts.segment.pieces import MaskPieces
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -11,7 +11,7 @@ from vista3d_trt.scripts.segment.pieces import Pieces
 def test_pieces_are_those_of_scikit_image(seed, density, device):
     rng = np.random.default_rng(seed)
     mask = rng.random(rng.integers(1, 30, 3)) < density
-    expected, pieces = label(mask, connectivity=3), Pieces(torch.from_numpy(np.stack([~mask, mask])).to(device))
+    expected, pieces = label(mask, connectivity=3), MaskPieces(torch.from_numpy(np.stack([~mask, mask])).to(device))
     points, found = rng.integers(0, mask.shape, (20, 3)).tolist(), []
     for point in points:
         around = (expected[tuple(slice(max(p - m, 0), p + m + 1) for p in point)].max() for m in range(3))

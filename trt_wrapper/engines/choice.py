@@ -32,7 +32,8 @@ def require(module: nn.Module, device: torch.device, options: Options) -> None:
 
 def choose_engine(request: Request, start: float) -> Engine:
     """Return the fastest that the option allows. `start` is when, by `perf_counter`, the work on this call began."""
-    options, device = request.options, request.call.device
+    options = request.options
+    device = request.call.device
     if options.backend in BACKENDS:
         return _library_engine(request, start)
     with_tensorrt = replace(request, options=replace(options, backend="tensorrt"))

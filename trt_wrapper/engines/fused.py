@@ -63,7 +63,8 @@ class FusedEngine:
                 self.engine = self._compile(expected, piece_options, start)
 
     def _compile(self, expected: Reference, piece_options: Options | None, start: float) -> Engine:
-        request, trace = self._request, self._trace
+        request = self._request
+        trace = self._trace
         network = convert(trace, self._device)
         steps = fuse(network.outputs)
         if not any(isinstance(step, ConvolutionStep) for step in steps):

@@ -246,7 +246,8 @@ class NodeStep(Step):
         return fetch(self.result.name).to(self.result.dtype) if isinstance(self.result, graph.Weight) else None
 
     def run(self, context: Context) -> Any:
-        node, operators = self.result, context.operators
+        node = self.result
+        operators = context.operators
         inputs = [context.values[each] for each in node.inputs]
         match node:
             case graph.Weight():

@@ -60,7 +60,8 @@ def convolution_trial(device: torch.device, problem: Problem, convolve: Convolut
 def elementwise_trial(device: torch.device, elementwise: Elementwise) -> Run:
     """Each elementwise operator once, on a tensor of middling size."""
     random = RandomTensors(device)
-    size, channels = (48, 64, 56), 32
+    size = (48, 64, 56)
+    channels = 32
     coarse = random.normal(24, 32, 28, channels)
     residual = random.normal(*size, channels)
     moments = random.zero_moments(channels)

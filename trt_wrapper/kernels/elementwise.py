@@ -171,7 +171,8 @@ class ElementwiseKernels(reference.Elementwise):
 
     def _strips(self, x: Tensor) -> tuple[tuple[int, int], Strips]:
         """The grid of a pass over `x`, and how its blocks share that out."""
-        voxels, cells = x.shape[:3].numel(), x.shape[3] // 8
+        voxels = x.shape[:3].numel()
+        cells = x.shape[3] // 8
         width = math.gcd(cells, WIDEST_STRIP)
         blocks_per_strip = min(math.ceil(voxels * width / THREADS), math.ceil(self._blocks * width / cells))
         return (blocks_per_strip, cells // width), Strips(voxels, x.shape[3], width)

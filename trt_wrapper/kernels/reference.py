@@ -41,7 +41,8 @@ class Elementwise:
 
     def normalise(self, operand: Operand, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
         """Return `activation(norm(operand) + residual)`. `out` may be the operand's values, but not `residual`."""
-        x, norm = operand.values, operand.norm
+        x = operand.values
+        norm = operand.norm
         scale = x.new_ones(operand.channels, dtype=torch.float32) if norm.gamma is None else norm.gamma
         shift = torch.zeros_like(scale) if norm.beta is None else norm.beta
         if norm.moments is not None:

@@ -33,7 +33,8 @@ def to_c(value: Any) -> Any:
 
 def layout_checks(kind: type) -> Iterator[str]:
     """Lines of C++ that compile only if the structure has this dataclass's size, offsets and types."""
-    name, structure = kind.__name__, c_type(kind)
+    name = kind.__name__
+    structure = c_type(kind)
     yield f'static_assert(sizeof({name}) == {ctypes.sizeof(structure)}, "{name} has another size in Python");'
     for field, annotation in get_type_hints(kind).items():
         offset = getattr(structure, field).offset

@@ -98,7 +98,8 @@ class Tile:
 
 def variants(problem: Problem, hopper: bool) -> list[Tile]:
     """The tiles that can solve the problem, and are worth timing."""
-    kind, outputs = problem.geometry, problem.outputs
+    kind = problem.geometry
+    outputs = problem.outputs
     if kind not in KINDS or problem.head or problem.planar or outputs % 16 or sum(problem.inputs) > MAX_INPUTS:
         return []
     can_pad = len(problem.inputs) == 1 and not problem.normalises

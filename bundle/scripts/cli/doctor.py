@@ -56,7 +56,8 @@ def _device(settings: Settings) -> list[str]:
 
 def _weights(settings: Settings) -> list[str]:
     check_weights(settings.model)
-    checkpoint, source = settings.model.checkpoint, settings.model.hub_file
+    checkpoint = settings.model.checkpoint
+    source = settings.model.hub_file
     if source and not checkpoint.exists():
         return [f"Weights: not here yet. The first scan or `vista3d build` fetches {checkpoint} from {source.repo_id}."]
     return [f"Weights: {checkpoint}, {checkpoint.stat().st_size / 1e6:,.1f} MB"]

@@ -19,7 +19,7 @@ from ..runtime.job import Job, ModelLike, run_logged
 from ..volumes.identity import ScanIdentity, identify_scan
 from ..volumes.read import data_files
 from .mirror import ChangedMeanwhileError, mirrored
-from .scans import Entry, Outcome, Scan
+from .scans import CohortScan, Entry, Outcome
 from .scratch import scratch_for, with_urls
 from .summary import TABLE_PREFIXES
 
@@ -102,7 +102,7 @@ class _DownloadedContent:
 
 
 @contextmanager
-def _local_scan(scan: Scan) -> Iterator[tuple[Path, ScanIdentity]]:
+def _local_scan(scan: CohortScan) -> Iterator[tuple[Path, ScanIdentity]]:
     """Yield the local path at which a scan can be read, and its identity."""
     if not isinstance(scan.path, Url):
         yield scan.path, _identify(scan)
@@ -130,7 +130,7 @@ def _remote_files(url: Url) -> list[Path]:
     return [url, *(file for file in data_files(url) if file.is_file())]
 
 
-def _identify(scan: Scan) -> ScanIdentity:
+def _identify(scan: CohortScan) -> ScanIdentity:
     if scan.dicom is None:
         return identify_scan(scan.path)
     with _reading(scan.path):

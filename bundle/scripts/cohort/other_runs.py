@@ -16,7 +16,7 @@ from ..volumes.formats import LABEL_SUFFIXES
 from .folders import list_folder, map_at
 from .listing import Listing
 from .resume import Wanted, decide
-from .scans import Entry, Outcome, Scan
+from .scans import CohortScan, Entry, Outcome
 from .search import SET_ASIDE, Search
 
 _REASON = "another run made its result"
@@ -66,7 +66,7 @@ def other_results(listing: Listing, settings: Settings, wanted: Wanted) -> dict[
             record = read_record(record_path(label_map))
             if record and is_whole(record, label_map.parent):
                 outcome = Outcome("skipped", warnings=record.get("warnings", ()), scan_sha256=made.get("sha256"))
-                outcomes[Entry(Scan(path), stem, label_map)] = outcome
+                outcomes[Entry(CohortScan(path), stem, label_map)] = outcome
     outcomes |= decide(reachable, wanted)
     scans.search.index.save()
     return {entry: replace(outcome, reason=_REASON) for entry, outcome in outcomes.items() if outcome.has_result}
@@ -78,9 +78,9 @@ class _ScansOnRecord:
     def __init__(self, settings: Settings) -> None:
         self.search = Search(settings)
         self._path: Path | None = None
-        self._by_digest: dict[str | None, Scan] = {}
+        self._by_digest: dict[str | None, CohortScan] = {}
 
-    def find(self, path: Path, made: Record) -> Scan | None:
+    def find(self, path: Path, made: Record) -> CohortScan | None:
         """`made` is the record's `input`, with its `setting` of the series."""
         if "series" not in made:  # The first release's records have only the setting.
             scans = self._scans_at(path, made["setting"])
@@ -90,7 +90,7 @@ class _ScansOnRecord:
             self._by_digest = {scan.dicom.digest if scan.dicom else None: scan for scan in self._scans_at(path, "all")}
         return self._by_digest.get(made["series"])
 
-    def _scans_at(self, path: Path, series: str | None) -> Sequence[Scan]:
+    def _scans_at(self, path: Path, series: str | None) -> Sequence[CohortScan]:
         self.search.scans.clear()
         self.search.add_scan(path, series or "all")
         return list(self.search.scans.values())

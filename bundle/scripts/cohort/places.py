@@ -15,16 +15,16 @@ from ..volumes.dicom.stacks import grouped
 from ..volumes.read import stem_of
 from .folders import list_folder, map_at
 from .resume import listed_identity
-from .scans import Entry, Scan
+from .scans import CohortScan, Entry
 
 
-def place_scans(scans: Sequence[Scan], root: Path, output: OutputSettings, *, alone: bool) -> list[Entry]:
+def place_scans(scans: Sequence[CohortScan], root: Path, output: OutputSettings, *, alone: bool) -> list[Entry]:
     """An entry for each scan, in their order. Results mirror the folders below `root`.
 
     `alone` says that the user named one scan, whose result is then simply called after its path.
     """
 
-    def place(group: list[Scan]) -> dict[Scan, Entry]:
+    def place(group: list[CohortScan]) -> dict[CohortScan, Entry]:
         return _ResultFolder(group, _subfolder(group[0].path, root), output, alone).entries()
 
     groups = grouped(scans, lambda scan: _subfolder(scan.path, root))
@@ -53,18 +53,18 @@ def _subfolder(path: Path, root: Path) -> Path:
 class _ResultFolder:
     """Chooses the stems of the scans whose results share one folder."""
 
-    def __init__(self, scans: Sequence[Scan], subfolder: Path, output: OutputSettings, alone: bool) -> None:
+    def __init__(self, scans: Sequence[CohortScan], subfolder: Path, output: OutputSettings, alone: bool) -> None:
         self._scans = scans
         self._subfolder = subfolder
         self._output = output
         self._existing = self._list_stems()
         volumes_at = Counter(scan.path for scan in scans)
         self._choices = {scan: self._stems_for(scan, volumes_at[scan.path], alone) for scan in scans}
-        self._stems: dict[Scan, str] = {}
+        self._stems: dict[CohortScan, str] = {}
         self._taken: set[str] = set()
-        self._first_release_settings: dict[Scan, str | None] = {}
+        self._first_release_settings: dict[CohortScan, str | None] = {}
 
-    def entries(self) -> dict[Scan, Entry]:
+    def entries(self) -> dict[CohortScan, Entry]:
         readable = [scan for scan in self._scans if not scan.error]
         first_choices = Counter(self._choices[scan][0] for scan in readable)
         for namesakes in grouped(readable, lambda scan: scan.path):
@@ -76,7 +76,7 @@ class _ResultFolder:
         self._name_newcomers([scan for scan in readable if scan not in self._stems])
         return {scan: self._entry(scan) for scan in self._scans}
 
-    def _entry(self, scan: Scan) -> Entry:
+    def _entry(self, scan: CohortScan) -> Entry:
         stem = self._stems.get(scan, self._choices[scan][0])
         if scan in self._first_release_settings:
             scan = replace(scan, series_setting=self._first_release_settings[scan])
@@ -85,7 +85,7 @@ class _ResultFolder:
     def _label_map(self, stem: str) -> Path:
         return label_map_path(self._output, stem, self._subfolder)
 
-    def _stems_for(self, scan: Scan, volume_count: int, alone: bool) -> list[str]:
+    def _stems_for(self, scan: CohortScan, volume_count: int, alone: bool) -> list[str]:
         """The stems that a scan without a result may get, the best first."""
         stem = stem_of(scan.path)
         suffix = f"_{scan.key}" if volume_count > 1 and scan.key else ""
@@ -112,7 +112,7 @@ class _ResultFolder:
         ending = label_map_ending(self._output)
         return sorted(path.name.removesuffix(ending) for path, _ in children if path.name.endswith(ending))
 
-    def _existing_for(self, scan: Scan) -> set[str]:
+    def _existing_for(self, scan: CohortScan) -> set[str]:
         """The stems in the folder that may ever have been given to a scan at this path."""
         stems = set()
         for base in {stem_of(scan.path), scan.path.name}:
@@ -124,13 +124,13 @@ class _ResultFolder:
     def _between(self, first: str, beyond: str) -> list[str]:
         return self._existing[bisect.bisect_left(self._existing, first) : bisect.bisect_left(self._existing, beyond)]
 
-    def _find_results(self, scans: Sequence[Scan], stems: Sequence[str]) -> None:
+    def _find_results(self, scans: Sequence[CohortScan], stems: Sequence[str]) -> None:
         """Give the scans of one path those of `stems` whose records are of them."""
         name = scans[0].path.name
         inputs = map_at([self._output.path], lambda stem: self._recorded_input(stem, name), stems)
         recorded = {stem: made for stem, made in zip(stems, inputs, strict=True) if made}
 
-        def match(of_record: Callable[[str], Hashable], of_scan: Callable[[Scan], Hashable]) -> None:
+        def match(of_record: Callable[[str], Hashable], of_scan: Callable[[CohortScan], Hashable]) -> None:
             free: dict[Hashable, list[str]] = defaultdict(list)
             for stem in recorded:
                 if stem not in self._taken:
@@ -158,7 +158,7 @@ class _ResultFolder:
             return None
         return dict(record["input"], series_setting=record["settings"].get("series"))
 
-    def _find_first_release(self, scans: Sequence[Scan], stem: str, made: Record) -> None:
+    def _find_first_release(self, scans: Sequence[CohortScan], stem: str, made: Record) -> None:
         """The first release's records name no DICOM volume, so only the content shows whose they are."""
         setting = made["series_setting"]
         for scan in scans:
@@ -170,7 +170,7 @@ class _ResultFolder:
                     self._give(scan, stem)
                     return
 
-    def _name_newcomers(self, scans: list[Scan]) -> None:
+    def _name_newcomers(self, scans: list[CohortScan]) -> None:
         """Give each scan the first of its choices that is neither taken nor wanted by another just as much."""
         rank = 0
         while scans:
@@ -184,11 +184,11 @@ class _ResultFolder:
             if scans and all(rank >= len(self._choices[scan]) for scan in scans):
                 raise self._collision(scans[0], wishes)
 
-    def _collision(self, scan: Scan, wishes: dict[Scan, str]) -> InputError:
+    def _collision(self, scan: CohortScan, wishes: dict[CohortScan, str]) -> InputError:
         stem = wishes[scan]
         other = next(other for other, own in (wishes | self._stems).items() if own == stem and other != scan)
         return InputError(f"{other.path} and {scan.path} would both be written to {self._label_map(stem)}. Rename one.")
 
-    def _give(self, scan: Scan, stem: str) -> None:
+    def _give(self, scan: CohortScan, stem: str) -> None:
         self._stems[scan] = stem
         self._taken.add(stem)

@@ -19,7 +19,7 @@ from ..volumes.identity import ScanIdentity, identify_scan
 from ..volumes.nifti import check_nifti_header
 from .dicom_volume import DicomVolume, unpack
 from .folders import map_at
-from .scans import Entry, Outcome, Scan
+from .scans import CohortScan, Entry, Outcome
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def decide(entries: Sequence[Entry], wanted: Wanted) -> dict[Entry, Outcome]:
     return dict(zip(entries, outcomes, strict=True))
 
 
-def listed_identity(scan: Scan, record: Path) -> ScanIdentity:
+def listed_identity(scan: CohortScan, record: Path) -> ScanIdentity:
     """A scan's identity, to compare with the file `record`. That of a DICOM volume comes from the listing alone."""
     if scan.dicom is None:
         return identify_scan(scan.path)

@@ -9,7 +9,7 @@ from .dicom_volume import DicomVolume
 
 
 @dataclass(frozen=True, slots=True)
-class Scan:
+class CohortScan:
     """One volume to segment."""
 
     path: Path
@@ -41,7 +41,7 @@ class PassedOver:
 class Entry:
     """A scan, and the place of its result."""
 
-    scan: Scan
+    scan: CohortScan
     stem: str
     """What the names of the result's files start with."""
     label_map: Path

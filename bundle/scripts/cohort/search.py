@@ -21,7 +21,7 @@ from .dicom_index import DicomIndex
 from .dicom_survey import Findings, Surveyor
 from .dicom_volume import DicomVolume
 from .folders import list_folder, map_at
-from .scans import PassedOver, Scan
+from .scans import CohortScan, PassedOver
 
 SET_ASIDE = re.compile(r"\.kept-\d+(\.|$)")
 """Found in the name of a file that a run renamed to make room."""
@@ -46,7 +46,7 @@ class Search:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.scans: dict[tuple[Path, str | None], Scan] = {}
+        self.scans: dict[tuple[Path, str | None], CohortScan] = {}
         self.passed_over: dict[tuple[Path, str | None], PassedOver] = {}
         self.folders: list[Path] = []
         """The folders that were searched."""
@@ -72,7 +72,7 @@ class Search:
             held = ", ".join(phrase for phrases in findings.others.values() for phrase in phrases)
             self.pass_over(path, f"it holds no volume, only {held or 'other files'}", notable=True)
         else:
-            self.scans[path, None] = Scan(path, wanted)
+            self.scans[path, None] = CohortScan(path, wanted)
 
     def add_folder(self, root: Path, pattern: str | None = None) -> None:
         """Add every scan below `root`, or else each file or folder that matches the glob `pattern`."""
@@ -141,7 +141,7 @@ class Search:
             return []
 
     def _fail(self, path: Path, error: str) -> None:
-        self.scans[path, None] = Scan(path, error=error)
+        self.scans[path, None] = CohortScan(path, error=error)
 
     def _candidates(self, children: Sequence[tuple[Path, bool]]) -> Iterator[tuple[Path, bool]]:
         """A folder's children, but for hidden ones, our own results, and the data files that belong to a header."""
@@ -187,7 +187,7 @@ class Search:
         for file in findings.damaged:
             if file.parent not in with_volumes:
                 cause = f"{file.parent} holds damaged DICOM, such as {file.name}, and no volume. Export it again."
-                self.scans[file.parent, None] = Scan(file.parent, error=cause, is_damaged=True)
+                self.scans[file.parent, None] = CohortScan(file.parent, error=cause, is_damaged=True)
 
     def _choose(self, findings: Findings, wanted: str | None, named: Path | None = None) -> None:
         """Add the volumes that `wanted` picks, under the path that was `named`, or else each under its own folder."""
@@ -208,11 +208,11 @@ class Search:
                     setting = None if wanted == "all" else wanted
                     if chosen_at[path] > 1:
                         setting = key
-                    self._add_volume(Scan(path, setting, key, volume, len(patients_at[path])), volume)
+                    self._add_volume(CohortScan(path, setting, key, volume, len(patients_at[path])), volume)
                 elif lacks_series and volume is first_usable:
                     held = "; ".join(f"{other.key} {other.tags.description}".strip() for other in volumes)
                     error = f"{path}: this patient has no series {wanted!r}, only: {held}. Name one of those in a list."
-                    self.scans[path, key] = Scan(path, wanted, key, error=error)
+                    self.scans[path, key] = CohortScan(path, wanted, key, error=error)
                 else:
                     expected = repr(wanted) if volume.usable else f"{self._modality} as the model expects it"
                     reason = f"series {key} ({volume.summary}) is not {expected}"
@@ -221,7 +221,7 @@ class Search:
             has_no_volume = (named or folder) not in patients_at
             self.pass_over(folder, f"no volume is made of {', '.join(phrases)}", notable=has_no_volume, key="")
 
-    def _add_volume(self, scan: Scan, volume: DicomVolume) -> None:
+    def _add_volume(self, scan: CohortScan, volume: DicomVolume) -> None:
         if scan.patient_count > 1:
             note = f"The scans here are of {scan.patient_count} patients. This is series {scan.key}."
             scan = replace(scan, dicom=replace(volume, notes=(*volume.notes, note)))

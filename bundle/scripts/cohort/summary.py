@@ -8,7 +8,7 @@ from pathlib import Path
 from ..outputs.destination import is_overlap_file, record_path
 from ..outputs.record_file import FORMAT_VERSION, Record, read_record
 from ..outputs.result import Result
-from .scans import Entry, Outcome, PassedOver, Scan
+from .scans import CohortScan, Entry, Outcome, PassedOver
 
 TABLE_PREFIXES = ("summary.", "statistics.", "report.")
 """What the names of a cohort's own files start with."""
@@ -71,7 +71,7 @@ def describe_outcome(entry: Entry, outcome: Outcome) -> Record:
 def summarise_one(result: Result, label_map: Path, passed_over: Sequence[PassedOver] = ()) -> Summary:
     """The summary of a scan on its own, which is shown but not written."""
     volume = result.volume
-    scan = Scan(volume.source.path or Path(volume.name), key=volume.series.key if volume.series else None)
+    scan = CohortScan(volume.source.path or Path(volume.name), key=volume.series.key if volume.series else None)
     outcomes = {Entry(scan, volume.name, label_map): Outcome("done", "", result.seconds, result.warnings)}
     document = summarise(outcomes, passed_over, [result.backend], result.seconds["total"])
     files = (read_record(record_path(label_map)) or {}).get("files", ())

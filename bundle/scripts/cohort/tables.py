@@ -27,7 +27,7 @@ from .other_runs import other_results
 from .report import Row, write_page, write_wide_table
 from .resume import Wanted, decide
 from .rows import empty_row, proven_record, result_row, short_name
-from .scans import Entry, Outcome, Scan
+from .scans import CohortScan, Entry, Outcome
 from .summary import TABLE_PREFIXES, Summary, describe_outcome, summarise
 
 _ATTEMPTS = 8
@@ -189,7 +189,7 @@ class Tables:
         for start in range(0, len(entries), _ROWS_AT_ONCE):
             yield from map_at([output_folder], row_of, entries[start : start + _ROWS_AT_ONCE])
 
-    def _access_to(self, scans: Sequence[Scan], more: Sequence[Path]) -> Access:
+    def _access_to(self, scans: Sequence[CohortScan], more: Sequence[Path]) -> Access:
         """Who can read all these scans and files. One slice stands for its DICOM volume."""
         states: dict[Path, os.stat_result] = {}
         for path in (*(scan.dicom.first_file if scan.dicom else scan.path for scan in scans), *more):

@@ -21,9 +21,11 @@ class _Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno < logging.WARNING:
-            stream, text = sys.stdout, record.getMessage()
+            stream = sys.stdout
+            text = record.getMessage()
         else:
-            stream, text = sys.stderr, f"{record.levelname.lower()}: {record.getMessage()}"
+            stream = sys.stderr
+            text = f"{record.levelname.lower()}: {record.getMessage()}"
         encoding = stream.encoding or "utf-8"
         try:
             print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
@@ -64,7 +66,8 @@ def _warn_of_log(path: Path | str, error: OSError) -> None:
 
 def _route(record: logging.LogRecord) -> bool:
     """Hand a message to the listeners of the call that made it, and say whether it goes on to the usual handlers."""
-    logger, listeners = logging.getLogger(record.name), _listeners.get()
+    logger = logging.getLogger(record.name)
+    listeners = _listeners.get()
     if listeners is None or record.levelno < logging.INFO:
         return logger.level != _UNSET or logging.root.isEnabledFor(record.levelno)
     for listener in listeners:
@@ -80,7 +83,8 @@ for _logger in _LOGGERS:
 @contextmanager
 def to_console() -> Iterator[None]:
     """For the command: show every thread's messages, and keep them from handlers that a library puts on the root."""
-    handler, before = _Console(), [(logger.level, logger.propagate) for logger in _LOGGERS]
+    handler = _Console()
+    before = [(logger.level, logger.propagate) for logger in _LOGGERS]
     for logger in _LOGGERS:
         logger.addHandler(handler)
         logger.setLevel(logging.INFO if logger.level <= _UNSET else logger.level)

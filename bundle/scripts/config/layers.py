@@ -22,7 +22,7 @@ class Given:
     value: Any
 
 
-class Layers:
+class ConfigLayers:
     """Settings by flat key, where each layer overrides those before it. Only if `trusted` do they run Python."""
 
     def __init__(self, defaults: Mapping[str, Any], *, trusted: bool = False) -> None:

@@ -19,7 +19,7 @@ from ..common.paths import CONFIGS, DEMO_CHECKPOINT, INSTALLED
 from ..common.urls import is_url, without_secrets
 from .expressions import UntrustedError, check_imports
 from .files import find_configs, find_file, flatten, read_config
-from .layers import Given, Layers, referenced_keys
+from .layers import ConfigLayers, Given, referenced_keys
 from .settings import (
     PATCH_MULTIPLES,
     PIPELINES,
@@ -54,7 +54,7 @@ def load_settings(config_file: object, overrides: Mapping[str, Any], *, demo: bo
     The text of an override is taken literally. With `demo`, the demo's own config and weights come last.
     """
     flags = flatten(overrides)
-    layers = Layers(copy.deepcopy(_defaults()), trusted=values.boolean(_TRUST, flags.get(_TRUST, False)))
+    layers = ConfigLayers(copy.deepcopy(_defaults()), trusted=values.boolean(_TRUST, flags.get(_TRUST, False)))
     if INSTALLED:
         layers.add({"bundle_root": Given(_weights_cache()), "infer#output_path": "./prediction"}, "in the defaults")
     file_keys = _add_files(layers, find_configs(config_file))
@@ -103,7 +103,7 @@ def _given(value: Any) -> Given:
     return Given(str(value) if isinstance(value, Path) else value)
 
 
-def _add_files(layers: Layers, paths: list[Path]) -> set[str]:
+def _add_files(layers: ConfigLayers, paths: list[Path]) -> set[str]:
     """Add config files in order, and return their keys. They may define new keys, if any of them refers to those."""
     files = [(path, read_config(path)) for path in paths]
     own_keys = {key for _, layer in files for key in referenced_keys(layer)}
@@ -114,7 +114,7 @@ def _add_files(layers: Layers, paths: list[Path]) -> set[str]:
     return {key for _, layer in files for key in layer}
 
 
-def _check_untrusted(layers: Layers) -> None:
+def _check_untrusted(layers: ConfigLayers) -> None:
     """Refuse the plain settings through which a config file could run code, or send results away."""
     check_imports(layers.imports())
     if not layers.is_given("infer#log_output_file"):
@@ -128,7 +128,7 @@ def _check_untrusted(layers: Layers) -> None:
         raise UntrustedError(f"The config would send results to {without_secrets(output)}.")
 
 
-def _named_folders(layers: Layers) -> tuple[Path, ...]:
+def _named_folders(layers: ConfigLayers) -> tuple[Path, ...]:
     """The folders for the weights that the user has named, and that must therefore exist."""
     named = []
     for key, shipped in _SHIPPED_FOLDERS.items():
@@ -137,7 +137,7 @@ def _named_folders(layers: Layers) -> tuple[Path, ...]:
     return tuple(named)
 
 
-def _model_settings(layers: Layers, required_folders: tuple[Path, ...]) -> ModelSettings:
+def _model_settings(layers: ConfigLayers, required_folders: tuple[Path, ...]) -> ModelSettings:
     """Build the settings of the network, its weights and its windows."""
     read = layers.read
     architecture = read(values.choice, "model", PATCH_MULTIPLES)
@@ -162,7 +162,7 @@ def _model_settings(layers: Layers, required_folders: tuple[Path, ...]) -> Model
     )
 
 
-def _scan_settings(layers: Layers) -> ScanSettings:
+def _scan_settings(layers: ConfigLayers) -> ScanSettings:
     return ScanSettings(
         modality=layers.read_optional(values.choice, "modality", EVERYTHING),
         series=layers.read_optional(values.text, "series"),
@@ -172,7 +172,7 @@ def _scan_settings(layers: Layers) -> ScanSettings:
     )
 
 
-def _output_settings(layers: Layers) -> OutputSettings:
+def _output_settings(layers: ConfigLayers) -> OutputSettings:
     return OutputSettings(
         path=layers.read(values.location, "infer#output_path"),
         postfix=layers.read_optional(_postfix, "output_postfix") or "",
@@ -185,7 +185,7 @@ def _output_settings(layers: Layers) -> OutputSettings:
     )
 
 
-def _hub_file(layers: Layers, model: str, pipeline: str) -> HubFile | None:
+def _hub_file(layers: ConfigLayers, model: str, pipeline: str) -> HubFile | None:
     """Where the checkpoint may be downloaded from: nowhere, unless its name is as a shipped config sets it."""
     enabled = values.boolean("huggingface#enabled", layers.get("huggingface#enabled"))
     name = layers.raw["infer#ckpt_name"]
@@ -199,13 +199,13 @@ def _hub_file(layers: Layers, model: str, pipeline: str) -> HubFile | None:
     return HubFile(*(values.text(key, layers.get(key)) for key in keys)) if enabled else None
 
 
-def _with_transforms(settings: Settings, layers: Layers) -> Settings:
+def _with_transforms(settings: Settings, layers: ConfigLayers) -> Settings:
     """Add the config's `transforms_infer` to the settings, unless it is the stock list."""
     model = settings.model
     # A flag's value is still text, and the list may refer to it.
     typed = {"resample_to_spacing": Given(list(model.spacing)), "patch_size": Given(list(model.patch_size))}
-    own = Layers(layers.raw | typed, trusted=layers.trusted)
-    stock = Layers(own.raw | {"transforms_infer": _defaults()["transforms_infer"]})
+    own = ConfigLayers(layers.raw | typed, trusted=layers.trusted)
+    stock = ConfigLayers(own.raw | {"transforms_infer": _defaults()["transforms_infer"]})
     described = own.get("transforms_infer", compute=False)
     if is_same_list(described, stock.get("transforms_infer", compute=False)):
         return settings

@@ -99,7 +99,8 @@ def _random_window(example: torch.Tensor, patch: int, rng: np.random.Generator) 
 def _loss(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     """Cross-entropy plus soft Dice of (organs, voxels) logits. Background's logit is 0, as in the label rule."""
     log_shares = functional.pad(logits, (0, 0, 1, 0)).log_softmax(0)
-    shares, truth = log_shares.exp(), torch.arange(len(log_shares))[:, None] == target
+    shares = log_shares.exp()
+    truth = torch.arange(len(log_shares))[:, None] == target
     dice = (2 * (shares * truth).sum(1) + 20) / (shares.sum(1) + truth.sum(1) + 20)
     return 1 - dice.mean() - 3 * log_shares.gather(0, target[None]).mean()
 

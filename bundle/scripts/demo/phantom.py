@@ -10,7 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_AIR_HU, _WALL_HU, _FAT_HU, _NOISE_HU = -1000, -50, -110, 10
+_AIR_HU = -1000
+_WALL_HU = -50
+_FAT_HU = -110
+_NOISE_HU = 10
 
 
 class _Organ(NamedTuple):
@@ -92,7 +95,8 @@ def _draw(
     dx, dy = axes[0][box[0]] - centre[0], axes[1][box[1], None] - centre[1]
     u = (dx * np.cos(turn) + dy * np.sin(turn)) / radii[0]
     v = (dy * np.cos(turn) - dx * np.sin(turn)) / radii[1]
-    across, lumps = u**2 + v**2, 0.2 * np.sin(2.5 * u + phase[0]) * np.sin(2.5 * v + phase[1])
+    across = u**2 + v**2
+    lumps = 0.2 * np.sin(2.5 * u + phase[0]) * np.sin(2.5 * v + phase[1])
     for plane, height in zip(labels[tuple(box)].T, axes[2][box[2]], strict=True):
         w = (height - centre[2]) / radii[2]
         plane[across + lumps * np.sin(2.5 * w + phase[2]) < 1 - w**2] = organ.class_id

@@ -35,7 +35,8 @@ def run_demo(settings: Settings) -> list[Path]:
         "Demo: a small demo model segments a generated phantom. It knows only phantoms and is of no use on a patient."
     )
     image, truth, affine = make_phantom(_SEED)
-    phantom, path = Volume(image, affine, _STEM), settings.output.path / f"{_STEM}.nii.gz"
+    phantom = Volume(image, affine, _STEM)
+    path = settings.output.path / f"{_STEM}.nii.gz"
     _put(path, lambda staged: write_labels(image, phantom, staged))
 
     label_map = label_map_path(settings.output, _STEM)

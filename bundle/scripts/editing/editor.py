@@ -17,7 +17,7 @@ from . import edits
 from .brush import Stroke
 from .clicks import ClickBase
 from .history import EditHistory
-from .structures import Structure, Structures, flipped_voxels, result_of, structures_of
+from .structures import EditableStructure, Structures, flipped_voxels, result_of, structures_of
 
 MOST_POINTS = 32
 """Each point may cost a window. After this many on one structure, what they made is the base for the next ones."""
@@ -104,7 +104,7 @@ class Editor:
 
         start = self.history.before(steps)
         if class_id not in start:
-            start = {**start, class_id: Structure(named[class_id].name, named[class_id].level)}
+            start = {**start, class_id: EditableStructure(named[class_id].name, named[class_id].level)}
         base = self._click_base
         if base is None or base.class_id != class_id or base.structures != start:
             base = self._click_base = ClickBase(start, class_id, scan, base)

@@ -17,7 +17,7 @@ from ..common.errors import InputError
 from ..outputs.pieces import find_pieces
 from ..outputs.segments import Colour
 from .mask import Mask
-from .structures import Structure, Structures
+from .structures import EditableStructure, Structures
 
 
 def find(structures: Structures, structure: int | str) -> int | None:
@@ -47,11 +47,11 @@ def find_or_add(structures: Structures, structure: int | str, table: ClassTable)
         return class_id, structures, []
     if isinstance(structure, str) and _tidy(structure).isdecimal() and len(_tidy(structure)) <= LONGEST_NAME:
         class_id = _free_id([*structures, *table.names])
-        return class_id, {**structures, class_id: Structure(_tidy(structure), CLICKED)}, []
+        return class_id, {**structures, class_id: EditableStructure(_tidy(structure), CLICKED)}, []
     names = {class_id: each.name for class_id, each in structures.items()}
     prompt = structure_prompt((), (), structure, names, table=table)
     class_id, name = prompt.class_ids[-1], prompt.names[-1]
-    return class_id, {**structures, class_id: Structure(name, prompt.level(class_id))}, list(prompt.warnings)
+    return class_id, {**structures, class_id: EditableStructure(name, prompt.level(class_id))}, list(prompt.warnings)
 
 
 def paint(structures: Structures, class_id: int, covered: Mask) -> Structures:

@@ -15,7 +15,7 @@ from typing import Any
 from ..common.atomic import replacing, write_json
 from ..common.errors import ResourceError
 from .mask import Mask
-from .structures import Structure, Structures, flipped_voxels
+from .structures import EditableStructure, Structures, flipped_voxels
 
 _PARTS = ("mask", "brushed")
 _Flips = Mapping[str, Mapping[int, Mask]]
@@ -190,7 +190,7 @@ class EditHistory:
         return self._folder / f"{number}.step"
 
 
-def _outline(structure: Structure) -> dict[str, Any]:
+def _outline(structure: EditableStructure) -> dict[str, Any]:
     return {name: value for name, value in vars(structure).items() if name not in _PARTS}
 
 
@@ -198,5 +198,5 @@ def _parse_step(fields: dict[str, Any]) -> Step:
     structures = {}
     for class_id, outline in fields["structures"].items():
         colour = outline["colour"] and tuple(outline["colour"])
-        structures[int(class_id)] = Structure(**outline | {"colour": colour})
+        structures[int(class_id)] = EditableStructure(**outline | {"colour": colour})
     return Step(fields["number"], structures, fields["warnings"], fields["points"])

@@ -18,7 +18,7 @@ from .mask import Mask
 
 
 @dataclass(frozen=True)
-class Structure:
+class EditableStructure:
     """One named structure, whole, whatever lies over it."""
 
     name: str
@@ -33,17 +33,17 @@ class Structure:
     """The voxels that were painted or erased. Clicks leave them as they are."""
 
 
-Structures = Mapping[int, Structure]
+Structures = Mapping[int, EditableStructure]
 """By id. An edit makes a new mapping, which shares the structures that it leaves alone."""
 
 
-def structures_of(result: Result) -> dict[int, Structure]:
+def structures_of(result: Result) -> dict[int, EditableStructure]:
     """Every class of a result, found or not."""
     masks: dict[int, Mask] = {}
     for labels in result.layers.arrays.values():
         masks |= Mask.by_label(labels)
     return {
-        class_id: Structure(
+        class_id: EditableStructure(
             name,
             result.prompt.level(class_id),
             result.colours.get(class_id),

@@ -8,7 +8,7 @@ from string import Template
 
 from .metrics import Metrics
 from .pictures import RESULT_COLOUR, TRUTH_COLOUR
-from .summary import Case, Evaluation, Row, summarise_class
+from .summary import Case, Evaluation, StructureRow, summarise_class
 
 _PLOT_WIDTH = 300
 _MOST_LISTED = 200
@@ -35,7 +35,7 @@ def write_page(evaluation: Evaluation, pictures: Sequence[str], path: Path) -> N
     path.write_text(page, "utf-8", errors="backslashreplace")
 
 
-def _class_row(name: str, rows: list[Row]) -> str:
+def _class_row(name: str, rows: list[StructureRow]) -> str:
     """One class's row of the table, from its rows in all scans."""
     summary = summarise_class(rows)
     cells = [_number(summary["mean_dice"], 3), _number(summary["mean_surface_dice"], 3)]
@@ -45,7 +45,7 @@ def _class_row(name: str, rows: list[Row]) -> str:
     return f'<tr><th scope="row">{escape(name)}</th><td>{_spread(name, rows)}</td>{numbers}</tr>'
 
 
-def _spread(name: str, rows: list[Row]) -> str:
+def _spread(name: str, rows: list[StructureRow]) -> str:
     """A strip from 0 to 1 with a dot for each scan's Dice, a box for the middle half, and a line at the median."""
     scored = [(row.metrics.dice * _PLOT_WIDTH, row) for row in rows if row.metrics.dice is not None]
     places = [place for place, _ in scored]

@@ -16,7 +16,7 @@ _CASES_OF_ONE_SCAN = 3
 """How many worst cases a scan has while other scans have any, so that one bad scan cannot hide the rest."""
 
 
-class Row(NamedTuple):
+class StructureRow(NamedTuple):
     """One structure of one scan."""
 
     scan: str
@@ -27,7 +27,7 @@ class Row(NamedTuple):
 class Case(NamedTuple):
     """One of the worst rows, with what is needed to draw it."""
 
-    row: Row
+    row: StructureRow
     section: Section
     grid: Grid
     result_path: Path
@@ -39,7 +39,7 @@ class Evaluation:
 
     tolerance_mm: float
     scans: int = 0
-    rows: list[Row] = field(default_factory=list)
+    rows: list[StructureRow] = field(default_factory=list)
     worst: list[Case] = field(default_factory=list)
     """The cases with the lowest Dice, the worst first."""
     unpaired_files: dict[Path, str] = field(default_factory=dict)
@@ -58,15 +58,15 @@ class Evaluation:
         self.only_in_results.update(comparison.only_in_result)
         self.only_in_truth.update(comparison.only_in_truth)
         for name, metrics, section in comparison.structures:
-            row = Row(scan, self._spellings.setdefault(name_key(name), name), metrics)
+            row = StructureRow(scan, self._spellings.setdefault(name_key(name), name), metrics)
             self.rows.append(row)
             if section is not None:
                 self.worst.append(Case(row, section, comparison.grid, result_path))
         self.worst = _worst_cases(self.worst)
 
-    def by_class(self) -> dict[str, list[Row]]:
+    def by_class(self) -> dict[str, list[StructureRow]]:
         """The rows, grouped by the structure's name."""
-        grouped: dict[str, list[Row]] = {}
+        grouped: dict[str, list[StructureRow]] = {}
         for row in self.rows:
             grouped.setdefault(row.name, []).append(row)
         return grouped
@@ -84,7 +84,7 @@ class Evaluation:
         }
 
 
-def summarise_class(rows: list[Row]) -> dict[str, Any]:
+def summarise_class(rows: list[StructureRow]) -> dict[str, Any]:
     """In how many scans a class is on both sides, on one or on neither, and the means of its defined metrics."""
     sides = Counter((row.metrics.volume_ml > 0, row.metrics.truth_volume_ml > 0) for row in rows)
     summary: dict[str, Any] = {

@@ -73,7 +73,8 @@ class EngineChoice:
 
     def _where_faster(self) -> WindowFunction:
         """Where our kernels convolve, an engine seldom gains. So there only `vista3d build` tries them."""
-        backend, candidates = self._backend, [NO_ENGINE, *self._shares]
+        backend = self._backend
+        candidates = [NO_ENGINE, *self._shares]
         plain = self._make(NO_ENGINE)
         may_build = backend.tries_every_engine or not backend.convolves_with_kernels
         winners = [decision.winner for decision in self._autotuner.decisions.values()]
@@ -90,7 +91,8 @@ class EngineChoice:
 
     def _choose(self, part: str, candidates: list[str]) -> WindowFunction:
         def measure(candidate: str) -> float:
-            run, sample = self._make(candidate), self._sample()
+            run = self._make(candidate)
+            sample = self._sample()
             return milliseconds(lambda: run(sample), calls=1)
 
         def worth_trying(candidate: str, times: Times) -> bool:
@@ -140,14 +142,16 @@ class EngineChoice:
 
     def _sample(self) -> Tensor:
         """A window of patches and noise. A scan's own window may be all air, or overflow."""
-        size, generator = self._settings.patch_size, torch.Generator().manual_seed(0)
+        size = self._settings.patch_size
+        generator = torch.Generator().manual_seed(0)
         patches = functional.interpolate(torch.rand(1, 1, 8, 8, 8, generator=generator), size)[0, 0]
         window = 0.8 * patches + 0.2 * torch.rand(size, generator=generator)
         return window.to(self._backend.device, self._backend.dtype)
 
     def _part(self) -> str:
         """The name of this choice in the plan."""
-        installation, settings = trt_wrapper.tensorrt_installation(self._backend.device), self._settings
+        installation = trt_wrapper.tensorrt_installation(self._backend.device)
+        settings = self._settings
         if installation.problem:
             raise EngineError(installation.problem)
         size = "x".join(map(str, settings.patch_size))

@@ -32,14 +32,16 @@ class FusedNet:
         x = layers.level(net.top, layers.conv(net.stem, self._window))
         x = graph.conv(x, POINTWISE, net.channels, "head_weight", "head_bias")
         if len(net.refine) == 0:
-            outputs, with_moments = [x], []
+            outputs = [x]
+            with_moments = []
         else:
             # The last block's norm, sum and activation are left to the blend, which saves a pass over the features.
             *earlier, last = net.refine
             for block in earlier:
                 x = layers.refinement(block, x)
             y = layers.refinement_convolutions(last, x)
-            outputs, with_moments = [y, x], [y]
+            outputs = [y, x]
+            with_moments = [y]
         self._executor = Executor(fuse(outputs, with_moments), outputs, operators, weights)
 
     def __call__(self, window: Tensor) -> Features:

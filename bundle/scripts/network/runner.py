@@ -43,7 +43,8 @@ class FeatureRunner:
     def prime(self) -> WindowFunction:
         """Set up, unless that is done."""
         if self._run is None:
-            function, backend = self._build(), self._backend
+            function = self._build()
+            backend = self._backend
             staged = torch.zeros(self._settings.patch_size, dtype=backend.dtype, device=backend.device)
             run_staged: Callable[[], Features] = partial(function, staged)
             if staged.is_cuda and self._settings.amp and "graph" in self._settings.rewrites:

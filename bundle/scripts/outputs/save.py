@@ -1,4 +1,4 @@
-"""The one way by which a result is written: all its files at once, and their record last."""
+"""Save a result: all its files at once, and last their record, the JSON file that says how they were made."""
 
 import time
 from contextlib import suppress
@@ -60,7 +60,7 @@ def save_labels(labelled: Labelled, origin: Origin, facts: Record, label_map: Pa
 
 
 def set_aside_stale(label_map: Path, scan: ScanIdentity, output: OutputSettings) -> None:
-    """Rename the result of what used to lie where an unreadable scan lies now, so that it cannot pass for its own."""
+    """Rename the result at `label_map` if `scan`, which cannot be read, has replaced the scan that it was made from."""
     place = Place(record_path(label_map), label_map.name.removesuffix(label_map_ending(output)))
     with suppress(Vista3dError, LookupError, TypeError):
         recorded = (read_record(place.record) or {})["input"]
@@ -68,4 +68,4 @@ def set_aside_stale(label_map: Path, scan: ScanIdentity, output: OutputSettings)
         if not is_elsewhere and not scan.matches(recorded):
             with place.staging():
                 set_aside_tables(label_map, output, replaced=False)
-                place.make_way((), lambda _: False)
+                place.make_way(names=(), supersedes=lambda _: False)

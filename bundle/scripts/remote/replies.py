@@ -1,4 +1,4 @@
-"""What the network made, as a message from the server.
+"""Pack the network's labels into the server's reply, and unpack them in the client.
 
 `result` holds `backend`, `warnings`, `seconds` and `label_maps`. Each label map is one of the message's arrays: a box
 whose first voxel is `corner`, which lies over the request's start labels if `over_start`, and otherwise over zeros.

@@ -26,15 +26,15 @@ from numpy.typing import NDArray
 from ..common.errors import InputError
 
 PROTOCOL = 1
-"""Goes up whenever a client and a server of different releases could misread each other."""
+"""The protocol's version. Raise it whenever a client and a server of different releases could misread each other."""
 MEDIA_TYPE = "application/x-vista3d"
 SLAB_BYTES = 1 << 21
-"""Large enough that a thread's hand-over costs nothing, and small enough that a scan keeps eight threads busy."""
+"""A slab's size: large enough to be worth handing to a thread, and small enough that a scan keeps eight busy."""
 
 _SIZE = struct.Struct("<I")
 _MAX_JSON_BYTES = 1 << 20
 _DTYPES = {"uint8": "u1", "uint16": "<u2", "int16": "<i2", "float32": "<f4"}
-_RAW_DEFLATE = -15
+_RAW_DEFLATE = -15  # zlib's `wbits` for a stream with no header.
 _threads = ThreadPoolExecutor(min(os.cpu_count() or 1, 8), "vista3d-wire")
 
 
@@ -78,7 +78,7 @@ def encode(message: Message, *, wait: bool = True) -> Iterator[bytes | memoryvie
 
 
 class Decoder:
-    """Reads one message, without copying what came uncompressed more than once.
+    """Reads one message. Uncompressed slabs go straight into their arrays.
 
     Write the next bytes into `space`, and say with `advance` how many they were, until `space` is empty. Then call
     `finish`. A message whose arrays would take more than `max_bytes` is refused before any is allocated.
@@ -90,7 +90,7 @@ class Decoder:
         self._arrays: list[NDArray[Any]] = []
         self._inflating: list[Future[None]] = []
         self.nbytes = 0
-        """Of the arrays, as far as they have been filled."""
+        """How many bytes of the arrays have arrived."""
         self._spaces = self._read()
         self.space = next(self._spaces)
 
@@ -162,7 +162,7 @@ def _read_size(limit: int) -> Generator[memoryview, None, int]:
 
 
 def _slabs(array: NDArray[Any]) -> list[NDArray[np.uint8]]:
-    """(values, bytes of a value) views of an array in Fortran order."""
+    """Cut an array in Fortran order into slabs. Each is a view, with one row of bytes for each value."""
     content = array.reshape(-1, order="F").view(np.uint8).reshape(-1, array.itemsize)
     step = SLAB_BYTES // array.itemsize
     return [content[start : start + step] for start in range(0, len(content), step)]

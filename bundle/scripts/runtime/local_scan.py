@@ -18,14 +18,19 @@ from .worker import Progress, Worker
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ..segment.segmenter import Prior, Scan, Segmentation, Segmenter
+    from ..segment.segmenter import PreparedScan, Prior, Segmentation, Segmenter
 
 
 class LocalScan(OpenScan):
     """A scan on its working grid, with the segmenter and the thread that answer its prompts."""
 
     def __init__(
-        self, prepared: "Scan", origin: Origin, seconds: dict[str, float], segmenter: "Segmenter", worker: Worker
+        self,
+        prepared: "PreparedScan",
+        origin: Origin,
+        seconds: dict[str, float],
+        segmenter: "Segmenter",
+        worker: Worker,
     ) -> None:
         super().__init__(prepared.volume, origin, seconds)
         self._prepared = prepared

@@ -45,16 +45,16 @@ class OpenScan(ABC):
         self.volume = volume
         self.origin = origin
         self.seconds = seconds
-        """What opening took, by stage."""
+        """The time that opening the scan took, by stage."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """(X, Y, Z), as the input's own array has it."""
+        """The shape of the input's own array, (X, Y, Z)."""
         return self.volume.voxels.shape
 
     @property
     def affine(self) -> NDArray[np.float64]:
-        """4x4, from voxel indices to RAS millimetres."""
+        """The 4x4 matrix from voxel indices to RAS millimetres."""
         return self.volume.affine.copy()
 
     @property
@@ -121,7 +121,7 @@ class OpenScan(ABC):
         return self.result_of(prompt, self.run_clicks(prompt.clicks, start, progress, cancel, transient), base)
 
     def result_of(self, prompt: Prompt, labelling: Labelling, base: Result | None = None) -> Result:
-        """The result of a prompt, from what the network made of it."""
+        """Turn the network's label maps for a prompt into a `Result`. Clicks replace one layer of `base`."""
         if prompt.clicks is None:
             layers = Layers(dict(zip(prompt.layers, labelling.label_maps, strict=True)))
         else:
@@ -137,7 +137,7 @@ class OpenScan(ABC):
         return replace(result, colours=base.colours, base=base.layers, edited_before=base.edited)
 
     def keep_ready(self) -> None:  # noqa: B027 - only a scan on a server has anything to do
-        """Say that several prompts will follow."""
+        """Ask a server to keep this scan prepared, because several prompts will follow."""
 
     @abstractmethod
     def run_classes(
@@ -169,7 +169,7 @@ class OpenScan(ABC):
 
     @cached_property
     def _no_labels(self) -> LabelMap:
-        """What clicks start from in a layer that their base does not have yet."""
+        """An empty label map, from which clicks start if their base has no layer of their level."""
         return LabelMap.of(np.zeros(self.shape, np.uint8, order="F"))
 
     def _check_clicks(self, clicks: Clicks) -> None:

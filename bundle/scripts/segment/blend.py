@@ -148,9 +148,11 @@ def fastest_blending(operators: Operators, size: Size, channels: int) -> Blendin
 
 def _trial(device: torch.device, size: Size, channels: int, blending: Blending) -> Run:
     random = RandomTensors(device)
-    x, weights = random.normal(*size, channels), random.normal(*size).float()
+    x = random.normal(*size, channels)
+    weights = random.normal(*size).float()
     ring = torch.zeros_like(x, dtype=blending.dtype)
-    vectors, ids = torch.eye(channels, device=device), torch.arange(channels, device=device).byte() + 1
+    vectors = torch.eye(channels, device=device)
+    ids = torch.arange(channels, device=device).byte() + 1
     # The reference reads the check on the host, and could not wait for the GPU inside a CUDA graph.
     features = Features.of(x) if isinstance(blending, BlendingKernels) else Features(x, torch.zeros(()))
     blending.blend(ring, features, weights, (0, 0, 0))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..volumes.slabs import Box
-from .pieces import Pieces
+from .pieces import MaskPieces
 from .points import Point, points_in
 from .resample import Patch
 
@@ -64,7 +64,7 @@ def keep_clicked_pieces(mask: Patch, points: Sequence[Point]) -> Patch:
     """`mask` without the pieces that hold no inside point."""
     voxels = [Point(point.voxel(mask.shape), point.label) for point in points if point.is_inside]
     places = [voxel.place for voxel in points_in(mask.box, voxels)]
-    return replace(mask, values=Pieces(mask.values[None]).at([places])[0])
+    return replace(mask, values=MaskPieces(mask.values[None]).at([places])[0])
 
 
 def clicked_changes(masks: Sequence[Tensor], windows: Sequence[ClickWindow]) -> list[Tensor]:
@@ -80,7 +80,7 @@ def clicked_changes(masks: Sequence[Tensor], windows: Sequence[ClickWindow]) -> 
             for region, inside in (((~before | touched) & after, True), (before & ~after, False)):
                 places.append([point.place for point in window.points if point.is_inside == inside])
                 regions.append(region if places[-1] else torch.zeros_like(region))
-        changes += torch.split(Pieces(torch.stack(regions)).at(places, NEAR_MISS), 2)
+        changes += torch.split(MaskPieces(torch.stack(regions)).at(places, NEAR_MISS), 2)
     return changes
 
 

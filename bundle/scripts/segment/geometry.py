@@ -17,7 +17,7 @@ MAX_SKEW = 0.01
 """The cosine of the angle between two axes, about 0.6 degrees off square, up to which they count as orthogonal."""
 
 
-class Step(Protocol):
+class GridChange(Protocol):
     """One change of grid."""
 
     @property

@@ -19,7 +19,7 @@ from ..volumes.geometry import MAX_WORKING_VOXELS, size_text
 from ..volumes.slabs import Box
 from ..volumes.volume import Volume
 from .device import upload
-from .geometry import Crop, Reorient, Respace, Step
+from .geometry import Crop, GridChange, Reorient, Respace
 from .resample import Matrix, Patch, Shape, footprint, nearest, trilinear
 
 HU_RANGE = (-963.8247715525971, 1053.678477684517)
@@ -33,7 +33,7 @@ class WorkingGrid:
 
     image: Tensor
     """(X, Y, Z) float32, as the network takes it."""
-    steps: tuple[Step, ...]
+    steps: tuple[GridChange, ...]
 
     def locate(self, points: Matrix) -> Matrix:
         """(N, 3) voxel indices of the file, as fractional indices of `image`."""

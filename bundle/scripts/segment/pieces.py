@@ -12,7 +12,7 @@ _JUMPS_PER_CHECK = 4
 """Pointer jumps between two tests for convergence, each of which waits for the device."""
 
 
-class Pieces:
+class MaskPieces:
     """The connected pieces of a batch of masks, (N, X, Y, Z). A batch launches no more kernels than one mask does.
 
     It works on runs of voxels along the last axis, of which a mask has far fewer than voxels. A piece's label is the

@@ -28,13 +28,13 @@ from .resample import Patch
 from .segmentation import Segmentation, bring_to_host, pinning_meanwhile
 from .windows import Progress
 
-__all__ = ["Prior", "Scan", "Segmentation", "Segmenter"]
+__all__ = ["PreparedScan", "Prior", "Segmentation", "Segmenter"]
 
 T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Scan:
+class PreparedScan:
     """A volume that is ready for the network."""
 
     volume: Volume
@@ -63,9 +63,9 @@ class Segmenter:
         """What runs the network, with its device and precision."""
         return str(self._backend)
 
-    def prepare(self, volume: Volume) -> Scan:
+    def prepare(self, volume: Volume) -> PreparedScan:
         """Resample a volume to the working grid."""
-        return Scan(volume, attempt(lambda device: prepare(volume, self._settings, device), self.device))
+        return PreparedScan(volume, attempt(lambda device: prepare(volume, self._settings, device), self.device))
 
     @property
     def can_start_early(self) -> bool:
@@ -81,7 +81,7 @@ class Segmenter:
 
         attempt(work, self.device, self.forget)
 
-    def label(self, scan: Scan, *layers: Sequence[int], progress: Progress | None = None) -> Segmentation:
+    def label(self, scan: PreparedScan, *layers: Sequence[int], progress: Progress | None = None) -> Segmentation:
         """A label map for each list of class ids, from one pass. Classes compete only within their own list."""
 
         def work() -> Segmentation:
@@ -98,7 +98,7 @@ class Segmenter:
 
         return self._attempt(scan, work)
 
-    def probability(self, scan: Scan, class_id: int, progress: Progress | None = None) -> NDArray[np.float32]:
+    def probability(self, scan: PreparedScan, class_id: int, progress: Progress | None = None) -> NDArray[np.float32]:
         """One class's probability on the file's grid."""
 
         def work() -> NDArray[np.float32]:
@@ -109,7 +109,11 @@ class Segmenter:
         return self._attempt(scan, work)
 
     def click(
-        self, scan: Scan, clicks: Clicks, start: LabelMap | Prior | None = None, progress: Progress | None = None
+        self,
+        scan: PreparedScan,
+        clicks: Clicks,
+        start: LabelMap | Prior | None = None,
+        progress: Progress | None = None,
     ) -> Segmentation:
         """Apply all the clicks on one structure to `start`.
 
@@ -121,7 +125,7 @@ class Segmenter:
         return self._attempt(scan, lambda: self._click(scan, clicks, start, progress))
 
     def _click(
-        self, scan: Scan, clicks: Clicks, start: LabelMap | Prior | None, progress: Progress | None
+        self, scan: PreparedScan, clicks: Clicks, start: LabelMap | Prior | None, progress: Progress | None
     ) -> Segmentation:
         began = time.perf_counter()
         patch_size = self._settings.patch_size
@@ -186,7 +190,7 @@ class Segmenter:
         self._classes.runner.release()
         self._clicks.release()
 
-    def _attempt(self, scan: Scan, work: Callable[[], T]) -> T:
+    def _attempt(self, scan: PreparedScan, work: Callable[[], T]) -> T:
         """Run `work` with the scan's image on the device. If memory runs out, run it again with that on the host."""
 
         def with_image_on(device: torch.device) -> T:
@@ -198,7 +202,7 @@ class Segmenter:
     def _label_dtype(self, largest_id: int) -> torch.dtype:
         return torch.int16 if self._settings.ctmr or largest_id > 255 else torch.uint8
 
-    def _warnings(self, scan: Scan, overflowed: int) -> tuple[str, ...]:
+    def _warnings(self, scan: PreparedScan, overflowed: int) -> tuple[str, ...]:
         warnings = []
         if overflowed:
             warnings.append(f"{overflowed} windows overflowed in reduced precision and were redone in FP32.")

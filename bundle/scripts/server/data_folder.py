@@ -1,7 +1,7 @@
 """The server's data folder. Whatever appears in it is whole, so a kill loses only the request that was under way.
 
 format.json              {"format_version": 2}
-scans/ID/scan.json       the scan's name, its series, and what its protocol needs. Its time is that of the last use
+scans/ID/scan.json       the scan's name, its series, and what its protocol needs. Its mtime is the scan's last use
 scans/ID/upload*         the scan as it was sent
 scans/ID/slices.json     for DICOM, which of the upload's slices are the scan
 scans/ID/edits/          the labels made on the page or through /api, step by step
@@ -28,17 +28,20 @@ from ..common.atomic import write_json
 from ..common.errors import InputError, ResourceError
 
 FORMAT_VERSION = 2
-"""Format 1 has no trash/, names/ or slices.json, and keeps the steps in history/. A scan is converted on first use."""
+"""The version of the layout above.
+
+Format 1 has no trash/, names/ or slices.json, and keeps the steps in history/. A scan is converted on first use.
+"""
 _PRIVATE_FOLDER = 0o700
 _PRIVATE_FILE = 0o600
 
 
-class StoredScan(NamedTuple):
+class ScanFolder(NamedTuple):
     """A scan's folder, as `list_scans` finds it."""
 
     id: str
     facts: dict[str, Any]
-    """Its scan.json. Empty if that is damaged."""
+    """The content of its scan.json, or nothing if that file is damaged."""
     last_used: float
     deleted: bool
 
@@ -95,7 +98,7 @@ class DataFolder:
         shutil.rmtree(folder.rename(self._temporary / folder.name), ignore_errors=True)
 
 
-def list_scans(root: Path) -> list[StoredScan]:
+def list_scans(root: Path) -> list[ScanFolder]:
     """Every scan of a data folder, the trash included, last used first. A server may be running on the folder."""
     scans = []
     for folder in (*root.glob("scans/*/"), *root.glob("trash/*/")):
@@ -104,7 +107,7 @@ def list_scans(root: Path) -> list[StoredScan]:
                 facts = read_json(folder / "scan.json")
             except (ResourceError, OSError):
                 facts = {}
-            scans.append(StoredScan(folder.name, facts, last_used(folder), folder.parent.name == "trash"))
+            scans.append(ScanFolder(folder.name, facts, last_used(folder), folder.parent.name == "trash"))
     return sorted(scans, key=lambda scan: -scan.last_used)
 
 

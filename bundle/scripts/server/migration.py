@@ -17,7 +17,7 @@ from ..anatomy.table import ClassTable
 from ..common.atomic import write_json
 from ..editing.history import EditHistory, Index, read_index, reading
 from ..editing.mask import Mask
-from ..editing.structures import Structure
+from ..editing.structures import EditableStructure
 from .runs import decode_runs
 
 EDITS = "edits"
@@ -63,7 +63,7 @@ def _convert(scan_folder: Path, target: Path, facts: Mapping[str, Any], table: C
             for class_id, name in step["names"]:
                 known = table.find(name)
                 level = CLICKED if known is None else table.level(known)
-                before = history.structures.get(class_id, Structure(name, level))
+                before = history.structures.get(class_id, EditableStructure(name, level))
                 mask = masks.get(class_id, Mask())
                 if clicks:
                     corrected = before.corrected or class_id == clicks["structure"]

@@ -1,7 +1,7 @@
 """What the operator sees of a running server: a log line for each request, and Prometheus metrics.
 
-Neither holds a patient's name or a scan's id, which is all that opening the scan takes. So a request goes by its
-route's pattern, and never by its URL.
+Neither holds a patient's name or a scan's id, since anyone who has the id can open the scan. So a request is named by
+its route's pattern, and never by its URL.
 """
 
 import re
@@ -23,8 +23,8 @@ _BUCKETS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)  # se
 _SCAN_ID = re.compile(r"\b([0-9a-f]{8})[0-9a-f]{24}\b")
 
 
-class Metrics:
-    """One server's metrics."""
+class ServerMetrics:
+    """One server's Prometheus metrics."""
 
     def __init__(self, queues: Sequence[WorkQueue], open_bytes: Callable[[], float]) -> None:
         self.registry = registry = CollectorRegistry()
@@ -54,7 +54,7 @@ class Metrics:
 class RequestLog:
     """Middleware that logs and counts each request when it ends."""
 
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, metrics: ServerMetrics) -> None:
         self._app = app
         self._metrics = metrics
 
@@ -84,7 +84,7 @@ def timestamp() -> str:
 
 
 def shorten_scan_ids(text: object) -> str:
-    """Cut each scan's id to its first 8 digits, which find its folder and open nothing."""
+    """Cut each scan's id to its first 8 digits, enough to find its folder but not to open it through the server."""
     return _SCAN_ID.sub(r"\1...", str(text))
 
 

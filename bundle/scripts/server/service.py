@@ -15,7 +15,7 @@ from ..runtime.model import Model
 from .data_folder import DataFolder
 from .forms import Form, read_form
 from .held_scans import HeldScans
-from .monitoring import Metrics
+from .monitoring import ServerMetrics
 from .options import ServerOptions
 from .stored_scans import StoredScans
 from .tickets import Tickets
@@ -33,7 +33,7 @@ class Service(StoredScans):
         super().__init__(model, options, data)
         self.scans = WorkQueue("scans", options.queue)
         self.clicks = WorkQueue("clicks", options.queue)
-        self.metrics = Metrics([self.scans, self.clicks], self.open_bytes)
+        self.metrics = ServerMetrics([self.scans, self.clicks], self.open_bytes)
         self.tickets = Tickets()
         self.held = HeldScans(lambda: options.memory_bytes - self.open_bytes())
         self.failure: DeviceError | None = None

@@ -73,7 +73,8 @@ def _split(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
         name, has_value, value = word[2:].partition("=")
         name = values.setting_key(name)
         if name.startswith("no") and name[2:] in _SWITCHES and not has_value:
-            name, value = name[2:], "false"
+            name = name[2:]
+            value = "false"
         elif not has_value:
             value = _take_value(name, words)
         while value.count("[") > value.count("]") and value.startswith("[") and words:

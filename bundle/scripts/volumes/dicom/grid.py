@@ -20,7 +20,7 @@ _SAME_GAP = 1.25
 """The ratio up to which two gaps are one spacing, with rounded positions."""
 
 
-class Grid(NamedTuple):
+class StackGrid(NamedTuple):
     """The even grid that a stack is read onto."""
 
     affine: NDArray[np.float64]
@@ -30,7 +30,7 @@ class Grid(NamedTuple):
     warnings: list[str]
 
 
-def find_grid(path: Path, stack: Stack) -> Grid:
+def find_grid(path: Path, stack: Stack) -> StackGrid:
     """Fit an even grid to a stack. Refuse one with holes, or with slices that are shifted sideways."""
     frames = used_frames(stack)
     span = frames[-1].position - frames[0].position
@@ -57,7 +57,7 @@ def find_grid(path: Path, stack: Stack) -> Grid:
             f"The series has a gantry tilt of {tilt:.1f} degrees. A NIfTI label map keeps it as a shear in its sform. "
             "Programs built on ITK show both the series and the label map without the shear."
         )
-    return Grid(LPS_TO_RAS @ lps, indices, warnings)
+    return StackGrid(LPS_TO_RAS @ lps, indices, warnings)
 
 
 def _slice_indices(path: Path, stack: Stack) -> tuple[NDArray[np.float64], list[str]]:

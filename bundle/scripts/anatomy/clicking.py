@@ -24,7 +24,7 @@ class _Target(NamedTuple):
     """The structure that is clicked on."""
 
     label: int
-    """Its value in the label map."""
+    """The structure's value in the label map."""
     name: str
     warnings: tuple[str, ...] = ()
 

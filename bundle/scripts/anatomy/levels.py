@@ -1,4 +1,7 @@
-"""Which layer each class lies in. Classes compete for a voxel only with those of the same level."""
+"""The level of each class, which lets a tumour lie over its organ.
+
+A result has one label map, or layer, for each level. Classes compete for a voxel only with those of the same level.
+"""
 
 from collections.abc import Collection
 
@@ -15,7 +18,7 @@ LESIONS = 2
 CLICKED = 3
 """Structures that a user has named and clicked. Higher levels hold what overlaps in a file made elsewhere."""
 LEVELS_BY_WORD = {"organ": ORGANS, "part": PARTS, "lesion": LESIONS}
-"""What the column `layer` of a class table may say."""
+"""The level for each word that the column `layer` of a class table may hold."""
 
 _LESION_WORDS = frozenset(
     {"tumor", "lesion", "cancer", "carcinoma", "nodule", "metastasis", "mass"}

@@ -1,4 +1,4 @@
-"""The subcommands. Each imports what is heavy only when it runs."""
+"""Assemble the subcommands of `vista3d`, and run one. Each imports heavy libraries only when it runs."""
 
 import os
 import sys
@@ -56,5 +56,7 @@ def _hint(argv: Sequence[str], commands: dict[str, typer.core.TyperCommand]) -> 
         return f"To segment it: vista3d segment {argv[0]}" if os.path.exists(argv[0]) else None  # noqa: PTH110
     own = {name for parameter in commands[argv[0]].params for name in parameter.opts}
     flags = [word.partition("=")[0] for word in argv if word.startswith("--")]
-    keys = (setting_key(flag[2:]) for flag in flags if flag not in own)
-    return next((f"A setting goes after --set: --set {key}=VALUE" for key in keys if key in setting_names()), None)
+    for key in (setting_key(flag[2:]) for flag in flags if flag not in own):
+        if key in setting_names():
+            return f"A setting goes after --set: --set {key}=VALUE"
+    return None

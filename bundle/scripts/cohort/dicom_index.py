@@ -23,6 +23,7 @@ _FORMAT = 1
 class DicomIndex:
     """Entries by the path of a folder, zip or file. Each holds the stamp that the files had when they were read.
 
+    A stamp is a digest of what the file system says of some files, so it changes when they do.
     An index that is damaged, or that another version wrote, counts as empty.
     """
 

@@ -81,7 +81,7 @@ class _ScansOnRecord:
         self._by_digest: dict[str | None, CohortScan] = {}
 
     def find(self, path: Path, made: Record) -> CohortScan | None:
-        """`made` is the record's `input`, with its `setting` of the series."""
+        """Find the scan at `path` that a record names. `made` is the record's `input`, plus the series `setting`."""
         if "series" not in made:  # The first release's records have only the setting.
             scans = self._scans_at(path, made["setting"])
             return replace(scans[0], series_setting=made["setting"]) if len(scans) == 1 else None

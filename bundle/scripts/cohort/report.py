@@ -17,11 +17,11 @@ import numpy as np
 from ..outputs.statistics import SERIES_COLUMNS, write_csv
 
 _FEWEST_SCANS = 8
-"""With fewer, nothing is called unusual."""
+"""The smallest cohort in which a scan can be called unusual."""
 _OUTLYING = 3.5
 """Robust standard deviations from the median."""
 _USUALLY_FOUND = 0.9
-"""If this share of the other scans has a structure, its absence is a finding."""
+"""The share of the other scans that must have a structure for its absence to be a finding."""
 _WEIGHTS = {"failed": 1e9, "empty": 1e8, "anatomy": 1e7, "warning": 1e6, "missing": _OUTLYING}
 """What puts a scan ahead among those to check. An outlier weighs its distance, and a cut-off structure little."""
 _PLAIN_DOT, _CUT_OFF_DOT, _OUTLIER_DOT = range(3)
@@ -36,7 +36,7 @@ class Row:
     scan: str
     outcome: str
     notes: Sequence[str] = ()
-    """Its warnings, and why it failed or was passed over."""
+    """The scan's warnings, and why it failed or was passed over."""
     statistics: Mapping[str, Any] = field(default_factory=dict)
     preview: str | None = None
     """The picture's path, relative to the page."""

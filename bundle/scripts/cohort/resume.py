@@ -24,10 +24,10 @@ from .scans import CohortScan, Entry, Outcome
 
 @dataclass(frozen=True)
 class Wanted:
-    """What a result must have been made with to count."""
+    """The settings and weights that an existing result must have been made with, for a run to accept it."""
 
     settings: Mapping[str, Any]
-    """As `describe_settings` gives them."""
+    """The settings in the form that a record holds, from `describe_settings`."""
     weights_sha256: Callable[[], str | None]
     own_settings: frozenset[str] = frozenset()
     """The settings that may differ from scan to scan, as the classes of exported labels do."""

@@ -14,7 +14,7 @@ from .scans import Entry, Outcome
 
 
 def proven_record(entry: Entry, outcome: Outcome, wanted: Wanted) -> Record:
-    """The record at an entry's place. Raises `InputError` unless it is still that of the result behind `outcome`."""
+    """Read the record of a scan's result. Raises `InputError` if it is no longer the result that this run reported."""
     if outcome.scan_sha256 is None:
         raise InputError(f"{entry.scan.path} changed while it was read. Run again.")
     record = read_record(record_path(entry.label_map))

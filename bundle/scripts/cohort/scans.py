@@ -13,7 +13,7 @@ class CohortScan:
     """One volume to segment."""
 
     path: Path
-    """Its file or zip, or the folder that holds its DICOM files."""
+    """The scan's file or zip, or the folder that holds its DICOM files."""
     series_setting: str | None = None
     """The value of the setting `series` that picks it at this path."""
     key: str | None = None
@@ -52,7 +52,7 @@ class Outcome:
     """What came of a scan, or is to come."""
 
     status: Literal["done", "skipped", "failed", "not run", "to do", "left"]
-    """`left` is for a scan that falls to another task. No summary shows it."""
+    """How far the scan got. `left` means that it falls to another task, and appears in no summary."""
     reason: str = ""
     """Why it failed, was skipped or is to run."""
     seconds: Mapping[str, float] = field(default_factory=dict)

@@ -26,7 +26,7 @@ class Summary:
 
     @property
     def counts(self) -> str:
-        """Such as `3 done, 1 failed`."""
+        """The number of scans of each status as text, such as `3 done, 1 failed`."""
         counts = Counter(row["outcome"] for row in (*self.document["scans"], *self.document["passed_over"]))
         return ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
 

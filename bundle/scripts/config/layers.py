@@ -54,7 +54,7 @@ class ConfigLayers:
         return convert(key, self.get(key), *options)
 
     def read_optional(self, convert: Callable[..., Any], key: str, *options: Any) -> Any:
-        """As `read`, but None for a value that is not set."""
+        """Read and convert a setting, or return None if it is not set."""
         value = self.get(key)
         return None if values.is_unset(value) else convert(key, value, *options)
 

@@ -54,7 +54,7 @@ class ModelSettings:
     overlap: float = 0.625
     pipeline: str = "research"
     transforms: EditedTransforms | None = None
-    """None for the stock list, which runs through our own code."""
+    """The user's edited list of MONAI transforms. None means the stock list, which runs through our own code."""
     rewrites: frozenset[str] = REWRITES
     """The speed-ups that are switched on."""
     engine_cache: Path | None = None
@@ -110,7 +110,7 @@ class ScanSettings:
     """How a scan is found and read."""
 
     modality: str | None = None
-    """For the CT+MR model: CT_BODY, MRI_BODY or MRI_BRAIN."""
+    """The kind of scan, for the CT+MR model: CT_BODY, MRI_BODY or MRI_BRAIN."""
     series: str | None = None
     """Which series of a DICOM folder to read."""
     hu_offset: float = 0

@@ -18,7 +18,7 @@ LARGEST_RADIUS_MM = 50
 MOST_WORK = 2 * 10**9
 """The most voxels that one stroke may test, summed over its straight parts."""
 _LEAST_REACH = {2: math.sqrt(0.51), 3: math.sqrt(0.76)}
-"""In voxels, for a disc and a ball: just over half a diagonal, so the brush covers the voxel that it is in."""
+"""The smallest radius of a disc and of a ball, in voxels: just over half a diagonal, so it covers its own voxel."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Stroke:
     """(i, j, k) indices of the scan's own array, which may be fractional or lie outside it."""
     radius_mm: float
     axis: int | None = None
-    """None for a ball. Otherwise a disc, in the slice across this array axis that holds the first point."""
+    """The array axis across which the brush is a disc, in the first point's slice. None makes it a ball."""
     hu: tuple[float, float] | None = None
     """The lowest and the highest value of the voxels that it may change."""
 

@@ -20,7 +20,7 @@ from .history import EditHistory
 from .structures import EditableStructure, Structures, flipped_voxels, result_of, structures_of
 
 MOST_POINTS = 32
-"""Each point may cost a window. After this many on one structure, what they made is the base for the next ones."""
+"""The most points of a structure that run together, as each may cost a window. Later ones build on their result."""
 _NAMES_IN_A_WARNING = 8
 
 
@@ -32,7 +32,7 @@ class Editor:
     """
 
     def __init__(self, scan: Callable[[], OpenScan], table: ClassTable, history: EditHistory) -> None:
-        """`scan` is called whenever an edit needs the open scan."""
+        """Edit the labels in `history`. `scan` is called whenever an edit needs the open scan."""
         self._scan = scan
         self._table = table
         self.history = history

@@ -32,7 +32,7 @@ def find(structures: Structures, structure: int | str) -> int | None:
 
 
 def require(structures: Structures, structure: int | str) -> int:
-    """As `find`, but a structure that is not there is refused."""
+    """Return the id of a structure that is given by id or name. Raises `InputError` if there is none."""
     class_id = find(structures, structure)
     if class_id is None:
         hint = values.suggestion(str(structure), [each.name for each in structures.values()])

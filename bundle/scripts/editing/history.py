@@ -19,16 +19,16 @@ from .structures import EditableStructure, Structures, flipped_voxels
 
 _PARTS = ("mask", "brushed")
 _Flips = Mapping[str, Mapping[int, Mask]]
-"""For each of `_PARTS`, by id."""
+"""The voxels that a step changed: by part (`mask` or `brushed`), and then by structure id."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """What a step leaves, but for the voxels."""
+    """The state after one edit, without the voxels."""
 
     number: int = 0
     structures: Structures = field(default_factory=dict)
-    """With empty masks."""
+    """The structures after the edit, with their masks left empty."""
     warnings: Sequence[str] = ()
     points: dict[str, Any] | None = None
     """For a click: the id `structure`, and its `inside` and `outside` points so far, each of which had a step."""
@@ -41,7 +41,7 @@ class Index:
     steps: Sequence[int] = ()
     done: int = 0
     revision: int = 0
-    """Rises with every change, undo included, so that a client can tell whether it has missed one."""
+    """A count of all changes, undo included, by which a client can tell whether it has missed one."""
     edited: bool = False
     """Whether any step, even one that was undone, was a user's own work."""
     corrected: bool = False
@@ -79,7 +79,7 @@ class EditHistory:
         self.index = Index() if folder is None else read_index(folder)
         self._steps: dict[int, Step] = {}
         self._flips: dict[int, _Flips] = {}
-        """By step number. Only a history without a folder keeps them in memory."""
+        """The changed voxels, by step number. Only a history without a folder keeps them in memory."""
         self._structures: Structures | None = None
 
     @property

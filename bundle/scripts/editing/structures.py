@@ -1,4 +1,4 @@
-"""The structures that are being edited, and the way to them from a result and back."""
+"""The structures that are being edited, and their conversion from and to a `Result`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,13 +19,13 @@ from .mask import Mask
 
 @dataclass(frozen=True)
 class EditableStructure:
-    """One named structure, whole, whatever lies over it."""
+    """One named structure with all its voxels, including those that another structure covers."""
 
     name: str
     level: int
-    """Of its layer. Structures of one level share no voxel."""
+    """The level of its layer. Structures of one level share no voxel."""
     colour: Colour | None = None
-    """None is the default for its id."""
+    """The colour that a user chose, or None for its id's default."""
     corrected: bool = False
     """Whether it holds a user's work, which a new segmentation must not replace."""
     mask: Mask = field(default_factory=Mask)
@@ -34,11 +34,11 @@ class EditableStructure:
 
 
 Structures = Mapping[int, EditableStructure]
-"""By id. An edit makes a new mapping, which shares the structures that it leaves alone."""
+"""A scan's structures, by id. An edit makes a new mapping, which shares the structures that it leaves alone."""
 
 
 def structures_of(result: Result) -> dict[int, EditableStructure]:
-    """Every class of a result, found or not."""
+    """Make a structure of every class of a result, even of one that has no voxels."""
     masks: dict[int, Mask] = {}
     for labels in result.layers.arrays.values():
         masks |= Mask.by_label(labels)

@@ -86,7 +86,7 @@ class _Structures:
         return ids or None
 
     def present(self, ids: Sequence[int]) -> list[int]:
-        """Those of the ids that have voxels."""
+        """Return the ids among `ids` that have voxels."""
         return [class_id for class_id in ids if class_id in self._boxes]
 
     def boxes(self, ids: Sequence[int]) -> list[Box]:

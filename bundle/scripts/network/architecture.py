@@ -14,7 +14,7 @@ CLASSES = 512
 LAST_SUPPORTED = 132
 """The point head treats a larger class id as one that it has never seen."""
 HEADS = 4
-"""Of the point head's attention."""
+"""The number of attention heads in the point head."""
 _MLP_WIDTH = 512
 _CUBE = (3, 3, 3)
 

@@ -12,7 +12,7 @@ NORM_EPS = 1e-5
 VOXELS_AT_ONCE = 1 << 14
 """Temporaries cover about this many voxels, so that they stay in the cache and are not mapped afresh each time."""
 WINOGRAD_MIN_VOXELS = 16**3
-"""Below this, transforming the weights costs more than it saves."""
+"""The smallest input for Winograd's convolution. Below it, transforming the weights costs more than it saves."""
 
 # Winograd's F(4,3) gives 4 outputs of a 3-tap filter from 6 inputs, in 6 products where the direct form needs 12.
 TILE = 4

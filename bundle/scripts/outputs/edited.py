@@ -20,7 +20,7 @@ def changed_ids(label_map: LabelMap) -> set[int]:
 
 
 def edited_in_file(path: Path, names: Mapping[int, str]) -> set[int]:
-    """Those of a file's structures that its record knows to be edited; all of them if the file has changed since.
+    """The ids that a label file's record marks as edited, or all its ids if the file has changed since.
 
     `names` are the structures as they were read, since some formats number them afresh.
     """

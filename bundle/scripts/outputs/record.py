@@ -30,7 +30,7 @@ class Origin:
     settings: Settings
     scan: ScanIdentity
     weights_sha256: Callable[[], str] | None = None
-    """None where no network made the labels."""
+    """A function that gives the weights' hash, or None if no network made the labels."""
     server: Mapping[str, Any] | None = None
     """The `url` and the software's `versions` of the server, if one ran the network."""
 

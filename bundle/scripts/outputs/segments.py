@@ -51,9 +51,9 @@ class Segment:
     box: Box
     """A block of the (X, Y, Z) grid that holds it. It is empty if the structure is absent."""
     mask: NDArray[np.bool_]
-    """Its voxels, as an array of the box's shape."""
+    """The segment's voxels, as an array of the box's shape."""
     colour: Colour | None = None
-    """Its own colour, or None for the id's default."""
+    """The segment's own colour, or None for the id's default."""
     edited: bool = False
     """Whether clicks or a person changed it."""
 

@@ -19,7 +19,7 @@ Description = Mapping[str, Any]
 _DESCRIBED_APART = ("device", "transforms", "engine_cache", "checkpoint", "hub_file", "required_folders")
 _PLAIN_FIELDS = [field.name for field in fields(ModelSettings) if field.name not in _DESCRIBED_APART]
 _CONFIG_KEYS = {"spacing": "resample_to_spacing", "architecture": "model"}
-"""For the fields whose key in a config is not their own name."""
+"""The key in a config file of each field that has another name there."""
 _WEIGHTS_KEYS = {"infer#ckpt_name", "bundle_root", "weights_dir"}
 
 

@@ -18,7 +18,7 @@ def console_bar() -> Iterator[Progress]:
         if not sys.stderr.isatty():
             return
         if bar is None:
-            from tqdm import tqdm  # Here it loads while the windows run.
+            from tqdm import tqdm  # Imported late, so that it loads while the GPU is busy.
 
             bar = stack.enter_context(tqdm(total=total, unit="window", leave=False, delay=0.1))
         bar.update(done - bar.n)

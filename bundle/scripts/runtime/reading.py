@@ -33,7 +33,7 @@ class ScanInput:
     affine: Any = None
     """4x4, from the indices of a bare array to RAS millimetres."""
     identity: ScanIdentity | None = None
-    """Of the files at the path, once `identified` has looked at them."""
+    """The identity of the files at the path, once `identified` has looked at them."""
     for_classes: bool = False
     """Whether classes will be segmented at once, so that their first windows may start during the reading."""
     was_accepted: bool = False

@@ -27,10 +27,13 @@ CLASSES_AT_ONCE = 128
 
 
 class Blending:
-    """The reference implementation. A ring is (X, Y, Z, C), and starts as zeros of `dtype`."""
+    """Blends windows and chooses labels in PyTorch: the reference implementation.
+
+    A ring is a circular buffer of summed features. It is (X, Y, Z, C), and starts as zeros of `dtype`.
+    """
 
     dtype = torch.float32
-    """FP16 would halve the memory, but move more labels than stock FP16 does."""
+    """The type of the ring. FP16 would halve the memory, but move more labels than stock FP16 does."""
 
     def blend(self, ring: Tensor, features: Features, weights: Tensor, start: Sequence[int]) -> None:
         """`ring += features * weights` from `start` on, wrapping round, if the features are finite."""
@@ -57,6 +60,8 @@ class Blending:
 
 @dataclass
 class Extent:
+    """A size or a position along the three axes, as blend.cu takes it."""
+
     x: int
     y: int
     z: int
@@ -64,6 +69,8 @@ class Extent:
 
 @dataclass
 class BlendArguments:
+    """The arguments of the kernel that blends a window. They mirror the structure of this name in blend.cu."""
+
     norm: Norm
     input: Tensor
     residual: Tensor | None
@@ -77,6 +84,8 @@ class BlendArguments:
 
 @dataclass
 class ChooseArguments:
+    """The arguments of the kernel that chooses labels. They mirror the structure of this name in blend.cu."""
+
     slab: Tensor
     vectors: Tensor
     ids: Tensor
@@ -94,7 +103,7 @@ def blend_program(channels: int) -> Program:
 
 
 class BlendingKernels(Blending):
-    """The kernels. Their ring takes 16 bits a value, in the form of `Packed` in blend.cu."""
+    """Blends and chooses with CUDA kernels. Their ring takes 16 bits a value, in the form of `Packed` in blend.cu."""
 
     dtype = torch.int16
 

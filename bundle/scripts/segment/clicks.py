@@ -22,7 +22,7 @@ class Prior:
     """Logits for clicks to refine: those of an earlier click, or of a class."""
 
     logits: Tensor
-    """On the padded working grid, with NaN where no window has run."""
+    """The logits on the padded working grid, with NaN where no window has run."""
     first_new_point: int = 0
     """The points before this one get no window of their own, since the logits already hold their effect."""
 

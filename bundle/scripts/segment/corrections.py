@@ -23,7 +23,7 @@ class Base:
     """The labels to correct, on the file's grid."""
 
     labels: Tensor
-    """On the scan's device: uint8, or the bits of uint16 as int16."""
+    """The labels on the scan's device: uint8, or the bits of uint16 as int16."""
     on_host: NDArray[Any]
     key: object = field(default_factory=object)
     """Identifies the labels in caches."""

@@ -24,7 +24,7 @@ class Segmentation:
     label_maps: tuple[LabelMap, ...]
     """One for each layer that was asked for. A click gives one."""
     seconds: dict[str, float]
-    """Of the stages `windows` and `restore`."""
+    """The time taken by the stages `windows` and `restore`."""
     warnings: tuple[str, ...]
     pinned: bool = False
     """Whether the labels lie in pinned memory, which is quick to fill but too scarce to keep for long."""

@@ -39,7 +39,7 @@ class PreparedScan:
 
     volume: Volume
     grid: WorkingGrid
-    """Its image moves to the host if the GPU runs out of memory."""
+    """The resampled scan. Its image moves to the host if the GPU runs out of memory."""
     key: object = field(default_factory=object)
     """Identifies the scan in caches, without keeping it alive."""
 
@@ -48,7 +48,7 @@ class Segmenter:
     """Runs one network on one device. It serves one call at a time, but `prepare` may run beside another."""
 
     def __init__(self, settings: ModelSettings, network: Network, automatic_device: bool = False) -> None:
-        """`network` is on the CPU, where it stays. With `automatic_device`, an unusable GPU gives way to the CPU."""
+        """Set up for `network`, which stays on the CPU. With `automatic_device`, the CPU replaces an unusable GPU."""
         self.device = choose_device(settings.device, automatic_device)
         self._settings = settings
         self._backend = Backend.available(settings, self.device)

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 MIN_BYTES_PER_SECOND = 10_000
 SLACK_SECONDS = 30.0
-"""How far a transfer may fall behind that rate, which is also its longest pause."""
+"""How far a transfer may fall behind `MIN_BYTES_PER_SECOND`, and so also its longest pause."""
 BODY_LIMIT = "body_limit"
 """The key of a request's limit in its ASGI scope. A route that takes uploads raises the limit."""
 _SMALL_BODY_BYTES = 1 << 20
@@ -35,7 +35,7 @@ class Pace:
         return arrived
 
     def credit(self, nbytes: int) -> None:
-        """Give back the time that these bytes are worth."""
+        """Extend the deadline by the time that `nbytes` would take at the minimum rate."""
         self._seconds_left = min(SLACK_SECONDS, self._seconds_left + nbytes / MIN_BYTES_PER_SECOND)
 
 
@@ -83,7 +83,7 @@ def too_large(limit: int) -> HTTPException:
 
 
 def too_slow() -> str:
-    """What is said of a transfer that `Pace` has ended."""
+    """The words for a transfer that `Pace` has ended, to follow a subject such as "The request"."""
     return f"arrived at less than the minimum of {MIN_BYTES_PER_SECOND / 1000:g} kB a second"
 
 

@@ -1,6 +1,7 @@
-"""Converts a scan's history from format 1 of the data folder, which had one flat label map, to separate structures.
+"""Convert a scan's history from format 1 of the data folder, which had one flat label map, to separate structures.
 
-In format 1, `history/index.json` lists the steps. `history/N.step` has a line of JSON, and then the step's runs.
+In format 1, `history/index.json` lists the steps. `history/N.step` has a line of JSON, and then the step's
+changed voxels, run-length encoded.
 """
 
 import json

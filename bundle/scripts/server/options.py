@@ -27,7 +27,7 @@ class ServerOptions:
     """Where the path in a NIM request may lie."""
     upload_bytes: int = 4 * GB
     memory_bytes: int = 4 * GB
-    """For all open scans together, and so for any one of them."""
+    """The memory limit for all open scans together, and so for any one of them."""
     queue: int = 16
     """How many scans may run or wait at once, and how many clicks."""
     keep_days: float = 7

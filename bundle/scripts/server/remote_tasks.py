@@ -74,11 +74,11 @@ class RunRequest(_Strict):
     """The JSON part of a request. Its arrays are the voxels, if `affine` is given, and then any start labels."""
 
     fingerprint: str
-    """Of the model that the client's record will name."""
+    """The fingerprint of the model that the client's record will name."""
     scan: _Name | None
     """A random name under which the server holds the scan for later requests. None holds nothing."""
     affine: tuple[_Row, _Row, _Row, _Row] | None = None
-    """From voxel indices to RAS millimetres."""
+    """The matrix from voxel indices to RAS millimetres."""
     task: OpenTask | ClassesTask | ProbabilityTask | ClicksTask = Field(discriminator="kind")
 
 

@@ -25,7 +25,7 @@ from ..volumes.write import write_labels
 from .service import Service
 
 FORMATS = tuple(suffix.removeprefix(".") for suffix in LABEL_SUFFIXES)
-"""Of the label map. A client asks for these and for the writers' outputs in one list, of "kinds"."""
+"""The file formats of a label map. A client asks for these and for the other outputs in one list, of "kinds"."""
 _MAX_WARNINGS_BYTES = 2500
 """nginx answers 502 if a reply's headers exceed 4 kB."""
 _MAX_WARNING_CHARACTERS = 400

@@ -41,7 +41,7 @@ async def add_phantom(request: Request, service: ServiceDep) -> schemas.Scan:
 
 @router.post("/scans/lookup")
 def look_up(asked: schemas.Ids, service: ServiceDep) -> list[schemas.ListedScan]:
-    """Those of these scans that the server has, or can restore. This does not count as a use of them."""
+    """List the given scans that the server has, or can restore. This does not count as a use of them."""
     listed = []
     for scan_id in dict.fromkeys(asked.ids):
         for folder in (service.data.scans / scan_id, service.data.trash / scan_id):

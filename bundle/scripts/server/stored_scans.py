@@ -32,7 +32,7 @@ class StoredScans:
         self.data = data
         self._lock = threading.Lock()
         self._workspaces: dict[str, Workspace] = {}
-        """By id, from the least to the most recently used."""
+        """The workspaces by scan id, from the least to the most recently used."""
         self._damaged: set[str] = set()
         for scan in reversed(list_scans(data.root)):
             if not scan.deleted:

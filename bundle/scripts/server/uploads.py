@@ -14,7 +14,7 @@ from ..volumes.read import data_files, stem_of
 MAX_FILES = 20_000
 _MAX_NAME_CHARACTERS = 100
 _MAX_NAME_BYTES = 200
-"""With the longest ending of an output, that is still a name that file systems take."""
+"""The longest name of a scan. File systems still take it with the longest ending of an output added."""
 _FIRST_BYTES = {
     ".nii.gz": rb"\x1f\x8b",
     ".nii": rb".{344}n\+1\0|.{4}n\+2\0",

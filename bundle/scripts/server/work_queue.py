@@ -20,13 +20,13 @@ class WorkQueue:
         self._lock = threading.Lock()
 
     def check_room(self) -> None:
-        """Answer 503 if every place is taken."""
+        """Raise an HTTP 503 error if every place is taken."""
         if self.length >= self._places:
             raise busy()
 
     @contextmanager
     def place(self) -> Iterator[None]:
-        """Hold one of the places, or answer 503."""
+        """Hold a place in the queue, or raise an HTTP 503 error if it is full."""
         with self._lock:
             self.check_room()
             self.length += 1

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 SMALLEST_JUDGED_VOXELS = 1000
-"""In a smaller structure, rounding at the border moves the Dice too much for it to show a fault."""
+"""The smallest structure that is judged. Below that, rounding at the border moves the Dice too much."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Agreement:
     """The voxels that have a label on either side."""
     differing: int
     classes: list[ClassAgreement]
-    """Those that either side found, from the worst Dice to the best."""
+    """The classes that either side found, from the worst Dice to the best."""
 
     @property
     def differing_percent(self) -> float:

@@ -38,7 +38,7 @@ class Verification:
     our_seconds: float
     stock_seconds: float
     stock_read_the_file: bool
-    """If not, stock got the voxels from our reader, and its time leaves out the reading."""
+    """Whether stock MONAI read the file. If not, it got our reader's voxels, and its time leaves out the reading."""
 
 
 def verify(model: Model, path: Path, prompt: Prompt) -> Verification:

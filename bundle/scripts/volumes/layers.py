@@ -17,7 +17,7 @@ class Layers:
     """One label map for each level, all on one grid. A class id occurs in only one of them."""
 
     maps: Mapping[int, LabelMap]
-    """By level. A higher level lies on top."""
+    """The label maps, by level. A higher level lies on top."""
 
     def __post_init__(self) -> None:
         if len({label_map.shape for label_map in self.maps.values()}) != 1:

@@ -10,7 +10,7 @@ from .stacks import SAME_POSITION_MM, Stack, frame_heights, grouped
 MIN_SLICES = 3
 """Fewer slices say too little for their order, or a tag of unknown meaning, to make them a pass."""
 _SHORTEST_ADVANCE = 0.7
-"""In steps. After a shorter move, or one backwards, the scanner has begun another pass."""
+"""The shortest move within one pass, in slice steps. After a shorter or backward one, another pass has begun."""
 
 
 def sweeps(images: list[Frame], order: Callable[[Frame], float | None]) -> list[list[Frame]]:

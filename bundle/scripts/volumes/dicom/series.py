@@ -54,7 +54,7 @@ class Frame:
     slope: float
     intercept: float
     thickness: float
-    """In millimetres, or 0 if the header does not say."""
+    """The slice's thickness in millimetres, or 0 if the header does not say."""
     time: float | None
     """When the slice was acquired, as the number HHMMSS.FFFFFF. It only serves to put slices in order."""
     protocol_tags: bytes

@@ -64,9 +64,7 @@ def segment(
     model = options.model(settings, server if ray is None else "")
     settings = model.settings
 
-    from ..cohort.dry_run import foresee_cohort
     from ..cohort.listing import list_paths
-    from ..cohort.run import segment_alone, segment_cohort
 
     with options.usage():
         asked = None if classes is None else options.joined(classes)
@@ -76,13 +74,19 @@ def segment(
     alone = listing.is_one_scan and "report" not in settings.output.outputs and ray is None
 
     if dry_run:
+        from ..cohort.dry_run import foresee_cohort
+
         summary = foresee_cohort(listing, prompt, model, resume=not alone)
         rows = [*summary.document["scans"], *summary.document["passed_over"]]
         lines = (f"{row['outcome']}\t{row['image']}\t{row['reason']}" for row in rows)
         return Answer(lines, summary.document, summary.error)
     if alone:
+        from ..cohort.alone import segment_alone
+
         summary = segment_alone(listing, prompt, model)
     else:
+        from ..cohort.run import segment_cohort
+
         model.check()
         with logs.to_file(settings.output.log_file):
             summary = segment_cohort(listing, prompt, model, ray)

@@ -13,24 +13,23 @@ from threading import Event
 import xxhash
 
 from ..anatomy.prompts import Prompt
-from ..common import logs
-from ..common.errors import DeviceError, InputError, Vista3dError
+from ..common.errors import DeviceError, Vista3dError
 from ..common.logs import log
 from ..common.urls import Url
 from ..outputs.cohort_tables import summary_place
 from ..outputs.destination import check_destination
 from ..outputs.record import describe_settings
 from ..outputs.save import set_aside_stale
-from ..runtime.job import ModelLike, check_job, run_pipelined, run_reported
+from ..runtime.job import ModelLike, run_pipelined
 from ..volumes.identity import identify_scan
 from .claim import claiming
-from .jobs import local_destination, segment_entry, staged_job
+from .jobs import local_destination, segment_entry
 from .listing import Listing
 from .ranks import Ranks, joined_ranks
 from .resume import Wanted, decide
 from .scans import Entry, Outcome
 from .slurm import SlurmTask, slurm_task
-from .summary import Summary, summarise_one
+from .summary import Summary
 from .tables import Tables
 
 
@@ -73,21 +72,6 @@ def segment_cohort(listing: Listing, prompt: Prompt, model: ModelLike, ray_addre
                 run.conclude()
             raise
         return run.conclude_among(ranks)
-
-
-def segment_alone(listing: Listing, prompt: Prompt, model: ModelLike) -> Summary:
-    """Segment the only scan of a listing, even if it has a result. No summary is written."""
-    (entry,) = listing.entries
-    if entry.scan.error:
-        raise InputError(entry.scan.error)
-    output = model.settings.output
-    with staged_job(entry, prompt, output) as job:
-        check_job(job)
-        model.check()
-        with logs.to_file(output.log_file):
-            listing.announce(everything=True)
-            result = run_reported(model, job)
-    return summarise_one(result, entry.label_map, listing.passed_over)
 
 
 class _Run:

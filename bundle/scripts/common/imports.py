@@ -4,10 +4,12 @@ import sys
 
 
 def import_nibabel() -> None:
-    """Import nibabel without pydicom, which it would load for extensions that we never read, in twice the time."""
-    if "pydicom" not in sys.modules:
-        sys.modules["pydicom"] = None  # type: ignore[assignment]
-        try:
-            import nibabel  # noqa: F401
-        finally:
-            del sys.modules["pydicom"]
+    """Import nibabel without pydicom and SciPy. It would load them for what we never read, in twice the time."""
+    hidden = [name for name in ("pydicom", "scipy") if name not in sys.modules]
+    for name in hidden:
+        sys.modules[name] = None  # type: ignore[assignment]
+    try:
+        import nibabel  # noqa: F401
+    finally:
+        for name in hidden:
+            del sys.modules[name]

@@ -78,25 +78,15 @@ class Pieces:
         return bool(stops.max() == self.shape[axis])
 
 
-def import_libraries() -> None:
-    """Import what `find_pieces` needs, for a caller who would otherwise be idle."""
-    import scipy.sparse.csgraph  # noqa: F401
-
-
 def find_pieces(labels: NDArray[Any]) -> Pieces:
     """Split every id of an (X, Y, Z) array into its pieces, in one pass. A boolean mask has the id 1.
 
     `scipy.ndimage.label` would need a pass for each id, which is some fifty times slower on a speckled result.
     """
-    from scipy.sparse import coo_array, csgraph  # It is slow to import, and not every command needs it.
-
     columns = [np.concatenate(slabs) for slabs in zip(*_runs_by_slab(labels), strict=True)]
     by_id = np.argsort(columns[0], kind="stable")
     runs = _Runs(*(column[by_id] for column in columns))
-    touching = _touching_runs(runs, labels.shape)
-    graph = coo_array((np.ones(len(touching[0]), np.bool_), touching), shape=(len(by_id), len(by_id)))
-    count, piece_of_run = csgraph.connected_components(graph, directed=False)
-    piece_of_run += 1
+    count, piece_of_run = _connected_components(len(by_id), *_touching_runs(runs, labels.shape))
 
     class_ids = np.zeros(count + 1, np.int64)
     class_ids[piece_of_run] = runs.ids
@@ -166,3 +156,21 @@ def _touching_runs(runs: _Runs, shape: tuple[int, ...]) -> tuple[NDArray[np.int3
         earlier.append(own)
         later.append((np.arange(len(own)) + (last - np.cumsum(counts))[own]).astype(np.int32))
     return np.concatenate(earlier), np.concatenate(later)
+
+
+def _connected_components(nodes: int, first: NDArray[Any], second: NDArray[Any]) -> tuple[int, NDArray[np.int32]]:
+    """The number of a graph's components, and each node's, from 1. Edge i joins the nodes `first[i]` and `second[i]`.
+
+    This is union-find on all edges at once. Importing `scipy.sparse.csgraph` would slow every command by 0.25 s.
+    """
+    roots = np.arange(nodes)
+    while first.size:
+        # Hang each tree below the lowest root that an edge joins it to, and then point every node at its new root.
+        np.minimum.at(roots, np.maximum(first, second), np.minimum(first, second, dtype=roots.dtype))
+        while not np.array_equal(ancestors := roots[roots], roots):
+            roots = ancestors
+        first, second = roots[first], roots[second]
+        apart = first != second
+        first, second = first[apart], second[apart]
+    is_root = roots == np.arange(nodes)
+    return int(is_root.sum()), np.cumsum(is_root, dtype=np.int32)[roots]

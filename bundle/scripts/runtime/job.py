@@ -14,7 +14,6 @@ from ..common.errors import InputError
 from ..common.logs import log
 from ..config.settings import OutputSettings, Settings
 from ..outputs.destination import check_destination
-from ..outputs.pieces import import_libraries
 from ..outputs.result import Result
 from ..outputs.save import set_aside_stale
 from ..outputs.writers import check_outputs
@@ -103,7 +102,7 @@ def run_job(
     will_write = job.label_map is not None or job.output is not None
     output_warnings = check_outputs(output.outputs, scan.volume) if will_write else []
 
-    if will_write:
+    if job.label_map is not None:
         progress = _importing_meanwhile(progress)
     if isinstance(job.prompt, Prompt):
         result = scan.answer(job.prompt, progress, cancel, transient=job.transient)
@@ -188,13 +187,13 @@ def _open(model: ModelLike, job: Job, output: OutputSettings) -> OpenScan:
 
 
 def _importing_meanwhile(progress: Progress | None) -> Progress:
-    """`progress`, which also imports what saving needs once the last window is queued, while the GPU catches up."""
+    """`progress`, which also imports what saving needs once half the windows are queued and the GPU is busy."""
 
     def report(done: int, total: int) -> None:
         if progress is not None:
             progress(done, total)
-        if done == total:
-            import_libraries()
+        if 2 * done >= total:
+            import filelock  # noqa: F401
 
     return report
 

@@ -15,12 +15,14 @@ from pydicom import dcmread
 from vista3d_trt.scripts.remote.wire import Decoder
 from vista3d_trt.scripts.volumes.read import read_volume
 
+from tests.networks import save_scan
 from tests.study import files, record
 from tests.verbs import ENVIRONMENT
 from tests.volumes.scans import PATIENT, dicom_slices, save_dicom
 
 ENTRY = "import sys; from vista3d_trt.scripts.cli import run; status = run(sys.argv[1:]);"
 WITHOUT_TORCH = ENTRY + "sys.exit('imported torch' if {'torch', 'monai'} & set(sys.modules) else status)"
+WITHOUT_SLOW_IMPORTS = ENTRY + "sys.exit(' '.join({'scipy', 'pydicom'} & set(sys.modules)) or status)"
 TOKEN = "open-sesame"
 OUTPUTS = "masks,statistics,preview,slicer,itksnap,meshes,dicom_seg,rtstruct"
 TIMES = ("ContentDate", "ContentTime", "InstanceCreationDate", "InstanceCreationTime", "SeriesDate", "SeriesTime")
@@ -98,6 +100,8 @@ def test_a_dicom_series_gives_the_same_files_as_a_local_run_and_no_identifier_is
             environment = ENVIRONMENT | {"VISTA3D_SERVER": url, "VISTA3D_TOKEN": TOKEN}
             subprocess.run(words, env=environment, check=True, capture_output=True)
         assert files("data") == stored
+        plain = [sys.executable, "-c", WITHOUT_SLOW_IMPORTS, "segment", save_scan(Path("plain.nii.gz"))]
+        subprocess.run(plain, env=environment | {"VISTA3D_SERVER": f"127.0.0.1:{port}"}, check=True)
 
     local, remote = files("local"), files("remote")
     assert local.keys() == remote.keys() and len(local) > 15

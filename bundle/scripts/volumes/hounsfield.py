@@ -134,8 +134,10 @@ def _is_too_high(histogram: _Histogram) -> bool:
 def _is_far_too_low(histogram: _Histogram) -> bool:
     """Whether nearly all of the scan lies where only padding belongs."""
     lowest = histogram.between(-math.inf, PADDING_BELOW)
+    if lowest.size <= 0.9 * histogram.values.size:
+        return False
     is_padding = np.unique(lowest.round()).size < 200  # Padding has one value, or a few at its border.
-    return lowest.size > 0.9 * histogram.values.size and not is_padding and not _has_tissue_peak(histogram)
+    return not is_padding and not _has_tissue_peak(histogram)
 
 
 def _is_too_low(histogram: _Histogram) -> bool:

@@ -76,6 +76,8 @@ def load(plan: memoryview, kernels: memoryview | None, device: torch.device) -> 
 
 
 class Runner:
+    """An engine that is loaded in ONNX Runtime."""
+
     def __init__(self, plan: memoryview, device: torch.device) -> None:
         options = _ort().SessionOptions()
         options.intra_op_num_threads = torch.get_num_threads()

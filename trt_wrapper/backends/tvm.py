@@ -80,6 +80,8 @@ def load(plan: memoryview, kernels: memoryview | None, device: torch.device) -> 
 
 
 class Runner:
+    """An engine that is loaded in TVM."""
+
     def __init__(self, plan: memoryview) -> None:
         tvm = _tvm()
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

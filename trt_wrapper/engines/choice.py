@@ -19,7 +19,7 @@ from .partition import obtain_partitioned
 log = logging.getLogger("trt_wrapper")
 
 KERNELS_SUFFICE = 0.5
-"""No engine for the whole module is built where our kernels, having beaten cuDNN, take this share of the time."""
+"""The share of the time that our kernels must take, having beaten cuDNN, for no whole-module engine to be built."""
 
 
 def require(module: nn.Module, device: torch.device, options: Options) -> None:

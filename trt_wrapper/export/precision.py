@@ -51,7 +51,7 @@ class MixedPrecision(TorchFunctionMode):
     """
 
     def __init__(self, dtype: torch.dtype | None, tables: Iterable[torch.Tensor] = (), emulate: bool = False) -> None:
-        """With no dtype, nothing changes.
+        """Run in `dtype`, or change nothing if that is None.
 
         `tables` are FP32 tensors of the module's that it is to see in `dtype`. `emulate` computes products in FP32
         and rounds them, since 16-bit convolutions crawl on a CPU.

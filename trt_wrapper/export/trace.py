@@ -67,7 +67,7 @@ def to_onnx(flat: nn.Module, call: Call, ranges: Mapping[int, ShapeRange], optio
 
 
 def blame(message: str, module: nn.Module) -> tuple[str, str] | None:
-    """If a library's error message is about an operator: a sentence that names it, and its module's path."""
+    """Find the operator that a library's error is about, if any. Returns a sentence on it, and its module's path."""
     match = _NODE_NAME.search(message)
     return match and (f"Operator {match[1]} in {_locate(module, match[2])} is not supported. {_REMEDY}", match[2])
 

@@ -25,6 +25,8 @@ class Node:
 
 
 class Shape(NamedTuple):
+    """A volume's batch size, spatial size and number of channels."""
+
     batch: int
     size: Size
     channels: int
@@ -32,7 +34,7 @@ class Shape(NamedTuple):
 
 @dataclass(eq=False)
 class Volume(Node):
-    """With no inputs, one that the executor's caller gives."""
+    """A node whose value is a batch of volumes. One with no inputs is given by the executor's caller."""
 
     shape: Shape
 

@@ -65,7 +65,7 @@ class Operators:
 
 
 class TunedOperators(Operators):
-    """For each problem, the fastest candidate on one GPU that agrees with the reference, in FP16.
+    """Autotuned operators for one GPU: each problem gets the fastest FP16 candidate that agrees with the reference.
 
     Args:
         allows: Which kernels may be candidates. Those that the GPU cannot run never are.
@@ -135,7 +135,7 @@ class TunedOperators(Operators):
         return {CUDNN: library, **ours, CUDNN_BENCHMARK: partial(library, benchmark=True)}
 
     def _variants(self, problem: Problem) -> list[Variant]:
-        """Those of our kernels that can solve the problem on this GPU."""
+        """The variants of our kernels that can solve the problem on this GPU."""
         if problem.largest_tensor >= launch.MAX_VALUES:
             return []
         variants: list[Variant] = [*stem.variants(problem), *pointwise.variants(problem), *marching.variants(problem)]

@@ -23,9 +23,9 @@ class Sample(NamedTuple):
     """One image of a volume. The executor holds a volume as a list of these."""
 
     values: Tensor
-    """Dense (X, Y, Z, C)."""
+    """The values, as a dense (X, Y, Z, C) tensor."""
     moments: Tensor | None = None
-    """Its moments, if a norm needs them."""
+    """Each channel's sum and sum of squares, if a norm needs them."""
 
 
 class Context(NamedTuple):

@@ -58,7 +58,7 @@ def convolution_trial(device: torch.device, problem: Problem, convolve: Convolut
 
 
 def elementwise_trial(device: torch.device, elementwise: Elementwise) -> Run:
-    """Each elementwise operator once, on a tensor of middling size."""
+    """Run each elementwise operator once, on a tensor of middling size."""
     random = RandomTensors(device)
     size = (48, 64, 56)
     channels = 32

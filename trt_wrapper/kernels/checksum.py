@@ -23,12 +23,16 @@ EXPONENT_MASKS = {
 
 @dataclass
 class ChecksumArguments:
+    """A kernel's arguments. They mirror the structure of this name in checksum.cu."""
+
     spans: Tensor
     checksum: Tensor
 
 
 @dataclass
 class FiniteArguments:
+    """A kernel's arguments. They mirror the structure of this name in checksum.cu."""
+
     values: Tensor
     finite: Tensor
     cells: int

@@ -81,7 +81,7 @@ class Problem:
     head: bool = False
     """Whether a 1x1x1 convolution follows the residual sum, with a bias and as many channels, and no moments."""
     planar: torch.dtype | None = None
-    """If set, the result is (C, X, Y, Z) in this type, as PyTorch has it. Then there is no residual, and no moments."""
+    """The type of a result in PyTorch's layout, (C, X, Y, Z), if that is wanted. It has no residual and no moments."""
 
     @property
     def output_size(self) -> Size:

@@ -19,6 +19,8 @@ MOMENTS_BYTES = THREADS * 2 * 8 * 4
 
 @dataclass
 class Strips:
+    """How a kernel shares out a tensor: each block takes `width` cells of 8 channels."""
+
     voxels: int
     channels: int
     width: int
@@ -26,6 +28,8 @@ class Strips:
 
 @dataclass
 class Sum:
+    """The end of a kernel that adds: the residual to add, and where the result and its moments go."""
+
     residual: Tensor | None
     output: Tensor | None
     moments: Tensor | None
@@ -34,6 +38,8 @@ class Sum:
 
 @dataclass
 class AddArguments:
+    """A kernel's arguments. They mirror the structure of this name in elementwise.cu."""
+
     input: Tensor | None
     partial: Tensor | None
     slices: int
@@ -42,6 +48,8 @@ class AddArguments:
 
 @dataclass
 class Axis:
+    """One axis of a linear interpolation. Output i lies at `scale * i + offset` of the input."""
+
     inputs: int
     outputs: int
     scale: float
@@ -56,6 +64,8 @@ class Axis:
 
 @dataclass
 class UpsampleArguments:
+    """A kernel's arguments. They mirror the structure of this name in elementwise.cu."""
+
     input: Tensor
     x: Axis
     y: Axis
@@ -65,6 +75,8 @@ class UpsampleArguments:
 
 @dataclass
 class NormaliseArguments:
+    """A kernel's arguments. They mirror the structure of this name in elementwise.cu."""
+
     input: Operand
     residual: Tensor | None
     output: Tensor
@@ -73,6 +85,8 @@ class NormaliseArguments:
 
 @dataclass
 class Planar:
+    """A tensor in PyTorch's layout, (C, X, Y, Z)."""
+
     values: Tensor
     bits: int
     voxels: int
@@ -85,6 +99,8 @@ class Planar:
 
 @dataclass
 class ToPlanarArguments:
+    """A kernel's arguments. They mirror the structure of this name in elementwise.cu."""
+
     input: Operand
     residual: Tensor | None
     output: Planar
@@ -92,6 +108,8 @@ class ToPlanarArguments:
 
 @dataclass
 class FromPlanarArguments:
+    """A kernel's arguments. They mirror the structure of this name in elementwise.cu."""
+
     input: Planar
     output: Tensor
 

@@ -26,6 +26,8 @@ STRETCH_COST = 4
 
 @dataclass
 class MarchingArguments:
+    """A kernel's arguments. They mirror the structure of this name in marching.cu."""
+
     input: Input
     weights: Tensor
     residual: Tensor | None

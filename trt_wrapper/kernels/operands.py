@@ -16,7 +16,7 @@ class Norm:
     """A norm and then a leaky ReLU. The default is the identity. Vectors are (C,) float32."""
 
     moments: Tensor | None = None
-    """Those of the tensor that is normalised. Without them only gamma and beta apply, as in a folded batch norm."""
+    """The moments of the tensor to normalise. Without them only gamma and beta apply, as in a folded batch norm."""
     gamma: Tensor | None = None
     beta: Tensor | None = None
     slopes: Tensor | None = None

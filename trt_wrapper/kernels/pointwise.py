@@ -23,6 +23,8 @@ PLANAR_BITS = {None: 0, torch.float16: 16, torch.float32: 32}
 
 @dataclass
 class PointwiseArguments:
+    """A kernel's arguments. They mirror the structure of this name in pointwise.cu."""
+
     input: Input
     weights: Tensor
     bias: Tensor | None

@@ -20,6 +20,8 @@ MAX_OUTPUTS = 64
 
 @dataclass
 class StemArguments:
+    """A kernel's arguments. They mirror the structure of this name in stem.cu."""
+
     bordered: Tensor
     weights: Tensor
     bias: Tensor | None

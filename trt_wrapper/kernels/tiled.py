@@ -34,6 +34,8 @@ TAP_ORDER = {
 
 @dataclass
 class TiledArguments:
+    """A kernel's arguments. They mirror the structure of this name in tiled.cu."""
+
     input: Input
     weights: Tensor
     bias: Tensor | None

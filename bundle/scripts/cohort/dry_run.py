@@ -10,6 +10,7 @@ from ..common.urls import Url
 from ..config.settings import Settings
 from ..outputs.destination import check_destination
 from ..outputs.record import describe_settings
+from ..outputs.writers import DICOM_ONLY
 from ..runtime.job import ModelLike
 from ..volumes.geometry import MAX_WORKING_VOXELS, spacing_text
 from ..volumes.read import check_headers
@@ -18,8 +19,6 @@ from .listing import Listing
 from .resume import Wanted, decide
 from .scans import Entry, Outcome
 from .summary import Summary, summarise
-
-_NEED_DICOM = {"dicom_seg", "rtstruct"}
 
 
 def foresee_cohort(listing: Listing, prompt: Prompt, model: ModelLike, *, resume: bool) -> Summary:
@@ -62,5 +61,5 @@ def _check(entry: Entry, settings: Settings) -> None:
     if not isinstance(entry.label_map, Url):
         check_destination(entry.label_map, scan.path)
     for kind in settings.output.outputs:
-        if kind in _NEED_DICOM and scan.dicom is None:
+        if kind in DICOM_ONLY and scan.dicom is None:
             raise InputError(f"{scan.path} is not DICOM, which {kind} needs. Leave that output out.")

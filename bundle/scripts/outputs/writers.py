@@ -165,3 +165,5 @@ WRITERS = {
     "dicom_seg": Writer(_named_unless_empty("_seg.dcm"), _write_dicom_seg, _check_dicom, "DICOM Segmentation"),
     "rtstruct": Writer(_named_unless_empty("_rtstruct.dcm"), _write_rtstruct, _check_dicom, "DICOM RT Structure Set"),
 }
+DICOM_ONLY = frozenset(kind for kind, writer in WRITERS.items() if writer.check is _check_dicom)
+"""The outputs that can be made only for a DICOM scan."""

@@ -61,13 +61,13 @@ class Job:
     """A path, an image in memory, or a scan that is open already."""
     prompt: Prompt | Question
     label_map: Path | None = None
-    """None saves nothing."""
+    """Where to save the label map. With None, nothing is saved."""
     name: str | None = None
     series: Series | str | int | None = None
     affine: Any = None
     identity: ScanIdentity | None = None
     output: OutputSettings | None = None
-    """In place of the model's. If it is given, its outputs are checked even where the job saves nothing."""
+    """Output settings that replace the model's. Their outputs are checked even if the job saves nothing."""
     transient: bool = True
     """Whether the result is soon dropped, so that its labels may stay in pinned memory."""
 

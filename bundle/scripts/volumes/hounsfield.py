@@ -16,7 +16,7 @@ _SAMPLE_VOXELS = 1 << 16
 _HARMLESS_CLIP = 900
 """The network itself clips a CT near -1000 and 1000, so a scan that is clipped beyond +-900 loses next to nothing."""
 _WIDEST_CROP_MM = 120
-"""No region of the body is this wide both ways without holding fat or air."""
+"""The widest crop that may lack fat and air. Any region of the body that is wider along both axes has some."""
 
 _USE_ORIGINAL = "Give the scan as it came from the scanner"
 

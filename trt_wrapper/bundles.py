@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from .calls.arguments import tensors_in
-from .dispatch import Dispatcher
+from .copying import ReplacedForward
 from .options import Options
 from .wrapper import TRTWrapper, checked_options, find_submodule, wrap_in_place
 
@@ -160,7 +160,7 @@ def _arrange_outputs(module: nn.Module, names: Sequence[str] | None, sizes: list
     if isinstance(module, TRTWrapper):
         module = module._trt_module
     own_forward = vars(module).pop("forward", None)
-    while isinstance(own_forward, Dispatcher | _Arranged):
+    while isinstance(own_forward, ReplacedForward):
         own_forward = own_forward.own_forward
     if names or sizes:
         own_forward = _Arranged(module, own_forward, list(names or ()), sizes)
@@ -168,7 +168,7 @@ def _arrange_outputs(module: nn.Module, names: Sequence[str] | None, sizes: list
         vars(module)["forward"] = own_forward
 
 
-class _Arranged:
+class _Arranged(ReplacedForward):
     """A module's `forward`, with its tensors in a dict by `names`, or else in a tuple of groups of these `sizes`."""
 
     def __init__(self, module: nn.Module, own_forward: Any, names: list[str], sizes: list[int]) -> None:
@@ -176,6 +176,9 @@ class _Arranged:
         self.own_forward = own_forward  # None if it is the class's
         self._names = names
         self._sizes = sizes
+
+    def for_copy(self, copy: nn.Module, with_engines: bool) -> "_Arranged":
+        return _Arranged(copy, self.own_forward, self._names, self._sizes)
 
     @property
     def __wrapped__(self) -> Any:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from .calls.arguments import Call
+from .copying import ReplacedForward, forward_for_copy, override_copy_methods
 from .engines.route import Route
 from .errors import EngineError, LastingError, MismatchError, NotInferenceError, SideEffectError
 from .modules.checksum import all_finite
@@ -34,7 +35,7 @@ class _Answered(NamedTuple):
     reason: str | None  # why no engine serves such calls
 
 
-class Dispatcher:
+class Dispatcher(ReplacedForward):
     """Stands in for a module's `forward`, with the same signature, and answers its calls from engines where it can."""
 
     __slots__ = (
@@ -71,10 +72,15 @@ class Dispatcher:
 
     @staticmethod
     def install(module: nn.Module, options: Options) -> None:
-        """Make a dispatcher the module's `forward`. Nothing else of the module changes."""
+        """Make a dispatcher the module's `forward`. The module's class does not change."""
         current = vars(module).get("forward")
         own_forward = current.own_forward if isinstance(current, Dispatcher) else current
         vars(module)["forward"] = Dispatcher(module, options, True, own_forward)
+        override_copy_methods(module)
+
+    def for_copy(self, copy: nn.Module, with_engines: bool) -> Any:
+        own_forward = forward_for_copy(self.own_forward, copy, with_engines)
+        return Dispatcher(copy, self.options, True, own_forward) if with_engines else own_forward
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dispatcher, (self._module, self.options, self._in_place, self.own_forward)

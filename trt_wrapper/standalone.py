@@ -43,7 +43,7 @@ def export(module: nn.Module, inputs: Any, folder: str | os.PathLike[str], **opt
     if isinstance(module, TRTWrapper):
         module = module._trt_module
     require_exportable(module, own_hooks_run=False)
-    settings = checked_options(module, {"backend": "tensorrt"} | options)
+    settings = checked_options(module, {"backend": "tensorrt"} | options | {"frozen": True})
     if settings.backend not in BACKENDS:
         raise ValueError(f"An export needs one library. Choose a backend from: {', '.join(BACKENDS)}.")
     signature = inspect.signature(module.forward)

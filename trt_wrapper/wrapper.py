@@ -1,8 +1,10 @@
 """The public surface: a module that stands in for another, and wrapping submodules in place."""
 
+import copy
 import difflib
 import inspect
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from types import MethodType
 from typing import Any, Self
 
@@ -56,6 +58,9 @@ class TRTWrapper(nn.Module):
         dispatcher = Dispatcher(module, checked_options(module, options), in_place=False)
         super().__init__()
         del vars(self)["training"]  # the module's flag is the only one
+        self._attach(module, dispatcher)
+
+    def _attach(self, module: nn.Module, dispatcher: Dispatcher) -> None:
         vars(self).update({name: getattr(module, name) for name in _SHARED})
         vars(self).update(_trt_module=module, _trt_dispatcher=dispatcher, forward=dispatcher)
 
@@ -65,6 +70,24 @@ class TRTWrapper(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, (type(self),), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    def __copy__(self) -> Self:
+        module = copy.copy(self._trt_module)
+        return self._copy_around(module, Dispatcher(module, self._trt_dispatcher.options, in_place=False))
+
+    def _replicate_for_data_parallel(self) -> Self:
+        """Make a replica for `nn.DataParallel`. It lives for one call, so it runs in PyTorch."""
+        module = self._trt_module._replicate_for_data_parallel()
+        replica = self._copy_around(module, self._trt_dispatcher)
+        vars(replica)["forward"] = partial(nn.Module.__call__, module)
+        return replica
+
+    def _copy_around(self, module: nn.Module, dispatcher: Dispatcher) -> Self:
+        """A wrapper with this one's hooks, for a shallow copy of its module."""
+        wrapper: Self = _blank(type(self))
+        vars(wrapper).update(self.__getstate__())  # type: ignore[no-untyped-call]
+        wrapper._attach(module, dispatcher)
+        return wrapper
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._trt_module.__class__.__call__(self, *args, **kwargs)  # the module's class may have its own

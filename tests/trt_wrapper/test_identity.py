@@ -1,13 +1,15 @@
 """A wrapped module stays itself, and whatever cannot have an engine gets one warning."""
 
+import copy
 import inspect
 import logging
+import pickle
 
 import pytest
 import torch
 from torch import nn
 
-from trt_wrapper import TRTWrapper, status, trt_wrap
+from trt_wrapper import TRTWrapper, status, trt_compile, trt_wrap
 
 from .conftest import close, record
 from .networks import Apply, SmallNet, small_net
@@ -28,6 +30,10 @@ class Blocks(nn.Sequential):
         return x
 
 
+def public_names(module):
+    return {name for name in vars(module) if not name.startswith("_")}
+
+
 def test_a_parent_still_knows_its_child_s_class_however_that_is_wrapped(rig, capfd):
     film, x, condition = Film(4, 4), rig.randn(2, 4), rig.randn(2, 4)
     model = Blocks(film, nn.ReLU()).eval().to(rig.device)
@@ -38,9 +44,9 @@ def test_a_parent_still_knows_its_child_s_class_however_that_is_wrapped(rig, cap
         assert status(fast)[-1].backend == rig.backend
     assert capfd.readouterr() == ("", "")  # the failed export has printed no graph
 
-    attributes = set(vars(film))
+    attributes = public_names(film)
     close(trt_wrap(model, ["0"], **rig.options())(x, condition), want)
-    assert (model[0] is film, type(film), set(vars(film)) - attributes) == (True, Film, {"forward"})
+    assert (model[0] is film, type(film), public_names(film)) == (True, Film, attributes | {"forward"})
     assert record(model).backend == rig.backend
 
 
@@ -104,3 +110,33 @@ def test_a_model_with_submodules_wrapped_in_place_can_be_compiled(warm):
     want = model(x)
     close(torch.compile(trt_wrap(model, ["0"], **warm.options()), backend="eager")(x), want)
     assert record(model).backend == warm.backend
+
+
+WRAPPINGS = {
+    "wrapper": lambda module, options: TRTWrapper(module, **options),
+    "in place": lambda module, options: trt_compile(module, "unused", options),
+    "with output names": lambda module, options: trt_compile(module, "unused", options | {"output_names": ["y"]}),
+}
+COPIES = {
+    "shallow": copy.copy,
+    "deep": copy.deepcopy,
+    "pickled": lambda module: pickle.loads(pickle.dumps(module)),
+    "shallow twice": lambda module: copy.copy(copy.copy(module)),
+    "replica": lambda module: module._replicate_for_data_parallel(),  # what nn.DataParallel calls
+}
+
+
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+def test_each_kind_of_copy_answers_for_itself(wrapping, tmp_path):
+    def answer(module):
+        result = module(-torch.ones(2, 4))
+        return result["y"] if isinstance(result, dict) else result
+
+    original = WRAPPINGS[wrapping](nn.LeakyReLU(0.5).eval(), {"backend": "onnxruntime", "cache_dir": tmp_path})
+    answer(original)
+    for kind, make in COPIES.items():
+        other = make(original)
+        other.negative_slope = 0.25
+        assert (answer(other).mean(), answer(original).mean()) == (-0.25, -0.5), kind
+        assert isinstance(other, nn.LeakyReLU)
+        assert kind == "replica" or record(other).backend == "onnxruntime"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import torch
 from torch import nn
@@ -25,7 +26,8 @@ class Padding:
         self, engine: Callable[[list[torch.Tensor]], list[torch.Tensor]], inputs: Sequence[torch.Tensor]
     ) -> list[torch.Tensor]:
         outputs = engine(_fill(inputs, self.missing, lambda row: row))
-        return [tensor if rows is None else tensor[:rows] for tensor, rows in zip(outputs, self.rows, strict=True)]
+        # `rows` has no entry for an overflow flag, which is kept whole.
+        return [tensor if rows is None else tensor[:rows] for tensor, rows in zip_longest(outputs, self.rows)]
 
 
 def missing_rows(short: Sequence[tuple[int, ...]], full: Sequence[tuple[int, ...]]) -> list[int] | None:

@@ -114,7 +114,7 @@ class PieceEngine:
 
     def __init__(self, piece: Piece, values: Mapping[str, Any], options: Options) -> None:
         self._inputs = piece.inputs
-        options = dataclasses.replace(options, shapes={}, batch=None)
+        options = dataclasses.replace(options, shapes={}, batch=None, frozen=True)  # only the whole is watched
         self._route = Route(obtain(Request.of(piece, self._call(values), options), time.perf_counter()))
         self.status = self._route.engine.status
 

@@ -215,21 +215,21 @@ class Dispatcher(ReplacedForward):
         self._router.require(call)
         if self._monitor.is_pure(call):
             return self._router.route(call, self._module, may_pad)
-        pristine = call.cloned()
+        call_copy = call.cloned()
         runnable, observation = self._fallback.run(
-            lambda module: (module, self._monitor.observe(module, call, pristine)), call.tensors
+            lambda module: (module, self._monitor.observe(module, call, call_copy)), call.tensors
         )
         if observation.effect:
             if not observation.tentative:
                 self._give_way(SideEffectError(observation.effect))
             return _Answered(observation.result, observation.effect)
 
-        if observation.cause is Cause.NONE and all(map(torch.equal, call.tensors, pristine.tensors)):
-            del observation, pristine
+        if observation.cause is Cause.NONE and all(map(torch.equal, call.tensors, call_copy.tensors)):
+            del observation, call_copy
             return self._route(call, runnable, may_pad)
         # The call has written to the module or to its inputs. So its result stands, and the engine is for the next.
         try:
-            route = self._route(pristine, runnable, may_pad)
+            route = self._route(call_copy, runnable, may_pad)
             if isinstance(route, Refusal):
                 raise route.error()
         except EngineError as error:

@@ -8,7 +8,7 @@ class EngineError(RuntimeError):
 
 
 class LastingError(EngineError):
-    """The same module, call and libraries would fail again, so the cache remembers it."""
+    """A failure that would recur with the same module, call and libraries, so the cache remembers it."""
 
 
 class UnsupportedError(LastingError):
@@ -16,7 +16,7 @@ class UnsupportedError(LastingError):
 
     def __init__(self, message: str, path: str = "") -> None:
         super().__init__(message)
-        self.path = path  #: Of the submodule at fault.
+        self.path = path  #: The dotted path of the submodule at fault.
 
 
 class MismatchError(LastingError):

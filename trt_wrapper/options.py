@@ -34,17 +34,19 @@ class ShapeRange(NamedTuple):
     max: Shape
 
     def holds(self, shape: Shape) -> bool:
+        """Whether the shape lies within the range on every axis."""
         return len(shape) == len(self.min) and all(
             low <= size <= high for low, size, high in zip(self.min, shape, self.max, strict=True)
         )
 
     def free_axes(self) -> list[int]:
+        """The axes whose size may vary."""
         return [axis for axis, size in enumerate(self.min) if size != self.max[axis]]
 
 
 @dataclass(frozen=True)
 class Options:
-    """The keywords of `TRTWrapper`, which documents them."""
+    """The validated settings of one wrapper. `help(TRTWrapper)` describes each; a wrong one raises ValueError."""
 
     cache_dir: str | os.PathLike[str] | None = None
     precision: str = "fp16"
@@ -81,9 +83,10 @@ class Options:
             raise ValueError("keep='faster' leaves some calls on PyTorch, so it needs fallback=True.")
         if self.batch is not None and not _is_batch_range(self.batch):
             raise ValueError(f"batch is {self.batch!r}. Give three sizes, with 1 <= min <= opt <= max.")
-        self.ranges()
+        self.ranges()  # raises if `shapes` is malformed
 
     def ranges(self) -> dict[str, ShapeRange]:
+        """The range that `shapes` declares for each argument, by its name."""
         return {name: _parse_range(name, shapes) for name, shapes in self.shapes.items()}
 
 

@@ -38,7 +38,7 @@ RETRY_SECONDS = 60  # how long PyTorch serves after a failure that may pass, suc
 
 @dataclass(frozen=True)
 class Refusal:
-    """An error without its traceback, which would keep the call's tensors alive."""
+    """Why a call gets no engine. It is not the error itself, whose traceback would keep the call's tensors alive."""
 
     kind: type[EngineError]
     message: str
@@ -52,7 +52,7 @@ class Refusal:
 class _Signature(NamedTuple):
     """The calls that one engine serves."""
 
-    form: Hashable
+    kind: Hashable  # equal for calls that differ only in their shapes
     text: str
 
 
@@ -82,6 +82,7 @@ class Router:
         self.captured: set[Engine] = set()  #: CUDA graphs read these engines' memory, whatever the module becomes.
 
     def known(self, call: Call) -> Route | Refusal | None:
+        """The route or the standing refusal for this exact call, if there is one."""
         route = self._routes.get(call.key)
         return None if isinstance(route, Refusal) and route.until <= time.monotonic() else route
 
@@ -107,7 +108,7 @@ class Router:
             self._routes[call.key] = Refusal(type(error), str(error), time.monotonic() + RETRY_SECONDS)
             raise
         call.ranges(self._options)
-        if all(signature.form != call.form for signature in self._engines) and (obstacle := self.obstacle()):
+        if all(signature.kind != call.kind for signature in self._engines) and (obstacle := self.obstacle()):
             raise obstacle
 
     def obstacle(self) -> EngineError | None:
@@ -158,11 +159,11 @@ class Router:
         return self._make_route(call, runnable, may_pad=False)
 
     def _signature(self, call: Call) -> _Signature:
-        """That of the call's declared ranges, unless their engine turned out to serve only its own shapes."""
-        ranged = _Signature(call.form, call.describe(call.ranges(self._options)))
+        """The signature of the call's declared ranges, unless their engine serves only its own shapes."""
+        ranged = _Signature(call.kind, call.describe(call.ranges(self._options)))
         loaded = self._engines.get(ranged)
         if loaded and loaded.engine.status.signature != ranged.text and loaded.engine.interface.shapes != call.shapes:
-            return _Signature(call.form, call.describe({}))
+            return _Signature(call.kind, call.describe({}))
         return ranged
 
     def _sample(self, call: Call, runnable: nn.Module) -> tuple[Call, Reference]:
@@ -235,7 +236,7 @@ class Router:
 
     def _padded(self, call: Call) -> Route | None:
         """A route to the smallest engine that has this call's shapes, but for a larger batch."""
-        engines = [loaded.engine for signature, loaded in self._engines.items() if signature.form == call.form]
+        engines = [loaded.engine for signature, loaded in self._engines.items() if signature.kind == call.kind]
         if any(engine.interface.writes or engine.interface.stores for engine in engines):
             return None
         for engine in sorted(engines, key=lambda engine: engine.interface.shapes):
@@ -247,7 +248,7 @@ class Router:
     def _load(self, signature: _Signature, request: Request, start: float) -> None:
         """File an engine under the signature: the earlier one if it can still serve, or else a new one."""
         watch = self.monitor.watch
-        weights = watch.sums if watch else object()  # nothing is known of a frozen module's weights
+        weights = watch.weights_identity if watch else object()  # nothing is known of a frozen module's weights
         engine = self._revive(signature, request, weights)
         if engine is None:
             try:

@@ -27,10 +27,10 @@ from .modules.monitor import Monitor
 from .options import Options
 from .wrapper import TRTWrapper, checked_options
 
-FORMAT = 1
+FORMAT = 1  #: The version of the folder's layout.
 _MANIFEST = "manifest.json"
 _ENGINE = "model.engine"
-_KERNELS = "model.kernels"
+_KERNELS = "model.kernels"  # GPU code that the library compiled for the engine; it may be empty
 
 
 def export(module: nn.Module, inputs: Any, folder: str | os.PathLike[str], **options: Any) -> Path:
@@ -43,6 +43,7 @@ def export(module: nn.Module, inputs: Any, folder: str | os.PathLike[str], **opt
     if isinstance(module, TRTWrapper):
         module = module._trt_module
     require_exportable(module, own_hooks_run=False)
+    # A loaded engine has no module to watch or to fall back to, which is what `frozen` means.
     settings = checked_options(module, {"backend": "tensorrt"} | options | {"frozen": True})
     if settings.backend not in BACKENDS:
         raise ValueError(f"An export needs one library. Choose a backend from: {', '.join(BACKENDS)}.")
@@ -74,14 +75,17 @@ def export(module: nn.Module, inputs: Any, folder: str | os.PathLike[str], **opt
             "engine": built.header.to_json(),
         }
         Path(staging, _MANIFEST).write_text(json.dumps(manifest, indent=1))
+        # The manifest moves last, so that an interrupted export never loads.
         for path in sorted(Path(staging).iterdir(), key=lambda path: path.name == _MANIFEST):
             path.replace(target / path.name)
     return target
 
 
 def _require_no_side_effects(module: nn.Module, call: Call) -> None:
+    """Run the call on a copy of the module, and raise if it does anything that an engine would not."""
+
     def observe(dtype: torch.dtype | None) -> str | None:
-        copy = reference.place(module, call.device, dtype)
+        copy = reference.copy_to(module, call.device, dtype)
         return Monitor(copy, frozen=True).observe(copy, call.cloned(), call).effect
 
     with torch.random.fork_rng([call.device] if call.device.type == "cuda" else []):
@@ -91,11 +95,14 @@ def _require_no_side_effects(module: nn.Module, call: Call) -> None:
 
 
 def _describe_parameter(parameter: inspect.Parameter) -> dict[str, Any]:
+    """One parameter of `forward` as JSON, from which `_parameter` restores it."""
     described = {"name": parameter.name, "kind": parameter.kind.name}
     if parameter.default is parameter.empty:
         return described
     is_plain = type(parameter.default) in (type(None), bool, int, float, str)
-    return described | {"default": parameter.default if is_plain else {}}  # nothing that is passed is this very dict
+    if is_plain:
+        return described | {"default": parameter.default}
+    return described | {"default": {}}  # JSON cannot hold the default, so this placeholder only marks it as optional
 
 
 def _checksum(plan: bytes, kernels: bytes) -> str:
@@ -149,7 +156,7 @@ class ExportedModule(nn.Module):
             )
         interface = self._header.interface
         outputs = [tensor.to(dtype) for tensor, dtype in zip(self._runner(call.tensors), interface.dtypes, strict=True)]
-        for source, output in interface.writes:
+        for source, output in interface.writes:  # the inputs that the module changes in place
             outputs[output] = call.given[source].copy_(outputs[output])
         try:
             return results.join(interface.template, outputs)

@@ -109,10 +109,10 @@ def test_wrapping_keeps_state_dict_keys_loading_conversion_and_attributes():
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
 def test_a_copy_is_independent_and_reuses_the_engine(warm, clone):
     fast, x = warm.wrap(small_net()), warm.randn(2, 4)
-    want, twin = fast(x), clone(fast)
+    want, duplicate = fast(x), clone(fast)
     fast.linear.weight.zero_()
-    close(twin(x), want)
-    assert record(twin).from_cache
+    close(duplicate(x), want)
+    assert record(duplicate).from_cache
 
 
 def test_training_and_gradients_go_to_pytorch(warm):

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import io
 import itertools
 import random
 import threading
@@ -12,7 +13,7 @@ import torch
 from monai.networks.nets import DynUNet
 from torch import nn
 
-from trt_wrapper import EngineError
+from trt_wrapper import EngineError, TRTWrapper
 from trt_wrapper.calls.arguments import Call
 from trt_wrapper.modules.effects import observe
 from trt_wrapper.modules.measure import relative_error
@@ -149,3 +150,34 @@ def test_an_engine_leaves_in_the_module_the_tensors_that_the_module_would(rig, c
         x = rig.randn(1, 1, 32, 32)
         assert relative_error([fast(x), *module.heads], [plain(x), *plain.heads]) < 0.02
     assert len(children) == 1
+
+
+class RunningMaximum(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("peak", torch.tensor(2.0))
+
+    def forward(self, x):
+        self.peak.copy_(torch.maximum(self.peak, x.max()))
+        return x * 2
+
+
+def test_a_write_that_changes_nothing_at_first_is_still_made(tmp_path):
+    module = RunningMaximum().eval()
+    fast = TRTWrapper(module, backend="onnxruntime", cache_dir=tmp_path)
+    for peak in range(5):
+        fast(torch.tensor([-1.0, peak]))
+    assert (module.peak, record(fast).backend) == (4, "pytorch")
+
+
+def test_an_open_file_is_written_and_a_path_is_looked_at_on_every_call(tmp_path):
+    log, marker, x = io.StringIO(), tmp_path / "marker", torch.randn(2, 4)
+    options = {"backend": "onnxruntime", "cache_dir": tmp_path}
+    writer = TRTWrapper(Apply(lambda x: x * log.write("a")).eval(), **options)
+    reader = TRTWrapper(Apply(lambda x: -x if marker.exists() else x * 2).eval(), **options)
+    for _ in range(4):
+        writer(x)
+        reader(x)
+    marker.touch()
+    assert log.getvalue() == "aaaa"
+    assert reader(x).equal(-x)

@@ -101,10 +101,10 @@ def test_a_whole_model_stays_itself_and_can_be_copied_and_compiled_again(warm):
     want, keys = model(x), list(model.state_dict())
     for _ in range(2):
         assert trt_compile(model, "unused", warm.options()) is model
-    for twin in model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
-        close(twin(x), want)
-        assert isinstance(twin, SmallNet) and list(twin.state_dict()) == keys
-        assert (record(twin).backend, record(twin).from_cache) == (warm.backend, True)
+    for duplicate in model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        close(duplicate(x), want)
+        assert isinstance(duplicate, SmallNet) and list(duplicate.state_dict()) == keys
+        assert (record(duplicate).backend, record(duplicate).from_cache) == (warm.backend, True)
 
 
 def test_every_argument_of_monai_s_is_taken_or_warned_about(caplog):

@@ -60,9 +60,9 @@ class Call:
         in_autocast = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
         self.autocast = torch.get_autocast_dtype(kind) if in_autocast else None
         self.shapes = [tuple(tensor.shape) for tensor in self.tensors]
-        #: All of the key but the shapes and the metadata.
-        self.form: Hashable = (self._structure, self.device, self.autocast, *[t.dtype for t in self.tensors])
-        self.key: Hashable = (self.form, *self.shapes, *self.carriers)
+        #: Equal for calls that differ at most in the shapes and the metadata of their tensors.
+        self.kind: Hashable = (self._structure, self.device, self.autocast, *[t.dtype for t in self.tensors])
+        self.key: Hashable = (self.kind, *self.shapes, *self.carriers)
 
     def _visit(self, value: Any, name: str) -> str:
         """Collect the tensors in an argument, and return a text that describes the rest of it."""

@@ -229,7 +229,7 @@ class _Build:
         call = request.call
 
         def run_in_pytorch(dtype: torch.dtype | None) -> tuple[list[str], Sequence[torch.Tensor]]:
-            tapped = Tapped(Flat(reference.place(request.module, call.device, dtype), call, self._expected))
+            tapped = Tapped(Flat(reference.copy_to(request.module, call.device, dtype), call, self._expected))
             samples = tapped(*call.cloned().tensors)
             return tapped.paths(), samples
 

@@ -10,7 +10,7 @@ from torch import nn
 from ..calls import results
 from ..calls.arguments import Call
 from ..modules.measure import relative_error
-from ..modules.reference import place, probing, without_tf32
+from ..modules.reference import copy_to, probing, without_tf32
 
 _TOLERANCE = 1e-4  # between two runs in FP32
 
@@ -47,7 +47,7 @@ def prove(module: nn.Module, call: Call, missing: list[int]) -> Padding | None:
     """
     with probing(), without_tf32(call.device.type == "cuda"), torch.autocast(call.device.type, enabled=False):
         try:
-            copy = place(module, call.device, torch.float32)
+            copy = copy_to(module, call.device, torch.float32)
             inputs = [x.float() if x.is_floating_point() else x for x in call.cloned().tensors]
             filled = _fill([x.clone() for x in inputs], missing, _very_different)
             short_template, short = results.split(call.apply(copy, inputs))

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from ..calls.arguments import Call
 from ..errors import LastingError
 from ..modules.contents import any_weight_among
-from ..modules.reference import Reference, place, run_matching
+from ..modules.reference import Reference, copy_to, run_matching
 from .flat import Flat
 from .trace import module_path, tracing
 
@@ -52,7 +52,7 @@ class Operation:
 
     @property
     def short_name(self) -> str:
-        """Such as "relu"."""
+        """The operator's name without its library and overload, such as "relu"."""
         return self.operator.split(".")[:2][-1]
 
     @property
@@ -113,7 +113,7 @@ def trace_call(module: nn.Module, call: Call, reference: Reference, autocast: to
     """Export the call in the module's own precision, which is what a user's kernel was written for."""
 
     def export(dtype: torch.dtype | None) -> torch.export.ExportedProgram:
-        flat = Flat(place(module, call.device, dtype), call, reference)
+        flat = Flat(copy_to(module, call.device, dtype), call, reference)
         with tracing(flat, call), torch.autocast(call.device.type, autocast, enabled=autocast is not None):
             return torch.export.export(flat, tuple(tensor.detach().clone() for tensor in call.tensors), strict=False)
 
@@ -152,7 +152,8 @@ def _unroll(
     for node in owner.graph.nodes:
         if node.op in ("placeholder", "get_attr", "output") or str(node.target).startswith("aten._assert"):
             continue
-        args, kwargs = _plain(node.args, values), _plain(node.kwargs, values)
+        args = _plain(node.args, values)
+        kwargs = _plain(node.kwargs, values)
         name = getattr(node.target, "__name__", node.target)
         if name in _REGIONS:
             region = getattr(owner, node.args[_REGIONS[name]].target)
@@ -200,7 +201,8 @@ class Piece(nn.Module):
         outputs: list[str],
     ) -> None:
         super().__init__()
-        self.inputs, self.outputs = inputs, outputs
+        self.inputs = inputs
+        self.outputs = outputs
         self.operations = nn.ModuleList(map(_Operator, operations))
         for name, tensor in weights.items():
             self.register_buffer(name, tensor)

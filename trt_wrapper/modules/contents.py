@@ -36,7 +36,7 @@ _NATIVE = (np.ndarray, bytearray, array.array, itertools.count, random.Random, n
 #: Objects that lead to the rest of the program, and hold nothing that a result depends on.
 _OPAQUE = (logging.Logger, io.IOBase, threading.Thread, Executor, FrameType, CodeType, Enum)
 _OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket, torch.jit.ScriptModule)
-_FOUNDATIONS = frozenset({*sys.stdlib_module_names, "torch", "numpy", "onnx", "onnxscript", "triton", "trt_wrapper"})
+_CORE_LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "onnx", "onnxscript", "triton", "trt_wrapper"})
 _CACHED_FUNCTION = type(cache(int))
 _NEVER_COPIED = (
     type,
@@ -83,14 +83,29 @@ class Contents:
         self._names = {"forward"}.union(*(_mentioned_names(body) for body, _ in code))
         self._seen = {} if seen is None else seen
         self._looked_up: set[tuple[int, str]] = set()
+        self._strings: set[str] = set()
+        self._user_namespaces: list[Mapping[str, Any]] = []  # those that code can read by a name that it is given
+        # Settings of PyTorch's that change what the same code computes.
+        self.lookups += [torch.get_default_dtype, torch.are_deterministic_algorithms_enabled]
         pending: list[Any] = []
         for body, scope in code:
-            pending += self._look_up(scope, _global_names(body, is_foundation(scope.get("__name__"))))
+            if "globals" in body.co_names and not is_installed_package(scope):
+                self._user_namespaces.append(scope)
+            pending += self._look_up(scope, _global_names(body, is_core_library(scope.get("__name__"))))
             pending += [sys.modules.get(name) for name in body.co_names]  # imports inside the function
         pending += reversed(list(roots))  # they are visited first, and in order
+        self._follow(pending, owned)
+        # A string that the module holds may be such a name, as in `getattr(config, self.key)`.
+        for scope in self._user_namespaces:
+            self._follow(self._look_up(scope, self._strings & scope.keys()), owned)
+
+    def _follow(self, pending: list[Any], owned: bool) -> None:
+        """File these objects, the last one first, and all that they lead to."""
         while pending:
             value = pending.pop()
-            if owned and issubclass(type(value), _NEVER_COPIED):
+            if type(value) is str:
+                self._strings.add(value)
+            elif owned and issubclass(type(value), _NEVER_COPIED):
                 self.shared[id(value)] = value
             elif type(value) not in ATOMS and id(value) not in self._seen:
                 self._seen[id(value)] = value
@@ -144,9 +159,9 @@ class Contents:
         return referents
 
     def _visit_python_module(self, scope: dict[str, Any]) -> list[Any]:
-        is_library = is_foundation(scope.get("__name__")) or "-packages" in str(scope.get("__file__"))
-        if not is_library:  # a library gains names whenever a part of it is imported
+        if not is_installed_package(scope):  # a library gains names whenever a part of it is imported
             self._note_absent(scope)
+            self._user_namespaces.append(scope)
         return self._look_up(scope, self._names & scope.keys())
 
     def _visit_class(self, kind: type) -> list[Any]:
@@ -154,11 +169,11 @@ class Contents:
         if kind.__flags__ & _IMMUTABLE_TYPE:
             return []
         members = vars(kind)
-        foundation = is_foundation(kind.__module__)
-        names = [name for name in members if name in self._names or (not foundation and _is_data(name, members[name]))]
+        is_core = is_core_library(kind.__module__)
+        names = [name for name in members if name in self._names or (not is_core and _is_data(name, members[name]))]
         self.lookups += [partial(members.get, name) for name in names]
         self._note_absent(members)
-        followed = [members[name] for name in names if not foundation or isinstance(members[name], FunctionType)]
+        followed = [members[name] for name in names if not is_core or isinstance(members[name], FunctionType)]
         return [*followed, *kind.__bases__]
 
     def _note_absent(self, namespace: Mapping[str, Any]) -> None:
@@ -166,7 +181,7 @@ class Contents:
         self.lookups.append(partial((self._names - namespace.keys()).isdisjoint, namespace))
 
     def _visit_function(self, function: FunctionType) -> list[Any]:
-        if is_foundation(function.__globals__.get("__name__")):
+        if is_core_library(function.__globals__.get("__name__")):
             return [getattr(function, "__wrapped__", None)]
         self.lookups += [partial(getattr, function, name) for name in ("__code__", "__defaults__", "__kwdefaults__")]
         return [function.__defaults__, function.__kwdefaults__, function.__closure__, vars(function)]
@@ -177,14 +192,19 @@ class Contents:
         self._looked_up.update((id(scope), name) for name in names)
         self.lookups += [partial(scope.get, name) for name in names]
         values = [scope.get(name) for name in names]
-        if is_foundation(scope.get("__name__")):
+        if is_core_library(scope.get("__name__")):
             return [value for value in values if value is os.environ or type(value) in (ModuleType, FunctionType)]
         return values
 
 
-def is_foundation(module_name: object) -> bool:
+def is_core_library(module_name: object) -> bool:
     """Whether a Python module is of the standard library or PyTorch, whose private state is not followed."""
-    return str(module_name).partition(".")[0] in _FOUNDATIONS
+    return str(module_name).partition(".")[0] in _CORE_LIBRARIES
+
+
+def is_installed_package(scope: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of an installed package, and not of the user's own code."""
+    return is_core_library(scope.get("__name__")) or "-packages" in str(scope.get("__file__"))
 
 
 def _is_data(name: str, member: Any) -> bool:

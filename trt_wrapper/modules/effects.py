@@ -1,5 +1,7 @@
 """Running a call for real while watching what it does besides return a result, which an engine would not do."""
 
+import io
+import os
 import pickle
 import random
 import sys
@@ -18,12 +20,14 @@ from torch import nn
 
 from ..calls.arguments import Call
 from . import stores
-from .contents import Code, Contents, is_foundation
+from .contents import Code, Contents, is_core_library, is_installed_package
 from .reference import standing_aside
 from .watch import Finding, Snapshot, Watch
 
 _OUTSIDE_WORLD = (print, open, time.time, time.time_ns)
 _FILE_READERS = ("pathlib", "numpy", "torch.serialization")  # they open files for the module, and not for themselves
+_FILE_QUERIES = (os.stat, os.lstat, os.listdir, os.scandir)
+_PATH_HELPERS = ("genericpath", "posixpath", "ntpath", "pathlib", "glob", "os")  # they make those for their caller
 
 
 class Cause(Enum):
@@ -53,12 +57,14 @@ def observe(module: nn.Module, call: Call) -> Observation:
     arguments = Snapshot(Contents([call.args, call.kwargs], owned=True))
     owned = Contents([module], seen=seen, owned=True)
     own_state = Watch(owned)
+    writes = _count_writes(owned)
     shared_state = Watch(Contents(owned.shared.values(), seen=seen))
     generators = _generator_states(call.device)
     profiler = _Profiler(seen)
     with stores.intercepted(module) as stored, standing_aside(), profiler.running():
         result = module.forward(*call.args, **call.kwargs)
-    changed_itself = _has_changed(own_state)
+    # A write that changed nothing this time, as to a running maximum, may do so for the next input.
+    changed_itself = _has_changed(own_state) or _count_writes(owned) != writes
     for place, tensor in stored.items():
         place.set(module, tensor)
     changed_files = [code.body.co_filename for code, watch in profiler.globals if _has_changed(watch)]
@@ -81,6 +87,26 @@ def observe(module: nn.Module, call: Call) -> Observation:
 
 def _has_changed(watch: Watch) -> bool:
     return watch.check() is not Finding.NOTHING
+
+
+def _count_writes(contents: Contents) -> list[int]:
+    """How often each tensor has been written to. Instance norm is left out: it rewrites its statistics unchanged."""
+    norms = [module for module in contents.modules if isinstance(module, nn.modules.instancenorm._InstanceNorm)]
+    statistics = {id(buffer) for norm in norms for buffer in norm.buffers()}
+    tensors = [
+        tensor for tensor in contents.tensors if id(tensor) not in statistics and not nn.parameter.is_lazy(tensor)
+    ]
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+
+def _is_file_access_by_user(function: Any, frame: FrameType) -> bool:
+    """Whether the user's own code calls a method of an open file, or asks about a path, as with `os.path.exists`."""
+    if function in _FILE_QUERIES:
+        while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _PATH_HELPERS:
+            frame = frame.f_back
+    elif not issubclass(type(getattr(function, "__self__", None)), io.IOBase):
+        return False
+    return not is_installed_package(frame.f_globals)
 
 
 def _generator_states(device: torch.device) -> list[Any]:
@@ -130,7 +156,8 @@ class _Profiler:
 
     def _on_builtin(self, function: Any, frame: FrameType) -> None:
         caller = str(frame.f_globals.get("__name__"))
-        if function in _OUTSIDE_WORLD and (not is_foundation(caller) or caller.startswith(_FILE_READERS)):
+        is_for_the_module = not is_core_library(caller) or caller.startswith(_FILE_READERS)
+        if (function in _OUTSIDE_WORLD and is_for_the_module) or _is_file_access_by_user(function, frame):
             self.outside = function.__name__
         if caller != "torch.nn.functional" or frame.f_locals.get("training") is not False:  # an idle dropout
             self._builtins.add(function.__name__)
@@ -141,7 +168,7 @@ class _Profiler:
             return True
         for body, scope in self.code.values():
             name = scope.get("__name__")
-            if name in ("random", "torch._ops") or (not is_foundation(name) and "random" in body.co_names):
+            if name in ("random", "torch._ops") or (not is_core_library(name) and "random" in body.co_names):
                 return True
         return False
 
@@ -151,5 +178,5 @@ class _Profiler:
             return
         code = Code(frame.f_code, frame.f_globals)
         self.code[id(code.body)] = code
-        if not is_foundation(code.scope.get("__name__")):
+        if not is_core_library(code.scope.get("__name__")):
             self.globals.append((code, Watch(Contents([], [code], self._seen))))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from enum import Enum
 from types import CodeType, FunctionType
@@ -13,16 +13,23 @@ import torch
 import xxhash
 from torch import nn
 
-from .contents import ATOMS, is_foundation, named_weights
+from .contents import ATOMS, is_core_library, named_weights
+
+_WORTH_A_THREAD = 2**16  # elements
 
 
 def weights_digest(module: nn.Module) -> str:
     """A digest of the values of the module's parameters and buffers. It copies those on a GPU to the host."""
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:  # xxHash runs without the GIL
+        weights = named_weights(module)
         # Weights on a GPU are read by this thread, since its stream may still be writing them.
-        weights = named_weights(module).values()
-        jobs = [pool.submit(_hash, t) if t.is_cpu and t.numel() > 2**16 else t for t in weights]
-        return fingerprint([job.result() if isinstance(job, Future) else _hash(job) for job in jobs])
+        in_pool = {
+            name: pool.submit(_hash, weight)
+            for name, weight in weights.items()
+            if weight.is_cpu and weight.numel() > _WORTH_A_THREAD
+        }
+        hashes = [in_pool[name].result() if name in in_pool else _hash(weight) for name, weight in weights.items()]
+    return fingerprint(hashes)
 
 
 def fingerprint(*values: Any) -> str:
@@ -34,23 +41,26 @@ def fingerprint(*values: Any) -> str:
         value = pending.pop()
         if type(value) in ATOMS:
             digest.update(f"{value!r};".encode(errors="backslashreplace"))
-        elif not (isinstance(value, FunctionType) and value in functions):
-            if isinstance(value, FunctionType):
-                functions.add(value)
-            parts = list(_parts(value))
-            digest.update(f"{type(value).__name__}/{len(parts)};".encode())
-            pending.extend(reversed(parts))
+            continue
+        if isinstance(value, FunctionType):
+            if value in functions:
+                continue
+            functions.add(value)
+        parts = list(_parts(value))
+        digest.update(f"{type(value).__name__}/{len(parts)};".encode())
+        pending.extend(reversed(parts))
     return digest.hexdigest()
 
 
 def _hash(tensor: torch.Tensor) -> bytes:
+    """A digest of the tensor's values, whatever its device and strides."""
     dense = tensor.detach().to_dense().cpu().contiguous().reshape(-1)
-    digest = xxhash.xxh3_128()
-    digest.update(torch.as_strided(dense, dense.shape, (1,)).view(torch.uint8).numpy().data)
-    return digest.digest()
+    dense = torch.as_strided(dense, dense.shape, (1,))  # a lone element may have any stride, which `view` refuses
+    return xxhash.xxh3_128_digest(dense.view(torch.uint8).numpy().data)
 
 
 def _parts(value: Any) -> Iterable[Any]:
+    """The simpler values that identify this one."""
     if isinstance(value, tuple | list):
         return value
     if isinstance(value, dict):
@@ -67,7 +77,7 @@ def _parts(value: Any) -> Iterable[Any]:
         return [str(value)]
     if isinstance(value, CodeType):
         return value.co_code, value.co_consts, value.co_names
-    if isinstance(value, FunctionType) and not is_foundation(value.__module__):
+    if isinstance(value, FunctionType) and not is_core_library(value.__module__):
         return value.__code__, value.__defaults__, value.__kwdefaults__, _closure_values(value)
     return getattr(value, "__module__", None), getattr(value, "__qualname__", None), getattr(value, "__name__", None)
 

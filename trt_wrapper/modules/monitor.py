@@ -10,32 +10,41 @@ from ..calls.arguments import Call
 from ..errors import EngineError, SideEffectError
 from .contents import Code, Contents, named_weights
 from .effects import Cause, Observation, observe
-from .reference import Reference, place
+from .reference import Reference, copy_to
 from .schedule import Schedule
 from .stores import Place, kept_tensors
 from .watch import Finding, Watch
 
 
 class Monitor:
-    """Keeps the watch on one module. Only `watch` and `require_no_known_effect` may be used without a lock."""
+    """Tracks one module's changes and side effects. Only `watch` and `require_no_known_effect` are thread-safe.
+
+    A call is pure if it does nothing that an engine cannot do too. An engine can store a tensor in an attribute,
+    such as an attention map, as long as no call reads it back.
+    """
 
     def __init__(self, module: nn.Module, frozen: bool, on_change: Callable[[], None] = lambda: None) -> None:
-        """`on_change` is called before the watch accepts a change, so no thread can take an old engine for current."""
+        """Start with nothing known. A `frozen` module is not watched for changes.
+
+        `on_change` is called before a change is accepted, so that no thread can take an old engine for current.
+        """
         self._on_change = on_change
         self._module = module
         self._frozen = frozen
-        self._code: dict[int, Code] = {}  # all that the observed calls ran
-        self._stores: set[Place] = set()
-        self._reads: set[Place] = set()
+        self._code: dict[int, Code] = {}  # each function that the observed calls ran, by the id of its code
+        self._stores: set[Place] = set()  # the attributes in which calls store tensors
+        self._reads: set[Place] = set()  # the attributes whose tensors calls read
         self.reset()
 
     def reset(self) -> None:
-        self.watch: Watch | None = None
+        """Forget the module's state, and which calls are pure."""
+        self.watch: Watch | None = None  #: Detects changes. None until a pure call has been observed.
         self._pure: set[Hashable] = set()  # the keys of calls that had no side effect, with the module as it is
-        self._effects: dict[Hashable, tuple[str, Schedule]] = {}  # by the call's form
+        # For each kind of call that had a side effect: its description, and when to observe such a call again.
+        self._effects: dict[Hashable, tuple[str, Schedule]] = {}
 
     def update(self) -> None:
-        """Catch up with the module."""
+        """Check the module for changes, and call `on_change` if there are any."""
         finding = self.watch.check() if self.watch else Finding.NOTHING
         if finding is Finding.STRUCTURE:
             self._forget()
@@ -49,20 +58,26 @@ class Monitor:
         self._pure = set()
 
     def is_pure(self, call: Call) -> bool:
+        """Whether such a call has been observed without side effects since the module's structure last changed."""
         return call.key in self._pure
 
     def require_no_known_effect(self, call: Call) -> None:
         """Refuse a call like one that had a side effect, unless it is time to observe such a call again."""
-        if self._effects and call.form in self._effects:
-            effect, schedule = self._effects[call.form]
+        if self._effects and call.kind in self._effects:
+            effect, schedule = self._effects[call.kind]
             if not schedule.count_call():
                 raise SideEffectError(effect)
 
-    def observe(self, runnable: nn.Module, call: Call, pristine: Call) -> Observation:
-        """Make the call for real, on the module or its stand-in. `pristine` is the same call with copied tensors."""
+    def observe(self, runnable: nn.Module, call: Call, call_copy: Call) -> Observation:
+        """Run the call in PyTorch, and note whether it is pure.
+
+        Args:
+            runnable: The module, or a copy of it on the call's device.
+            call_copy: The same call with copied tensors, since this run may write to its inputs.
+        """
         observation = observe(runnable, call)
         self._code |= observation.code
-        if observation.cause is Cause.OWN_STATE and self._has_settled(runnable, pristine):
+        if observation.cause is Cause.OWN_STATE and self._is_second_call_pure(runnable, call_copy):
             observation = dataclasses.replace(observation, effect=None)
         if observation.cause in (Cause.OWN_STATE, Cause.GLOBAL_STATE):
             self._forget()
@@ -71,26 +86,30 @@ class Monitor:
             self._start_watch()
             return observation
 
-        is_first = call.form not in self._effects
+        # A first call may only be filling a global cache, so its effect is not reported yet.
+        is_first = call.kind not in self._effects
         self._note_effect(call, observation.effect)
         return dataclasses.replace(observation, tentative=is_first and observation.cause is Cause.GLOBAL_STATE)
 
     def _note_effect(self, call: Call, effect: str) -> None:
-        _, schedule = self._effects.get(call.form, (effect, Schedule(calls=1)))
+        _, schedule = self._effects.get(call.kind, (effect, Schedule(calls=1)))
         schedule.postpone()
-        self._effects[call.form] = (effect, schedule)
+        self._effects[call.kind] = (effect, schedule)
 
-    def _has_settled(self, runnable: nn.Module, pristine: Call) -> bool:
+    def _is_second_call_pure(self, runnable: nn.Module, call_copy: Call) -> bool:
         """Whether a second call would change nothing, as when the first has filled a cache. A copy makes that call."""
         try:
-            copy = place(runnable, pristine.device, None)
+            copy = copy_to(runnable, call_copy.device, None)
         except EngineError:
             return False
         with torch.no_grad():
-            return observe(copy, pristine.cloned()).effect is None
+            return observe(copy, call_copy.cloned()).effect is None
 
     def note_stores(self, call: Call, reference: Reference) -> None:
-        """Stop watching the values of tensors that calls leave in the module, as long as no call reads them."""
+        """Note the tensors that a call stores in the module and reads from it. Raises if one is both.
+
+        The values of stored tensors change on every call and affect no result, so they are not watched.
+        """
         stores = {where for where, _ in reference.stores}
         reads = set(reference.reads)
         clashes = (stores & (reads | self._reads)) | (reads & self._stores)
@@ -99,7 +118,7 @@ class Monitor:
             effect = f"The module carries state from call to call, in {name!r}. Wrap the submodules that hold none."
             self._note_effect(call, effect)
             raise SideEffectError(effect)
-        self._effects.pop(call.form, None)
+        self._effects.pop(call.kind, None)
         self._reads |= reads
         if not stores <= self._stores:
             self._stores |= stores

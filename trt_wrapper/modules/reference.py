@@ -66,7 +66,7 @@ def standing_aside() -> Iterator[None]:
 
 @contextmanager
 def probing() -> Iterator[None]:
-    """The setting for a run of our own. It leaves inference mode, in which tensors do not count their writes."""
+    """Set PyTorch up for a check or an export. This leaves inference mode, where tensors do not count their writes."""
     with standing_aside(), torch.inference_mode(False), torch.no_grad():
         yield
 
@@ -83,7 +83,7 @@ def run_matching(module: nn.Module, inputs: list[torch.Tensor], run: Callable[[t
     return run(given.pop())
 
 
-def place(module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> nn.Module:
+def copy_to(module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> nn.Module:
     """Copy the module to a device, and convert it if a dtype is given."""
     return replicate(module, lambda tensor: tensor.to(device, dtype if tensor.is_floating_point() else None))
 
@@ -94,7 +94,7 @@ def runnable(module: nn.Module, device: torch.device, dtype: torch.dtype | None)
     if device.type == "cuda":
         on_cpu = (tensor.is_cpu for tensor in itertools.chain(module.parameters(), module.buffers()))
         left_behind = next(on_cpu, False) and all(on_cpu)
-    return place(module, device, dtype) if dtype is not None or left_behind else module
+    return copy_to(module, device, dtype) if dtype is not None or left_behind else module
 
 
 def compute(

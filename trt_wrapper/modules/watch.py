@@ -80,8 +80,14 @@ class Watch:
         self.accept_weights()
 
     def accept_weights(self) -> None:
-        self.sums = _read_back([checksum() for checksum in self._checksums])  #: Equal for equal values of all tensors.
+        """Take the tensors' present values as those to compare with."""
+        self.sums = _read_back([checksum() for checksum in self._checksums])  #: Of the memory of all tensors.
         self._versions = list(map(_version, self._counted))
+
+    @property
+    def weights_identity(self) -> object:
+        """A value that is equal for equal tensors. The checksums alone miss a transposition, which moves no bytes."""
+        return self.sums, [tensor.stride() for tensor in self._dense]
 
     def mark(self, device: torch.device) -> torch.cuda.Event | None:
         """Note the point in the device's stream at which an engine is about to start. Pass the result to `check`."""

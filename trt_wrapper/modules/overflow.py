@@ -41,15 +41,15 @@ class OverflowDetector(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         operands = [tensor for tensor in tensors_in(args, kwargs) if self._depends_on_inputs(tensor)]
-        if not operands:
-            return func(*args, **kwargs)
         name = getattr(func, "__name__", "").partition(".")[0].strip("_")  # an ATen operator ends in its overload
+        if not operands or _ignores_values(name):
+            return func(*args, **kwargs)
         if name in _FINITE_FOR_ANY_VALUE:
             self._note(operands)  # first, since the operation may work in place
         result = func(*args, **kwargs)
         outputs = tensors_in(args[0] if name == "setitem" else result)
         is_discrete = any(not (tensor.is_floating_point() or tensor.is_complex()) for tensor in outputs)
-        if is_discrete and name not in _FINITE_FOR_ANY_VALUE and not _ignores_values(name):
+        if is_discrete and name not in _FINITE_FOR_ANY_VALUE:
             self._note(operands)
         for tensor in outputs:
             self._from_inputs[tensor] = None

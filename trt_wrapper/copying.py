@@ -41,7 +41,8 @@ def _replicate(module: nn.Module) -> nn.Module:
 
 def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
     """Describe the module for `copy` and `pickle` as its class does, with a last step that rebinds the copy."""
-    create, arguments, *state = type(module).__reduce_ex__(module, protocol)
+    description: Any = type(module).__reduce_ex__(module, protocol)
+    create, arguments, *state = description
     if not state or state[0] is None:  # the class copies no attributes
         return create, arguments, *state
     return _create_blank, (create, arguments), *state

@@ -96,8 +96,8 @@ class Contents:
         pending += reversed(list(roots))  # they are visited first, and in order
         self._follow(pending, owned)
         # A string that the module holds may be such a name, as in `getattr(config, self.key)`.
-        for scope in self._user_namespaces:
-            self._follow(self._look_up(scope, self._strings & scope.keys()), owned)
+        for namespace in self._user_namespaces:
+            self._follow(self._look_up(namespace, self._strings & namespace.keys()), owned)
 
     def _follow(self, pending: list[Any], owned: bool) -> None:
         """File these objects, the last one first, and all that they lead to."""

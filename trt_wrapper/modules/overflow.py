@@ -49,7 +49,8 @@ class OverflowDetector(TorchFunctionMode):
         result = func(*args, **kwargs)
         outputs = tensors_in(args[0] if name == "setitem" else result)
         is_discrete = any(not (tensor.is_floating_point() or tensor.is_complex()) for tensor in outputs)
-        if is_discrete and name not in _FINITE_FOR_ANY_VALUE:
+        is_custom = isinstance(func, torch._ops.OpOverload) and func.namespace != "aten"  # its meaning is unknown
+        if is_discrete and not is_custom and name not in _FINITE_FOR_ANY_VALUE:
             self._note(operands)
         for tensor in outputs:
             self._from_inputs[tensor] = None

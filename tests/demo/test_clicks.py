@@ -21,7 +21,7 @@ def middle_of(mask):
 def test_the_fitted_head_takes_and_removes_the_clicked_organ(scan):
     kidney = TRUTH == 14
     found = scan.click([middle_of(kidney)]).labels > 0
-    assert 2 * (found & kidney).sum() / (found.sum() + kidney.sum()) > 0.6
+    assert 2 * (found & kidney).sum() / (found.sum() + kidney.sum()) > 0.85
     mistaken = np.where(kidney, 1, TRUTH)
     assert np.array_equal(scan.click([], [middle_of(kidney)], "liver", mistaken).labels, np.where(kidney, 0, TRUTH))
 

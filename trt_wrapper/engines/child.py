@@ -70,19 +70,23 @@ def _leave_with_caller(folder: Path) -> None:
 
 
 def _work(folder: Path) -> NoReturn:
-    code = 1
+    """Perform the task in this folder, and end the process."""
     try:
         threading.Thread(target=_leave_with_caller, args=(folder,), daemon=True).start()
         try:
-            outcome = perform(pickle.loads((folder / TASK).read_bytes()))
-        except Exception as error:
+            _finish(folder, perform(pickle.loads((folder / TASK).read_bytes())))
+        except Exception as error:  # Its traceback keeps the engine alive until the process has ended.
             lasting = not isinstance(error, OSError | ImportError | MemoryError)
-            outcome = Failure(f"{type(error).__name__}: {error}", lasting)
-        (folder / OUTCOME).write_bytes(pickle.dumps(outcome))
-        sys.stdout.flush()
-        code = 0
+            _finish(folder, Failure(f"{type(error).__name__}: {error}", lasting))
     finally:
-        os._exit(code)  # with a dead CUDA context, a library's teardown would crash and hide the outcome
+        os._exit(1)
+
+
+def _finish(folder: Path, outcome: Verdict | Failure) -> NoReturn:
+    """Write the outcome and end at once. With a dead CUDA context, a library's teardown would crash and hide it."""
+    (folder / OUTCOME).write_bytes(pickle.dumps(outcome))
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def main() -> None:

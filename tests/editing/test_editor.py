@@ -96,7 +96,7 @@ def test_any_series_of_edits_is_undone_and_redone_exactly_after_a_restart(editor
             lambda name, point: stored.click(name, point, rng.random() < 0.7),
             lambda name, point: stored.paint(name, [point, IN_FAT], 4, hu=(-200, 120)),
             lambda name, point: stored.erase(name, [point, IN_LIVER], 5, axis=1),
-            lambda name, point: stored.change(name, name=f"was {name}", colour=point),
+            lambda name, point: stored.change(name, name=f"name {rng.integers(10**9)}", colour=point),
             lambda name, point: stored.keep_largest_piece(name),
             lambda name, point: stored.delete(name),
         ]
@@ -123,3 +123,14 @@ def test_the_command_edits_as_python_does(editor, tmp_path, monkeypatch, capsys)
     assert np.array_equal(labels_in(tmp_path / "out/ct/ct_edit.nii.gz"), expected)
     assert "vessel" in str(json_in(tmp_path / "out/ct/ct_edit.json"))
     assert run([*command, "--delete", "splen"]) == 1 and "spleen" in capsys.readouterr().err
+
+
+def test_segmenting_does_not_bring_back_what_was_erased_from_a_renamed_class(model, scan):
+    editor = model.edit(scan)
+    editor.segment(["liver"])
+    editor.erase("liver", [np.argwhere(editor.result().mask("liver")).mean(axis=0)], radius_mm=5)
+    editor.change("liver", name="graft")
+    corrected = editor.result().labels
+    editor.segment(["liver"])
+    assert np.array_equal(editor.result().labels, corrected) and list(editor.result().names.values()) == ["graft"]
+    assert editor.change("graft", name="liver") and list(editor.result().names) == [1]

@@ -133,3 +133,21 @@ def test_the_page_catches_up_after_failed_polls_and_lost_replies(start, http, fi
     page.settle()
     assert not page.is_coloured(IN_FAT)
     expect(page.locator("#error")).to_be_hidden()
+
+
+def test_a_stroke_that_fails_says_so_and_one_on_its_way_holds_the_tab_open(page):
+    page.work_on("liver", "brush")
+    page.route("**/strokes?*", lambda route: route.abort(), times=1)
+    page.click_on(IN_FAT)
+    page.shows("#error", "it was not done")
+    assert not page.is_coloured(IN_FAT)
+
+    held = []
+    page.route("**/strokes?*", lambda route: held.append(route), times=1)
+    page.mouse.click(*page.pixel_of(IN_FAT))
+    with page.expect_event("dialog") as question:
+        page.evaluate("setTimeout(() => location.reload())")
+    assert question.value.type == "beforeunload"
+    question.value.dismiss()
+    held[0].continue_()
+    assert page.labels()[IN_FAT] == 1

@@ -3,10 +3,12 @@
 import shutil
 import zipfile
 
+import nibabel as nib
 import numpy as np
 from vista3d_trt.scripts.demo.phantom import LESION_ID, make_phantom
 
 from tests.page.driving import HU, IN_FAT, IN_LIVER, TRUTH, expect
+from tests.server.running import upload
 from tests.verbs import labels_in
 
 
@@ -71,3 +73,22 @@ def test_the_demo_finds_its_lesion_with_one_click(tab):
     tab.click_on(middle, truth.shape)
     found = tab.labels() == 200
     assert found[truth].mean() > 0.9 and found.sum() < 3.5 * truth.sum(), "with a margin, but not the whole vertebra"
+
+
+def test_the_demo_adds_a_lesion_in_each_organ_and_deleting_it_leaves_no_hole(tab, http, tmp_path):
+    hu, truth, affine = make_phantom(0)
+    nib.save(nib.Nifti1Image(hu, affine), tmp_path / "ct.nii")
+    address = upload(http, tmp_path / "ct.nii")
+    label_map = {"file": ("truth.nii", nib.Nifti1Image(truth, affine).to_bytes())}
+    http.put(f"{address}/labels", files=label_map, data={"names": "vista3d"}).raise_for_status()
+    tab.reset()
+    tab.open(address)
+    tab.work_on("lesion", "inside")
+    for name, class_id in {"liver": 1, "spleen": 3, "aorta": 6, "stomach": 12}.items():
+        middle = np.argwhere(truth == class_id).mean(axis=0).round().astype(int)
+        tab.get_by_label("Axial slice").fill(str(middle[2]))
+        tab.click_on(middle, truth.shape)
+        tab.shows("#readout", f"lesion in {name}")
+        assert (truth[tab.labels() == 200] == class_id).mean() > 0.5
+        tab.edit_structure("lesion", "Delete it")
+        assert np.array_equal(tab.labels(), truth)

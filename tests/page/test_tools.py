@@ -133,3 +133,15 @@ def test_search_results_close_and_messages_name_no_flags(page):
     page.click(".brand")
     page.set_input_files("#files", {"name": "broken.nii.gz", "mimeType": "", "buffer": b"not a scan"})
     page.shows("#error", "broken is damaged")
+
+
+def test_the_brush_stays_with_a_structure_whose_renaming_is_undone(page):
+    page.work_on("spleen", "brush")
+    page.edit_structure("spleen", None)
+    page.fill("#structure-name", "graft")
+    page.press("#structure-name", "Enter")
+    expect(page.locator("#target")).to_have_value("graft")
+    page.click("#undo")
+    page.settle()
+    page.click_on(IN_FAT)
+    assert page.labels()[IN_FAT] == 3

@@ -6,7 +6,7 @@ import pytest
 from scipy import ndimage
 
 from tests.page.driving import HU, IN_FAT, IN_LIVER, expect
-from tests.server.running import upload
+from tests.server.running import until, upload
 from tests.volumes.scans import ORIENTATIONS, reoriented, turned
 
 
@@ -31,8 +31,7 @@ def test_the_wheel_the_arrows_and_the_slider_step_and_ctrl_with_the_wheel_zooms(
     page.keyboard.down("Control")
     page.mouse.wheel(0, -300)
     page.keyboard.up("Control")
-    page.wait_for_function("import('/page/state.js').then(({viewer}) => viewer.zoom > 1)")
-    assert (page.picture() > 30).sum() > 1.3 * body
+    assert until(lambda: (page.picture() > 30).sum() > 1.3 * body)
     page.shows("#axial .strip", "4 of 30")
 
 

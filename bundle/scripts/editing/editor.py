@@ -66,12 +66,12 @@ class Editor:
         return self.add_segmentation(self._scan().segment(classes, progress=progress, cancel=cancel), replace_corrected)
 
     def add_segmentation(self, result: Result, replace_corrected: bool = False) -> bool:
-        """The second half of `segment`, for a result that was made meanwhile."""
+        """Take over a finished segmentation's structures. Corrected ones stay, unless `replace_corrected`."""
         merged, kept = edits.merge_segmentation(self.history.structures, structures_of(result), replace_corrected)
         warnings = [warning for warning in result.warnings if warning not in result.volume.warnings]
         if kept:
             warnings.append(f"Your corrections were kept, so this did not change: {_listed(kept)}.")
-        return self._add(merged, warnings)
+        return self._add_step(merged, warnings)
 
     def load(self, labels: Any, names: Any = None) -> bool:
         """Replace all structures with those of a result, a label map file or an array. They count as corrected.
@@ -84,7 +84,7 @@ class Editor:
         else:
             labels = given_result(scan.volume, scan.origin, labels, names)
         loaded = edits.adopt(structures_of(labels))
-        return self._add(loaded, [warning for warning in labels.warnings if warning not in scan.volume.warnings])
+        return self._add_step(loaded, [warning for warning in labels.warnings if warning not in scan.volume.warnings])
 
     def click(self, structure: int | str, point: Sequence[float], inside: bool = True) -> bool:
         """Give the model one more point on a structure, which may be new. Brushed voxels stay as they are.
@@ -95,25 +95,27 @@ class Editor:
         present = self.history.structures
         class_id, named, warnings = edits.find_or_add(present, structure, self._table)
         points = self._points_so_far(class_id)
-        steps = len(points["inside"]) + len(points["outside"])
+        earlier_clicks = len(points["inside"]) + len(points["outside"])
         place = list(values.triple("point", point))
         side = points["inside" if inside else "outside"]
         if place in side:
             return False
         side.append(place)
 
-        start = self.history.before(steps)
+        # The model gets all the points of a series at once, on the structures as they were before its first click.
+        start = self.history.before(earlier_clicks)
         if class_id not in start:
             start = {**start, class_id: EditableStructure(named[class_id].name, named[class_id].level)}
         base = self._click_base
         if base is None or base.class_id != class_id or base.structures != start:
-            base = self._click_base = ClickBase(start, class_id, scan, base)
+            base = ClickBase(start, class_id, scan, previous=base)
+            self._click_base = base
         flipped, run_warnings = base.click(points["inside"], points["outside"])
         clicked = edits.apply_click(start, class_id, flipped)
         if not flipped_voxels(present, clicked):
             return False
         warnings += run_warnings + _side_effects(present, clicked, class_id, scan)
-        return self._add(clicked, warnings, {"structure": class_id, **points})
+        return self._add_step(clicked, warnings, {"structure": class_id, **points})
 
     def paint(
         self,
@@ -131,7 +133,9 @@ class Editor:
         covered = Stroke(points, radius_mm, axis, hu).cover(self._scan().volume)
         class_id, structures, warnings = edits.find_or_add(self.history.structures, structure, self._table)
         painted = edits.paint(structures, class_id, covered)
-        return painted != structures and self._add(painted, warnings)
+        if painted == structures:  # A stroke that adds no voxel makes no new structure either.
+            return False
+        return self._add_step(painted, warnings)
 
     def erase(
         self,
@@ -142,10 +146,10 @@ class Editor:
         axis: int | None = None,
         hu: tuple[float, float] | None = None,
     ) -> bool:
-        """Take a stroke, as for `paint`, out of one structure."""
+        """Remove from one structure a ball drawn along `points`, or with `axis` a disc. `hu` limits it to a range."""
         covered = Stroke(points, radius_mm, axis, hu).cover(self._scan().volume)
         structures = self.history.structures
-        return self._add(edits.erase(structures, edits.require(structures, structure), covered))
+        return self._add_step(edits.erase(structures, edits.require(structures, structure), covered))
 
     def change(self, structure: int | str, *, name: str | None = None, colour: Any = None) -> bool:
         """Rename or recolour a structure. `colour` is red, green and blue from 0 to 255, or text like "#ff8000"."""
@@ -155,18 +159,18 @@ class Editor:
             structures = edits.recolour(structures, class_id, colour)
         if name is not None:
             structures = edits.rename(structures, class_id, name, self._table)
-        return self._add(structures)
+        return self._add_step(structures)
 
     def keep_largest_piece(self, structure: int | str) -> bool:
         """Remove all but a structure's largest connected piece."""
         structures = self.history.structures
         class_id = edits.require(structures, structure)
-        return self._add(edits.keep_largest_piece(structures, class_id, self._scan().shape))
+        return self._add_step(edits.keep_largest_piece(structures, class_id, self._scan().shape))
 
     def delete(self, structure: int | str) -> bool:
         """Remove a structure. What lies under it stays."""
         structures = self.history.structures
-        return self._add(edits.delete(structures, edits.require(structures, structure), self._table))
+        return self._add_step(edits.delete(structures, edits.require(structures, structure), self._table))
 
     def undo(self) -> bool:
         """Take back the last step."""
@@ -176,7 +180,10 @@ class Editor:
         """Do again the step that was last undone."""
         return self.history.redo()
 
-    def _add(self, structures: Structures, warnings: Sequence[str] = (), points: dict[str, Any] | None = None) -> bool:
+    def _add_step(
+        self, structures: Structures, warnings: Sequence[str] = (), points: dict[str, Any] | None = None
+    ) -> bool:
+        """Store these structures as a step, unless they are the present ones. Returns whether it did."""
         if structures == self.history.structures:
             return False
         self.history.add(structures, warnings, points)
@@ -199,7 +206,8 @@ def _side_effects(before: Structures, after: Structures, clicked_id: int, scan: 
         new = after[class_id]
         if class_id != clicked_id and new.mask != old.mask:
             lost_ml = (old.mask.count - new.mask.count) * voxel_ml
-            amount = f"{abs(lost_ml):.{2 if abs(lost_ml) < 1 else 1}f} mL"
+            decimals = 2 if abs(lost_ml) < 1 else 1
+            amount = f"{abs(lost_ml):.{decimals}f} mL"
             if lost_ml > 0:
                 sentences.append(f"That click took {amount} from {old.name} and gave it to {clicked}. Undo reverts it.")
             else:
@@ -209,4 +217,5 @@ def _side_effects(before: Structures, after: Structures, clicked_id: int, scan: 
 
 def _listed(names: Sequence[str]) -> str:
     rest = len(names) - _NAMES_IN_A_WARNING
-    return ", ".join(names[:_NAMES_IN_A_WARNING]) + (f" and {rest} more" if rest > 0 else "")
+    first = ", ".join(names[:_NAMES_IN_A_WARNING])
+    return f"{first} and {rest} more" if rest > 0 else first

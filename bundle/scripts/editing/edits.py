@@ -57,15 +57,15 @@ def find_or_add(structures: Structures, structure: int | str, table: ClassTable)
 def paint(structures: Structures, class_id: int, covered: Mask) -> Structures:
     """Add voxels to a structure, except those that another one of its level has."""
     own = structures[class_id]
-    for other in _rivals(structures, class_id).values():
+    for other in _others_in_layer(structures, class_id).values():
         covered -= other.mask
-    return _corrected(structures, class_id, own.mask | covered, brushed=covered)
+    return _with_mask(structures, class_id, own.mask | covered, brushed=covered)
 
 
 def erase(structures: Structures, class_id: int, covered: Mask) -> Structures:
     """Take voxels from a structure. What lies under it stays."""
     own = structures[class_id]
-    return _corrected(structures, class_id, own.mask - covered, brushed=own.mask & covered)
+    return _with_mask(structures, class_id, own.mask - covered, brushed=own.mask & covered)
 
 
 def apply_click(structures: Structures, class_id: int, flipped: Mask) -> Structures:
@@ -74,12 +74,15 @@ def apply_click(structures: Structures, class_id: int, flipped: Mask) -> Structu
     Structures of the same level lose the added voxels.
     """
     own = structures[class_id]
-    rivals = _rivals(structures, class_id)
+    others = _others_in_layer(structures, class_id)
     flipped -= own.brushed
-    for other in rivals.values():
+    for other in others.values():
         flipped -= other.brushed & other.mask
-    losers = {i: replace(other, mask=other.mask - flipped) for i, other in rivals.items() if other.mask & flipped}
-    return _corrected({**structures, **losers}, class_id, own.mask ^ flipped)
+    updated = dict(structures)
+    for other_id, other in others.items():
+        if other.mask & flipped:
+            updated[other_id] = replace(other, mask=other.mask - flipped)
+    return _with_mask(updated, class_id, own.mask ^ flipped)
 
 
 def keep_largest_piece(structures: Structures, class_id: int, shape: Sequence[int]) -> Structures:
@@ -92,7 +95,8 @@ def keep_largest_piece(structures: Structures, class_id: int, shape: Sequence[in
     inside = np.zeros([span.stop - span.start for span in box], np.bool_, order="F")
     mask.paint(inside, True, corner)
     pieces = find_pieces(inside)
-    return _corrected(structures, class_id, Mask.of(pieces.numbers == pieces.of(1)[0], corner))
+    largest = pieces.of(1)[0]
+    return _with_mask(structures, class_id, Mask.of(pieces.numbers == largest, corner))
 
 
 def delete(structures: Structures, class_id: int, table: ClassTable) -> Structures:
@@ -104,7 +108,10 @@ def delete(structures: Structures, class_id: int, table: ClassTable) -> Structur
 
 
 def rename(structures: Structures, class_id: int, name: str, table: ClassTable) -> Structures:
-    """Give a structure another name. Its id changes too, if the old name or the new one has an id in `table`."""
+    """Give a structure another name. Its id changes too, if the old name or the new one has an id in `table`.
+
+    The class that it leaves counts as deleted, so that a new segmentation does not bring back what was erased from it.
+    """
     own = structures[class_id]
     if _tidy(name) == own.name:
         return structures
@@ -119,12 +126,13 @@ def rename(structures: Structures, class_id: int, name: str, table: ClassTable) 
     new_name = added[new_id].name
     if table.find(new_name) != new_id and table.find(own.name) != class_id:
         new_id = class_id
+    others = delete({**others, class_id: own}, class_id, table)
     return {**others, new_id: replace(own, name=new_name, corrected=True)}
 
 
 def recolour(structures: Structures, class_id: int, colour: Any) -> Structures:
     """Give a structure a colour: red, green and blue from 0 to 255, or text such as "#ff8000"."""
-    return {**structures, class_id: replace(structures[class_id], colour=_colour(colour))}
+    return {**structures, class_id: replace(structures[class_id], colour=_parse_colour(colour))}
 
 
 def adopt(structures: Structures) -> Structures:
@@ -159,7 +167,9 @@ def merge_segmentation(
 
     merged = dict(staying)
     reserved = {*structures, *segmented}
-    for class_id, new in sorted(arriving, key=lambda pair: find(structures, pair[1].name) is None):
+    # Replacements come first, so that they keep their ids.
+    arriving.sort(key=lambda pair: find(structures, pair[1].name) is None)
+    for class_id, new in arriving:
         mask = new.mask
         for other in staying.values():
             if other.level == new.level:
@@ -170,21 +180,22 @@ def merge_segmentation(
     return merged, kept
 
 
-def _corrected(structures: Structures, class_id: int, mask: Mask, brushed: Mask | None = None) -> Structures:
+def _with_mask(structures: Structures, class_id: int, mask: Mask, brushed: Mask | None = None) -> Structures:
+    """Give a structure a new mask, and mark it as corrected. `brushed` is added to the voxels that clicks spare."""
     own = structures[class_id]
     if mask == own.mask:
         return structures
     return {**structures, class_id: replace(own, mask=mask, brushed=own.brushed | (brushed or Mask()), corrected=True)}
 
 
-def _rivals(structures: Structures, class_id: int) -> Structures:
+def _others_in_layer(structures: Structures, class_id: int) -> Structures:
     """The other structures of the same level."""
     level = structures[class_id].level
-    return {i: other for i, other in structures.items() if other.level == level and i != class_id}
+    return {other_id: other for other_id, other in _without(structures, class_id).items() if other.level == level}
 
 
 def _without(structures: Structures, class_id: int) -> Structures:
-    return {i: other for i, other in structures.items() if i != class_id}
+    return {other_id: other for other_id, other in structures.items() if other_id != class_id}
 
 
 def _free_id(taken: Iterable[int]) -> int:
@@ -196,7 +207,7 @@ def _tidy(name: str) -> str:
     return " ".join(name.split())
 
 
-def _colour(colour: Any) -> Colour:
+def _parse_colour(colour: Any) -> Colour:
     if isinstance(colour, str) and re.fullmatch(r"#?[0-9a-fA-F]{6}", colour):
         colour = tuple(bytes.fromhex(colour.lstrip("#")))
     is_triple = isinstance(colour, list | tuple | np.ndarray) and len(colour) == 3

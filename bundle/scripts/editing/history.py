@@ -120,8 +120,10 @@ class EditHistory:
 
     def add(self, structures: Structures, warnings: Sequence[str] = (), points: dict[str, Any] | None = None) -> None:
         """Take these structures as a new step, in place of any steps that were undone."""
-        outlines = {i: replace(each, mask=Mask(), brushed=Mask()) for i, each in sorted(structures.items())}
-        step = Step(self.index.revision + 1, outlines, tuple(warnings), points)
+        without_masks = {
+            class_id: replace(each, mask=Mask(), brushed=Mask()) for class_id, each in sorted(structures.items())
+        }
+        step = Step(self.index.revision + 1, without_masks, tuple(warnings), points)
         self._store(step, {part: flipped_voxels(self.structures, structures, part) for part in _PARTS})
         done = self.index.done
         dropped = self.index.steps[done:]
@@ -154,18 +156,22 @@ class EditHistory:
                 for class_id, flipped in flips.items():
                     masks[part][class_id] = masks[part].get(class_id, Mask()) ^ flipped
         return {
-            i: replace(each, mask=masks["mask"].get(i, Mask()), brushed=masks["brushed"].get(i, Mask()))
-            for i, each in last.structures.items()
+            class_id: replace(
+                each, mask=masks["mask"].get(class_id, Mask()), brushed=masks["brushed"].get(class_id, Mask())
+            )
+            for class_id, each in last.structures.items()
         }
 
     def _store(self, step: Step, flips: _Flips) -> None:
         if self._folder is None:
             self._flips[step.number] = flips
         else:
-            outlines = {i: _outline(each) for i, each in step.structures.items()}
-            encoded = {part: {i: mask.encode() for i, mask in masks.items()} for part, masks in flips.items()}
+            without_masks = {class_id: _fields_without_masks(each) for class_id, each in step.structures.items()}
+            encoded = {
+                part: {class_id: mask.encode() for class_id, mask in masks.items()} for part, masks in flips.items()
+            }
             with replacing(self._file(step.number)) as temporary:
-                lines = [vars(step) | {"structures": outlines}, encoded]
+                lines = [vars(step) | {"structures": without_masks}, encoded]
                 temporary.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
         self._steps[step.number] = step
 
@@ -174,9 +180,12 @@ class EditHistory:
             return self._flips[number]
         with reading(self._file(number)):
             encoded = json.loads(self._file(number).read_bytes().splitlines()[1])
-            return {part: {int(i): Mask.decode(mask) for i, mask in encoded[part].items()} for part in _PARTS}
+            return {
+                part: {int(class_id): Mask.decode(mask) for class_id, mask in encoded[part].items()} for part in _PARTS
+            }
 
     def _commit(self, steps: Sequence[int], done: int, structures: Structures) -> None:
+        """Write the index, which is the moment at which a step, an undo or a redo takes effect."""
         corrected = any(each.corrected for each in structures.values())
         edited = self.index.edited or corrected or any(each.colour for each in structures.values())
         index = Index(steps, done, self.index.revision + 1, edited, corrected)
@@ -190,13 +199,13 @@ class EditHistory:
         return self._folder / f"{number}.step"
 
 
-def _outline(structure: EditableStructure) -> dict[str, Any]:
+def _fields_without_masks(structure: EditableStructure) -> dict[str, Any]:
     return {name: value for name, value in vars(structure).items() if name not in _PARTS}
 
 
 def _parse_step(fields: dict[str, Any]) -> Step:
     structures = {}
-    for class_id, outline in fields["structures"].items():
-        colour = outline["colour"] and tuple(outline["colour"])
-        structures[int(class_id)] = EditableStructure(**outline | {"colour": colour})
+    for class_id, stored in fields["structures"].items():
+        colour = stored["colour"] and tuple(stored["colour"])
+        structures[int(class_id)] = EditableStructure(**stored | {"colour": colour})
     return Step(fields["number"], structures, fields["warnings"], fields["points"])

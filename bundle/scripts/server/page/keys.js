@@ -10,13 +10,18 @@ const TOOL_KEYS = { m: "move", w: "window", i: "inside", o: "outside", b: "brush
 /** Right and down on the screen. @type {Record<string, [number, number]>} */
 const ARROWS = { arrowleft: [-1, 0], arrowright: [1, 0], arrowup: [0, -1], arrowdown: [0, 1] };
 
-/** @param {string} selector */
-const press = (selector) => () => $(selector).hidden || $(selector).click();
+/** An action that presses a button, unless it is hidden. @param {string} selector */
+const press = (selector) => () => {
+  if (!$(selector).hidden) $(selector).click();
+};
 
 /** @type {Record<string, () => unknown>} */
 const KEYS = {
   "/": () => $("#search").focus(),
-  n: () => Object.assign($("#target"), { value: "" }).focus(),
+  n: () => {
+    $("#target").value = "";
+    $("#target").focus();
+  },
   s: press("#segment"),
   h: press("#toggle-all"),
   d: press("#show-downloads"),

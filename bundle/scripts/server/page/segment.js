@@ -31,7 +31,7 @@ export function showProgress() {
 /** Start a run. Corrected structures stay as they are, unless the user agrees to replace them. @param {Info} info */
 async function segment(info) {
   if (!state.session) return;
-  const { scan, epoch } = state.session;
+  const { scan, generation } = state.session;
   const isChosen = (/** @type {{id: number, name: string}} */ { id, name }) =>
     !chosen.size || chosen.has(name) || [...chosen].some((group) => info.groups[group]?.includes(id));
   const asked = new Set(info.classes.filter(isChosen).map(({ name }) => name));
@@ -39,7 +39,7 @@ async function segment(info) {
   const choice = corrected.length ? await ask("#replace", { subject: corrected.map(({ name }) => name).join(", ") }) : "keep";
   if (!choice) return;
   const body = { classes: chosen.size ? [...chosen] : null, replace_corrected: choice === "replace" };
-  act((session) => session.segment(body, epoch));
+  act((session) => session.segment(body, generation));
 }
 
 /** @param {Info} info */

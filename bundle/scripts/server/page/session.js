@@ -10,11 +10,13 @@ const POLL_TIMEOUT_MS = 10_000;
 /** How long a reply may lag behind the change that it reports, before it counts as lost. */
 const REPLY_GRACE_MS = 3000;
 const STALE = "This scan was changed elsewhere, so that was not done. It is up to date now; try again.";
+const NOT_DONE = "That did not reach the server, so it was not done. Try again.";
 
 /** @param {Scan} scan */
 export const isRunning = (scan) => ["waiting", "running"].includes(scan.progress?.state ?? "");
 
 /**
+ * An open scan's structures, kept in step with the server.
  * Its events: `change` for new structures, `progress` after each poll, and `gone` if the scan has been deleted.
  */
 export class Session extends EventTarget {
@@ -22,14 +24,17 @@ export class Session extends EventTarget {
   masks = new Map();
   /** Whether the last poll went unanswered. */
   offline = false;
-  /** How often changes have arrived that this tab did not make. An edit meant for an earlier state is refused. */
-  epoch = 0;
+  /** Goes up when changes arrive that this tab did not make. An edit that was chosen in an earlier generation is refused. */
+  generation = 0;
   #closed = false;
   /** @type {Promise<unknown>} */
   #queue = Promise.resolve();
   /** The edit under way, if any. @type {AbortController | null} */
   #sending = null;
   #timer = 0;
+
+  /** How many edits, of any scan in this tab, the server has yet to confirm. */
+  static unsavedEdits = 0;
 
   /** @param {Scan} scan */
   constructor(scan) {
@@ -40,8 +45,8 @@ export class Session extends EventTarget {
 
   /** Fetch all the structures. */
   async load() {
-    await this.#take(await json("GET", `${this.path}/labels?reply=masks`, undefined, AbortSignal.timeout(60_000)));
-    this.epoch++;
+    await this.#apply(await json("GET", `${this.path}/labels?reply=masks`, undefined, AbortSignal.timeout(60_000)));
+    this.generation++;
   }
 
   /** Start to poll, or poll sooner. */
@@ -67,15 +72,14 @@ export class Session extends EventTarget {
 
   /**
    * Send one edit, and take over its result. Resolves to whether anything changed.
-   * @param {string} method @param {string} route @param {object} [body] @param {number} [epoch] when the user chose it
+   * @param {string} method @param {string} route @param {object} [body] @param {number} [generation] when the user chose it
    */
-  edit(method, route, body, epoch = this.epoch) {
-    return this.inTurn(async () => {
-      if (epoch !== this.epoch) throw new Error(STALE);
-      const { revision } = this.scan;
+  edit(method, route, body, generation = this.generation) {
+    Session.unsavedEdits++;
+    const done = this.#unlessStale(generation, async (revision) => {
       this.#sending = new AbortController();
       try {
-        await this.#take(await json(method, `${this.path}/${route}?reply=masks&revision=${revision}`, body, this.#sending.signal));
+        await this.#apply(await json(method, `${this.path}/${route}?reply=masks&revision=${revision}`, body, this.#sending.signal));
       } catch (error) {
         await this.#recover(error, revision);
       } finally {
@@ -83,13 +87,12 @@ export class Session extends EventTarget {
       }
       return this.scan.revision !== revision;
     });
+    return done.finally(() => Session.unsavedEdits--);
   }
 
-  /** Start to segment. @param {object} body @param {number} epoch when the user chose it */
-  segment(body, epoch) {
-    return this.inTurn(async () => {
-      if (epoch !== this.epoch) throw new Error(STALE);
-      const { revision } = this.scan;
+  /** Start to segment. @param {object} body @param {number} generation when the user chose it */
+  segment(body, generation) {
+    return this.#unlessStale(generation, async (revision) => {
       try {
         this.#showProgress(await json("POST", `${this.path}/segmentation?revision=${revision}`, body));
       } catch (error) {
@@ -99,15 +102,24 @@ export class Session extends EventTarget {
     });
   }
 
-  /** Save the labels that this tab shows. Resolves to warnings. @param {string} kind @param {number} epoch when the user asked */
-  download(kind, epoch) {
-    return this.inTurn(async () => {
-      if (epoch !== this.epoch) throw new Error(STALE);
-      const { revision } = this.scan;
+  /** Save the labels that this tab shows. Resolves to warnings. @param {string} kind @param {number} generation when the user asked */
+  download(kind, generation) {
+    return this.#unlessStale(generation, async (revision) => {
       return download(`${this.path}/download?outputs=${kind}&revision=${revision}`).catch(async (error) => {
         await this.#recover(error, revision);
         throw error;
       });
+    });
+  }
+
+  /**
+   * Run `work` in its turn, with the scan's revision then. It is refused if the scan has been changed elsewhere.
+   * @template T @param {number} generation when the user chose it @param {(revision: number) => Promise<T>} work
+   */
+  #unlessStale(generation, work) {
+    return this.inTurn(async () => {
+      if (generation !== this.generation) throw new Error(STALE);
+      return work(this.scan.revision);
     });
   }
 
@@ -116,13 +128,15 @@ export class Session extends EventTarget {
     const isStale = error instanceof Refusal && error.status === 412;
     const isLost = error instanceof NoReply || (error instanceof Refusal && error.status > 500);
     if (!isStale && !isLost) throw error;
-    const { epoch } = this;
+    const { generation } = this;
     await this.load();
     if (isStale) throw new Error(STALE);
-    if (this.scan.revision <= revision + 1) this.epoch = epoch; // At most our own step: later ones still hold.
-    if (this.scan.revision === revision && !isRunning(this.scan)) throw error;
+    if (this.scan.revision <= revision + 1) this.generation = generation; // At most our own step: later ones still hold.
+    const hadNoEffect = this.scan.revision === revision && !isRunning(this.scan);
+    if (hadNoEffect) throw error instanceof NoReply ? new Error(NOT_DONE) : error;
   }
 
+  /** Ask for the scan's progress, and load its structures again if they have changed. */
   async #poll() {
     if (document.hidden && !isRunning(this.scan)) return;
     try {
@@ -131,7 +145,9 @@ export class Session extends EventTarget {
       if (polled.revision > this.scan.revision) {
         const sending = this.#sending;
         setTimeout(() => sending?.abort(), REPLY_GRACE_MS);
-        await this.inTurn(async () => polled.revision > this.scan.revision && this.load());
+        await this.inTurn(async () => {
+          if (polled.revision > this.scan.revision) await this.load(); // Otherwise it was this tab's own edit.
+        });
       }
       this.offline = false;
       this.#showProgress(polled.revision === this.scan.revision ? polled : this.scan);
@@ -147,8 +163,8 @@ export class Session extends EventTarget {
     this.#emit("progress");
   }
 
-  /** @param {MaskChange} change since revision 0, or since this copy's revision */
-  async #take({ scan, since, masks }) {
+  /** Apply a reply's flipped voxels to the masks. @param {MaskChange} change since revision 0, or since this copy's revision */
+  async #apply({ scan, since, masks }) {
     const updated = new Map(since === 0 ? [] : this.masks);
     await Promise.all(Object.entries(masks).map(async ([id, encoded]) => {
       const flipped = await Mask.decode(encoded);

@@ -6,6 +6,9 @@ import { act, drawOverlays, maskOf, named, present, shown, state, targetName, vi
 
 /** @import {Structure} from "./api.js" */
 
+/** The number of voxels of each structure in the list, by name. @type {Map<string, number>} */
+let listed = new Map();
+
 /** Bring the list, the planes and the 3D view up to date. */
 export function showStructures() {
   const structures = present();
@@ -16,17 +19,29 @@ export function showStructures() {
   $("#no-structures").hidden = structures.length > 0;
   $("#toggle-all").hidden = !structures.length;
   $("#toggle-all").textContent = shown().length ? "Hide all" : "Show all";
+  followRename();
   markTarget();
   drawOverlays();
   showSolid(viewer.volume, shown().map(({ id, colour }) => ({ colour, mask: maskOf(id) })));
 }
 
+/** Keep working on a structure that has been renamed: here, in another tab, or by undo. Its id may have changed too. */
+function followRename() {
+  const before = listed;
+  listed = new Map(present().map(({ id, name }) => [name, maskOf(id).count]));
+  const oldName = [...before.keys()].find((name) => name.toLowerCase() === targetName().toLowerCase());
+  if (oldName === undefined || listed.has(oldName)) return;
+  const newNames = [...listed.keys()].filter((name) => !before.has(name));
+  if (newNames.length === 1 && listed.get(newNames[0]) === before.get(oldName)) $("#target").value = newNames[0];
+}
+
+/** Highlight the row of the structure to work on. */
 function markTarget() {
   const target = named(targetName());
   present().forEach((structure, index) => $("#structures").children[index].classList.toggle("selected", structure === target));
 }
 
-/** @param {Structure} structure */
+/** A structure's row in the list. @param {Structure} structure */
 function row(structure) {
   const { id, name, colour, corrected } = structure;
   const box = make("input", { id: `show-${id}`, type: "checkbox", checked: !state.hidden.has(id) });
@@ -52,9 +67,9 @@ function row(structure) {
   return make("li", {}, box, jump, more);
 }
 
-/** @param {Structure} structure */
+/** Ask what to do with a structure, and do it. @param {Structure} structure */
 async function editStructure({ id, name, colour }) {
-  const epoch = state.session?.epoch;
+  const generation = state.session?.generation;
   const hex = `#${colour.map((channel) => channel.toString(16).padStart(2, "0")).join("")}`;
   $("#structure-name").value = name;
   $("#structure-colour").value = hex;
@@ -64,19 +79,17 @@ async function editStructure({ id, name, colour }) {
     state.hidden = new Set(present().map((other) => other.id).filter((other) => other !== id));
     showStructures();
   } else if (choice === "delete") {
-    act((session) => session.edit("DELETE", route, undefined, epoch));
+    act((session) => session.edit("DELETE", route, undefined, generation));
   } else if (choice === "largest") {
-    act(async (session) => (await session.edit("POST", `${route}/largest-piece`, undefined, epoch)) || warn(`${name} is in one piece.`));
+    act(async (session) => {
+      const changed = await session.edit("POST", `${route}/largest-piece`, undefined, generation);
+      if (!changed) warn(`${name} is in one piece.`);
+    });
   } else if (choice === "save") {
     const newName = $("#structure-name").value;
     const newHex = $("#structure-colour").value;
     const newColour = newHex === hex ? null : [1, 3, 5].map((at) => parseInt(newHex.slice(at, at + 2), 16));
-    const wasTarget = named(targetName())?.id === id;
-    act(async (session) => {
-      await session.edit("PATCH", route, { name: newName, colour: newColour }, epoch);
-      if (wasTarget) $("#target").value = newName;
-      markTarget();
-    });
+    act((session) => session.edit("PATCH", route, { name: newName, colour: newColour }, generation));
   }
 }
 

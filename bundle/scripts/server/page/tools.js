@@ -58,7 +58,7 @@ function showBrush() {
   for (const plane of viewer.planes) plane.showBrush(isBrush() && hover?.plane === plane ? hover.pixel : null, diameter);
 }
 
-/** The structures and the value under the pointer, or else at the crosshair. */
+/** Show the structures and the value under the pointer, or else at the crosshair. */
 function showReadout() {
   const pointed = hover?.plane.placeAt(hover.pixel).map(Math.round);
   const voxel = pointed && viewer.volume.contains(pointed) ? /** @type {Triple} */ (pointed) : viewer.crosshair;
@@ -80,7 +80,7 @@ function takeTarget() {
   return id ?? name;
 }
 
-/** @param {Triple} point */
+/** Send the model one point on the structure to work on. @param {Triple} point */
 function placePoint(point) {
   if (takeTarget() === null) return;
   const body = { structure: targetName(), point, inside: tool === "inside" };
@@ -97,7 +97,7 @@ function placePoint(point) {
   });
 }
 
-/** @param {Plane} plane @param {Triple} place @returns {Gesture} */
+/** Begin to paint or erase. The stroke shows at once, and is sent when it ends. @param {Plane} plane @param {Triple} place @returns {Gesture} */
 function startStroke(plane, place) {
   const structure = takeTarget();
   if (structure === null) return {};
@@ -113,9 +113,9 @@ function startStroke(plane, place) {
   const brush = { radius_mm: $("#brush-size").valueAsNumber / 2, axis, erase, hu: limited ? limits : null };
   const name = targetName();
   const own = named(name);
-  const rivals = erase ? [] : present().filter((other) => other !== own && other.level === own?.level);
-  const stroke = new Stroke(viewer.volume, structure, brush, rivals.map(({ id }) => maskOf(id)));
-  const epoch = state.session?.epoch;
+  const sameLayer = erase ? [] : present().filter((other) => other !== own && other.level === own?.level);
+  const stroke = new Stroke(viewer.volume, structure, brush, sameLayer.map(({ id }) => maskOf(id)));
+  const generation = state.session?.generation;
 
   /** @param {Triple} to */
   function extend(to) {
@@ -137,8 +137,10 @@ function startStroke(plane, place) {
     cancel: forget,
     end: () => act(async (session) => {
       const body = { structure: name, points: stroke.points, ...brush };
-      const changed = await session.edit("POST", "strokes", body, epoch).finally(forget);
-      if (!changed) warn(`That changed no voxel. The ${erase ? "eraser" : "brush"} leaves other structures alone.`);
+      const changed = await session.edit("POST", "strokes", body, generation).finally(forget);
+      if (changed) return;
+      const range = limited ? `, and voxels outside ${limits[0]} to ${limits[1]} HU` : "";
+      warn(`That changed no voxel. The ${erase ? "eraser" : "brush"} passes over other structures${range}.`);
     }),
   };
 }
@@ -160,7 +162,7 @@ function startClick(plane, start) {
   };
 }
 
-/** @param {Plane} plane @param {PointerEvent} event @returns {Gesture} */
+/** Begin whatever the pressed button and the tool call for. @param {Plane} plane @param {PointerEvent} event @returns {Gesture} */
 function startGesture(plane, event) {
   const start = pixelOf(event);
   if (event.button !== 0) {

@@ -63,14 +63,14 @@ export function closeScan() {
 /** Ask whether files are the open scan's labels, and if so load them. Returns whether they are a new scan instead. @param {[File, string][]} files */
 export async function offerAsLabels(files) {
   if (!state.session) return true;
-  const { epoch, scan } = state.session;
+  const { generation, scan } = state.session;
   $("#label-names").value = ""; // The last file's names would be a guess.
   $("#dropped .scan-name").textContent = scan.name;
   const choice = await ask("#dropped", { subject: files.map(([file]) => file.name).join(", ") });
   if (choice === "labels") {
     const form = formOf(files);
     if ($("#label-names").value) form.append("names", $("#label-names").value);
-    act((session) => session.edit("PUT", "labels", form, epoch));
+    act((session) => session.edit("PUT", "labels", form, generation));
   }
   return choice === "scan";
 }
@@ -101,12 +101,12 @@ function showScan() {
 }
 
 async function downloadOutput(/** @type {Session} */ session) {
-  const { epoch } = session;
+  const { generation } = session;
   /** @type {Output[]} */
   const outputs = await json("GET", `${session.path}/outputs`);
   if (session !== state.session) return;
   const kind = await ask("#downloads", { options: outputs.map(({ kind, title }) => option(kind, title, kind)) });
-  if (kind) (await session.download(kind, epoch)).forEach(warn);
+  if (kind) (await session.download(kind, generation)).forEach(warn);
 }
 
 async function deleteScan(/** @type {Session} */ session) {
@@ -126,6 +126,9 @@ export function setUpWork(info, onGone) {
   $("#redo").onclick = () => act((session) => session.edit("POST", "redo"));
   $("#show-downloads").onclick = () => act(downloadOutput);
   $("#delete").onclick = () => act(deleteScan);
+  addEventListener("beforeunload", (event) => {
+    if (Session.unsavedEdits) event.preventDefault(); // The browser then asks whether to leave.
+  });
   setUpSegment(info);
   setUpStructures();
   setUpContrast();

@@ -141,6 +141,13 @@ def test_a_setting_that_the_server_does_not_share_is_refused(url, setting):
         Vista3d(server=url, **setting)
 
 
+def test_naming_the_bundles_config_asks_for_an_engine(url):
+    with pytest.raises(InputError, match="cannot honour"):
+        Vista3d("configs/infer.yaml", server=url)
+    with pytest.raises(InputError, match=r"runs with trt \w+, and cannot honour true\."):
+        Vista3d(server=url, trt=True)
+
+
 def test_weights_are_compared_by_content_and_config_files_count_too(url, folder):
     copy = put(folder / "copy.pt", (folder / "small.pt").read_bytes())
     assert Vista3d(server=url, **small_settings(folder) | {"infer#ckpt_name": copy, "device": "auto"}).backend

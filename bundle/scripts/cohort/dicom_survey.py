@@ -112,7 +112,9 @@ class Surveyor:
             folder = _Folder(path, stamp, packed, entry["links"], entry["foreign"])
         else:
             contents = self._read(path, files)
-            dicom = {item.path for item in (*contents.frames, *contents.others)} | set(contents.damaged)
+            dicom = {frame.path for frame in contents.frames}
+            dicom.update(other.path for other in contents.others)
+            dicom.update(contents.damaged)
             foreign = [file.name for file in files if file not in dicom and file.name.upper() != "DICOMDIR"]
             if not dicom:
                 return [path / name for name in foreign]

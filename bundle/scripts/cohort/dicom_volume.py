@@ -58,7 +58,8 @@ class DicomVolume(Selectable):
     @classmethod
     def from_json(cls, stored: dict[str, Any], path: Path) -> Self:
         pieces = tuple(SeriesTags(*map(_as_tuple, piece)) for piece in stored["pieces"])
-        return cls(**stored | {"path": path, "pieces": pieces, "notes": tuple(stored["notes"])})
+        arguments: dict[str, Any] = {**stored, "path": path, "pieces": pieces, "notes": tuple(stored["notes"])}
+        return cls(**arguments)
 
     def to_json(self) -> dict[str, Any]:
         stored = {part.name: getattr(self, part.name) for part in fields(self) if part.name != "series"}

@@ -21,7 +21,7 @@ ERRORS = {kind.__name__: kind for kind in (InputError, ResourceError, DeviceErro
 
 _CONNECT_SECONDS = 10
 _SILENCE_SECONDS = 120
-"""A server that is at work sends something several times a second."""
+"""How long a silent server is waited for. One that is at work sends something several times a second."""
 _RETRY_SECONDS = 0.25
 
 
@@ -46,21 +46,22 @@ class Connection:
         if "@" in self._parts.netloc or self._parts.query or self._parts.fragment:
             raise InputError(f"{wanted}, with no user, query or fragment. The token goes in VISTA3D_TOKEN.")
         self.url = self._parts.geturl().rstrip("/")
-        if self._parts.scheme not in ("http", "https") or not self._parts.hostname or not _is_plain(self.url):
+        is_http = self._parts.scheme in ("http", "https")
+        if not is_http or not self._parts.hostname or not _fits_in_a_header(self.url):
             raise InputError(f"{wanted}, not {url!r}.")
         self._headers = {"Content-Type": MEDIA_TYPE}
         if token:
-            if not _is_plain(token.strip()):
+            if not _fits_in_a_header(token.strip()):
                 raise InputError("A token has only ASCII letters, digits and signs. Check VISTA3D_TOKEN.")
             self._headers["Authorization"] = f"Bearer {token.strip()}"
 
     def get_json(self, path: str) -> Any:
         """Fetch a small JSON document."""
-        with self._request("GET", path) as response, self._reporting():
+        with self._request("GET", path) as response, self._explaining_failures():
             return json.loads(response.read(1 << 24))
 
     def delete(self, path: str) -> None:
-        """Ask the server to drop something. That it cannot be reached is no matter: it would drop that soon anyway."""
+        """Ask the server to drop something. A failure is ignored, since the server drops what lies idle anyway."""
         with suppress(Vista3dError, Busy, Forgotten), self._request("DELETE", path):
             pass
 
@@ -78,12 +79,14 @@ class Connection:
     def _exchange_once(
         self, path: str, request: Message, progress: Callable[[int, int], None] | None, cancel: Event | None
     ) -> Message:
+        """Send a request once, and pass on the server's progress until its result or its error comes."""
+
         def pieces() -> Iterator[bytes | memoryview]:
             for piece in encode(request, wait=False):
-                _check(cancel)
+                _raise_if_cancelled(cancel)
                 yield piece
 
-        _check(cancel)
+        _raise_if_cancelled(cancel)
         with self._request("POST", path, pieces()) as response:
             while True:
                 message = self._receive(response)
@@ -92,13 +95,14 @@ class Connection:
                     raise ERRORS.get(fields["error"], ResourceError)(f"{self.url}: {fields['detail']}")
                 if "progress" in fields and progress is not None:
                     progress(*fields["progress"])
-                _check(cancel)
+                _raise_if_cancelled(cancel)
                 if "result" in fields:
                     return message
 
     def _receive(self, response: http.client.HTTPResponse) -> Message:
+        """Read the next message of a response."""
         decoder = Decoder()
-        with self._reporting():
+        with self._explaining_failures():
             while decoder.space:
                 count = response.readinto(decoder.space)
                 if not count:
@@ -110,7 +114,7 @@ class Connection:
         """Poll with small requests, so that the scan is sent again only when it can be taken."""
         while True:
             time.sleep(_RETRY_SECONDS)
-            _check(cancel)
+            _raise_if_cancelled(cancel)
             with suppress(Busy), self._request("GET", "/room"):
                 return
 
@@ -119,9 +123,9 @@ class Connection:
         self, method: str, path: str, body: Iterable[bytes | memoryview] | None = None
     ) -> Iterator[http.client.HTTPResponse]:
         """Yield the response to a request that succeeded. Redirects are not followed, so no scan goes elsewhere."""
-        kind = http.client.HTTPSConnection if self._parts.scheme == "https" else http.client.HTTPConnection
-        with closing(kind(self._parts.hostname or "", self._port, timeout=_CONNECT_SECONDS)) as connection:
-            with self._reporting():
+        connect = http.client.HTTPSConnection if self._parts.scheme == "https" else http.client.HTTPConnection
+        with closing(connect(self._parts.hostname or "", self._port, timeout=_CONNECT_SECONDS)) as connection:
+            with self._explaining_failures():
                 connection.connect()
                 connection.sock.settimeout(_SILENCE_SECONDS)
                 headers = self._headers | ({} if body is None else {"Transfer-Encoding": "chunked"})
@@ -136,7 +140,7 @@ class Connection:
                 yield response
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def _explaining_failures(self) -> Iterator[None]:
         """Turn a failure of the network, or a reply that is not ours, into a message."""
         try:
             yield
@@ -152,6 +156,7 @@ class Connection:
             raise ResourceError(f"{self.url} does not answer as `vista3d serve` does. Check the address.") from error
 
     def _refusal(self, response: http.client.HTTPResponse) -> Exception:
+        """The exception to raise for a response whose status is not a success."""
         try:
             detail = str(json.loads(response.read(1 << 16))["detail"])
         except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError):
@@ -168,8 +173,9 @@ class Connection:
             return ResourceError(f"{self.url} is no `vista3d serve`, or an older one. Check the address, or update it.")
         if detail is None:
             return ResourceError(f"{self.url} answers {status} {response.reason}. Check the server and its proxy.")
-        is_our_fault = status in (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
-        return (InputError if is_our_fault else ResourceError)(f"{self.url}: {detail}")
+        if status in (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE):
+            return InputError(f"{self.url}: {detail}")
+        return ResourceError(f"{self.url}: {detail}")
 
 
 def _send_chunks(sock: socket.socket, pieces: Iterable[bytes | memoryview]) -> None:
@@ -181,10 +187,10 @@ def _send_chunks(sock: socket.socket, pieces: Iterable[bytes | memoryview]) -> N
     sock.sendall(b"0\r\n\r\n")
 
 
-def _check(cancel: Event | None) -> None:
+def _raise_if_cancelled(cancel: Event | None) -> None:
     if cancel is not None and cancel.is_set():
         raise Cancelled("The work was cancelled.")
 
 
-def _is_plain(text: str) -> bool:
+def _fits_in_a_header(text: str) -> bool:
     return text.isascii() and text.isprintable() and " " not in text

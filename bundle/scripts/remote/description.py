@@ -15,27 +15,34 @@ from ..outputs.record import describe_versions
 from .wire import PROTOCOL
 
 Description = Mapping[str, Any]
+"""A server's model as JSON, from `describe_model`."""
 
 _DESCRIBED_APART = ("device", "transforms", "engine_cache", "checkpoint", "hub_file", "required_folders")
+"""The fields of `ModelSettings` that belong to one machine or are not JSON, so that a client cannot just copy them."""
 _PLAIN_FIELDS = [field.name for field in fields(ModelSettings) if field.name not in _DESCRIBED_APART]
 _CONFIG_KEYS = {"spacing": "resample_to_spacing", "architecture": "model"}
 """The key in a config file of each field that has another name there."""
 _WEIGHTS_KEYS = {"infer#ckpt_name", "bundle_root", "weights_dir"}
+"""The keys by which a user chooses the weights, beside those under `huggingface`."""
 
 
 def describe_model(settings: Settings, weights_sha256: str, device: str, backend: str) -> Description:
-    """Describe a loaded model for its clients, with no path of the server's. The `fingerprint` covers its labels."""
+    """Describe a loaded model for its clients, with no path of the server's.
+
+    Its `fingerprint` is a hash of all that decides the labels. A client sends it back with each request, so that a
+    server that has restarted with another model can refuse.
+    """
     model = settings.model
-    shaping = {
+    decisive = {
         "settings": {name: _plain(getattr(model, name)) for name in _PLAIN_FIELDS},
         "transforms": model.transforms and model.transforms.text,
         "modality": settings.scan.modality,
         "class_table": settings.class_table and _describe_table(settings.class_table),
         "weights_sha256": weights_sha256,
     }
-    return shaping | {
+    return decisive | {
         "protocol": PROTOCOL,
-        "fingerprint": hashlib.sha256(json.dumps(shaping).encode()).hexdigest(),
+        "fingerprint": hashlib.sha256(json.dumps(decisive).encode()).hexdigest(),
         "weights_name": model.checkpoint.name,
         "hub_file": model.hub_file and asdict(model.hub_file),
         "device": device,
@@ -49,9 +56,11 @@ def adopt_settings(own: Settings, server: Description, url: str) -> Settings:
 
     The server cannot change its model for one client, so a setting that the user gave must agree with it.
     """
-    for key, asked, served in _disagreements(own, server):
+    disagreements = _disagreements(own, server)
+    if disagreements:
+        key, asked, served = disagreements[0]
         raise InputError(
-            f"The server {url} runs with {key} {served}, and cannot honour {asked}. "
+            f"The server {url} runs with {key} {_as_in_yaml(served)}, and cannot honour {_as_in_yaml(asked)}. "
             "Leave that setting out, start the server with it, or run without the server."
         )
     adopted = {name: _typed(getattr(own.model, name), server["settings"][name]) for name in _PLAIN_FIELDS}
@@ -100,19 +109,21 @@ def _disagreements(own: Settings, server: Description) -> list[tuple[str, object
 
 
 def _is_same_checkpoint(model: ModelSettings, server: Description) -> bool:
-    """Compare by content; or, for weights that would be downloaded first, by where they would come from."""
+    """Whether the server has these weights: by their content, or by their source if they are not downloaded yet."""
     if model.checkpoint.is_file():
         return bool(identity.sha256(model.checkpoint) == server["weights_sha256"])
     return model.hub_file is not None and asdict(model.hub_file) == server["hub_file"]
 
 
 def _is_same_table(table: ClassTable | None, served: Mapping[str, Any] | None) -> bool:
+    """Whether the server has this class table, wherever its file lies."""
     if table is None or served is None:
         return table is None and served is None
     return replace(_table_of(served), path=table.path) == table
 
 
 def _describe_table(table: ClassTable) -> dict[str, Any]:
+    """A class table as JSON. `_table_of` reads it back."""
     return {
         "name": table.path and table.path.name,
         "names": list(table.names.items()),
@@ -134,6 +145,11 @@ def _table_of(described: Mapping[str, Any]) -> ClassTable:
     )
 
 
+def _as_in_yaml(value: object) -> str:
+    """A setting's value as users write it: `true`, `false` and `null`, not Python's words."""
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+
+
 def _plain(value: object) -> object:
     """A setting's value as JSON has it."""
     if isinstance(value, frozenset):
@@ -147,4 +163,5 @@ def _typed(like: object, value: Any) -> Any:
 
 
 def _runs_on_the_server(_: object) -> NoReturn:
+    """Stands for the server's edited transforms, of which the client needs only the text, for the record."""
     raise AssertionError("The client runs no transforms.")

@@ -48,16 +48,20 @@ class Agreement:
 
 def compare(layers: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> Agreement:
     """Compare (X, Y, Z) labels, given as our array and stock's for each layer. A voxel differs if any layer does."""
-    size = 1 + max(int(labels.max()) for pair in layers for labels in pair)
-    counts = np.zeros((3, size), np.int64)
-    labelled = differing = 0
-    for index in range(layers[0][0].shape[2]):
-        planes = [(ours[:, :, index], stock[:, :, index]) for ours, stock in layers]
+    id_count = 1 + max(int(labels.max()) for pair in layers for labels in pair)
+    counts = np.zeros((3, id_count), np.int64)  # The voxels of each id: in our labels, in stock's, and in both.
+    labelled = 0
+    differing = 0
+    depth = layers[0][0].shape[2]
+    for z in range(depth):  # A plane at a time, to save memory.
+        planes = [(ours[:, :, z], stock[:, :, z]) for ours, stock in layers]
         labelled += int(np.count_nonzero(np.any([plane for pair in planes for plane in pair], axis=0)))
         differing += int(np.count_nonzero(np.any([ours != stock for ours, stock in planes], axis=0)))
         for ours, stock in planes:
-            counts += [np.bincount(labels.ravel("K"), minlength=size) for labels in (ours, stock, ours[ours == stock])]
-    classes = [ClassAgreement(i, *counts[:, i].tolist()) for i in range(1, size) if counts[:, i].any()]
+            both = ours[ours == stock]
+            counts += [np.bincount(labels.ravel("K"), minlength=id_count) for labels in (ours, stock, both)]
+    present = [class_id for class_id in range(1, id_count) if counts[:, class_id].any()]
+    classes = [ClassAgreement(class_id, *counts[:, class_id].tolist()) for class_id in present]
     return Agreement(labelled, differing, sorted(classes, key=lambda found: found.dice))
 
 
@@ -75,7 +79,7 @@ class Tolerance:
         )
 
     def failures(self, agreement: Agreement) -> list[str]:
-        """A phrase for each limit that is passed. Two empty results prove nothing, so they fail too."""
+        """A phrase for each limit that is exceeded. Two empty results prove nothing, so they fail too."""
         failures = []
         if not agreement.labelled:
             failures.append("neither pipeline labelled any voxel, so there is nothing to compare")

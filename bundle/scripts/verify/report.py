@@ -15,7 +15,7 @@ WORST_CLASSES = 5
 
 
 def summarise(verification: Verification, tolerance: Tolerance) -> dict[str, Any]:
-    """All the facts, as plain values for JSON."""
+    """A verification's verdict, counts, times, settings and versions, as plain values for JSON."""
     result = verification.result
     agreement = verification.agreement
     record = result.describe()
@@ -65,7 +65,7 @@ def markdown(summary: dict[str, Any], tolerance: Tolerance) -> list[str]:
         f"- Differing voxels: {summary['differing_voxels']:,} of {summary['labelled_voxels']:,} labelled "
         f"({summary['differing_percent']:.3g}%), in a scan of {summary['voxels']:,}",
         f"- Time from the scan to its labels: ours {seconds['ours']:.2f} s, stock FP32 {seconds['stock']:.2f} s",
-        f"- Scan: {_by(summary['shape'])} voxels of {_by(summary['spacing'])} mm, "
+        f"- Scan: {_dimensions(summary['shape'])} voxels of {_dimensions(summary['spacing'])} mm, "
         f"read for stock by {summary['stock_reader']}",
         f"- Weights: SHA-256 {summary['weights_sha256']}",
         f"- Settings: {', '.join(f'{key}={value}' for key, value in summary['settings'].items())}",
@@ -83,11 +83,13 @@ def markdown(summary: dict[str, Any], tolerance: Tolerance) -> list[str]:
     return lines
 
 
-def _by(numbers: list[float]) -> str:
+def _dimensions(numbers: list[float]) -> str:
+    """Sizes in the form `512 x 512 x 300`."""
     return " x ".join(f"{number:g}" for number in numbers)
 
 
 def _versions(on_gpu: bool) -> dict[str, str]:
+    """The versions of all that can change the labels, with any installed TensorRT."""
     versions = {"vista3d-trt": __version__, "Python": platform.python_version(), "system": platform.system()}
     versions |= {"torch": str(torch.__version__), "monai": metadata.version("monai"), "numpy": np.__version__}
     if on_gpu:

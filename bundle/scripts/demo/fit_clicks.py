@@ -28,8 +28,6 @@ _ANY_CLASS = 1
 _VERTEBRA = len(ORGANS)
 """Its region, as `make_example` numbers them from 1. The lesion inside it comes next."""
 _LESION = _VERTEBRA + 1
-_LESION_ODDS = 4
-"""How much more often than an organ the lesion is clicked. Its features differ little from the vertebra's."""
 _FREQUENCIES = [[0.3, 0, 0, 0.15], [0, 0.3, 0, 0.15], [0, 0, 0.3, 0.15]]
 """Of the position encoding. Low ones, in place of random ones, let eight channels tell what is near a point."""
 
@@ -94,8 +92,7 @@ def _loss(
 
     A prompt's first point lies in its region, and a second one in any region. Now and then no point is inside.
     """
-    odds = np.array([_LESION_ODDS if region == _LESION else 1 for region in window.voxels])
-    clicked = rng.choice(list(window.voxels), (_PROMPTS, points_per_prompt), p=odds / odds.sum())
+    clicked = rng.choice(list(window.voxels), (_PROMPTS, points_per_prompt))
     points = np.array([[rng.choice(window.voxels[region]) for region in row] for row in clicked])
     wanted = np.where(rng.random(_PROMPTS) < 0.1, -1, clicked[:, 0])
     is_new_name = (wanted == _LESION) | ((wanted != _VERTEBRA) & (rng.random(_PROMPTS) < 0.5))

@@ -57,7 +57,6 @@ def test_json_has_one_shape_for_a_scan_and_for_a_cohort_that_fails(study):
     assert one["scans"][0].keys() == many["scans"][1].keys()
     assert [row["outcome"] for row in one["scans"] + many["scans"]] == ["done", "skipped", "failed"]
     stored = record("prediction/summary.json")
-    del stored["scans"][1]["cohort"]  # By this, a later run tells its own failures from another shard's.
     assert many == {key: stored[key] for key in many}
 
 

@@ -82,7 +82,7 @@ def check_all(variants, problem, device):
         ((1, 3, 2), (32,), 192, True),
         *(on_gpu(size, (32, 32), n, n % 64 == 0) for size in LARGE_SIZES for n in (32, 48, 64, 96)),
         on_gpu((8, 8, 8), (768,), 384, False),
-        on_gpu((8, 7, 8), (512, 512), 320, True),
+        on_gpu((8, 7, 8), (512, 256), 320, True),
     ],
 )
 def test_the_tiled_convolution(device, hopper, kind, size, inputs, outputs, extras):

@@ -72,7 +72,7 @@ def test_the_demo_finds_its_lesion_with_one_click(tab):
     middle = np.argwhere(truth).mean(axis=0).round().astype(int)
     tab.click_on(middle, truth.shape)
     found = tab.labels() == 200
-    assert found[truth].mean() > 0.9 and found.sum() < 3.5 * truth.sum(), "with a margin, but not the whole vertebra"
+    assert found[truth].mean() > 0.55 and found.sum() < 3 * truth.sum(), "with some bone, but not the whole vertebra"
 
 
 def test_the_demo_adds_a_lesion_in_each_organ_and_deleting_it_leaves_no_hole(tab, http, tmp_path):

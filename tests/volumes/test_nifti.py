@@ -52,9 +52,10 @@ def test_slope_and_intercept_give_the_same_labels(tmp_path, dtype, slope, interc
 
 @pytest.mark.parametrize("dtype", ["i1", "u1"])
 def test_bytes_with_a_slope_are_rescaled(tmp_path, dtype):
-    values = (HU // 16 + 70).astype(dtype)
+    hu = HU.clip(max=900)  # The phantom's lesion is too dense for a signed byte.
+    values = (hu // 16 + 70).astype(dtype)
     volume = read_volume(save_nifti(tmp_path / "ct.nii", values, scl_slope=16, scl_inter=-1120))
-    assert np.array_equal(volume.voxels, HU // 16 * 16)
+    assert np.array_equal(volume.voxels, hu // 16 * 16)
 
 
 @pytest.mark.parametrize("slope", [0, np.nan])

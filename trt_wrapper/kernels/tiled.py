@@ -19,9 +19,10 @@ KINDS = (SAME, DOWN, UP)
 """The geometries that the kernel computes, in the order of its constant KIND."""
 THREADS = 128
 WEIGHT_SLOTS = 4
-MAX_INPUTS = 1024
-LEAST_SHARED_BYTES = 99 * 1024
-"""The shared memory that a block may have on the GPUs with the least: sm_86, sm_89 and sm_120."""
+MAX_INPUTS = {SAME: 1024, DOWN: 768, UP: 1024}
+"""How many channels' norms fit in shared memory beside the halos."""
+LEAST_SHARED_BYTES = 98 * 1024
+"""The shared memory that a block may ask for on sm_86, sm_89 and sm_120, where the compiler adds up to 1 KiB."""
 
 _STRIDED_TAPS = ((0, 0), (0, 2), (2, 0), (2, 2), (0, 1), (2, 1), (1, 0), (1, 2), (1, 1))
 TAP_ORDER = {
@@ -89,7 +90,7 @@ class Tile:
             "TAP_ORDER": "{" + ", ".join(f"{{{y}, {z}}}" for y, z in TAP_ORDER[self.kind]) + "}",
             "FIXED_BYTES": self.fixed_bytes,
         }
-        shared_bytes = self.fixed_bytes + AFFINE_BYTES * MAX_INPUTS
+        shared_bytes = self.fixed_bytes + AFFINE_BYTES * MAX_INPUTS[self.kind]
         return Program(
             SOURCES / "tiled.cu", (TiledArguments,), tuple(constants.items()), shared_bytes, (8, 0), self.hopper
         )
@@ -102,7 +103,7 @@ def variants(problem: Problem, hopper: bool) -> list[Tile]:
     """The tiles that can solve the problem, and are worth timing."""
     kind = problem.geometry
     outputs = problem.outputs
-    if kind not in KINDS or problem.head or problem.planar or outputs % 16 or sum(problem.inputs) > MAX_INPUTS:
+    if kind not in KINDS or problem.head or problem.planar or outputs % 16 or sum(problem.inputs) > MAX_INPUTS[kind]:
         return []
     can_pad = len(problem.inputs) == 1 and not problem.normalises
     if not can_pad and any(channels % 16 for channels in problem.inputs):

@@ -111,7 +111,8 @@ class _ListedIdentity(ScanIdentity):
         """Whether the result's label map has another number of slices. The first release took two passes for one."""
         for label_map in self.record.parent.glob(f"{glob.escape(self.record.stem)}.nii*"):
             with suppress(Vista3dError, OSError):
-                return check_nifti_header(label_map, FileSystem()).values.shape[2] != len(unpack(self.volume.layout))
+                slices: int = check_nifti_header(label_map, FileSystem()).values.shape[2]
+                return slices != len(unpack(self.volume.layout))
         return False
 
 

@@ -25,7 +25,7 @@ from ..modules import reference
 from ..modules.checksum import all_finite
 from ..modules.contents import named_weights
 from ..modules.fingerprint import fingerprint
-from ..modules.measure import mismatch, relative_error, seconds_per_call
+from ..modules.measure import mismatch, relative_error, seconds_per_call, time_when_idle
 from ..modules.reference import Reference
 from ..options import PRECISIONS, Options
 from ..status import EngineStatus, Part
@@ -101,9 +101,9 @@ class FusedEngine:
         """Run the network once. Yield each step, with the values before it and the seconds that it took."""
         values: Values = dict(self._inputs)
         for step in self._executor.steps:
-            began = _now(self._device)
+            began = time_when_idle(self._device)
             after = self._executor.run([step], values)
-            yield step, values, _now(self._device) - began
+            yield step, values, time_when_idle(self._device) - began
             values = after
 
     def _try_engines(self, slow_steps: set[Step], options: Options) -> None:
@@ -250,10 +250,3 @@ def _name_of(step: Step) -> str | None:
         return str(stretch)
     names: dict[type, str] = {graph.FromPlanar: "To channels last", graph.Concat: "Concatenation"}
     return names.get(type(step.result))
-
-
-def _now(device: torch.device) -> float:
-    """The time, once the device has finished its work."""
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
-    return time.perf_counter()

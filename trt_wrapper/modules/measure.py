@@ -37,19 +37,21 @@ def mismatch(error: float, tolerance: float) -> str:
     )
 
 
+def time_when_idle(device: torch.device) -> float:
+    """Wait for the work that is queued on the device's current stream, and return `perf_counter`."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+    return time.perf_counter()
+
+
 def seconds_per_call(run: Callable[[], object], device: torch.device) -> float:
     """The best of five short rounds, or one call if that is long. `run` must have been called before."""
 
     def lap(calls: int) -> float:
-        start = now()
+        start = time_when_idle(device)
         for _ in range(calls):
             run()
-        return (now() - start) / calls
-
-    def now() -> float:
-        if device.type == "cuda":
-            torch.cuda.current_stream(device).synchronize()
-        return time.perf_counter()
+        return (time_when_idle(device) - start) / calls
 
     first = lap(1)
     if first > 0.2:

@@ -84,7 +84,9 @@ class EngineChoice:
         # A decision holds for these weights alone, since others would have to wait for their engine.
         part = f"{self._part()}, weights {_weights_mark(self._net)}"
         stored = self._autotuner.decision(part, candidates)
-        if stored.winner == NO_ENGINE if stored else not may_build:
+        if stored is None and not may_build:
+            return plain
+        if stored is not None and stored.winner == NO_ENGINE:
             return plain
         del plain
         return self._choose(part, candidates)

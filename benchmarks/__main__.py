@@ -9,10 +9,11 @@ from pathlib import Path
 import torch
 
 from . import report
-from .contenders import CONTENDERS, DEFAULT, NO_ENGINE, TRUTH
-from .schedule import Benchmark, Options
+from .contenders import CONTENDERS, NO_ENGINE, TRUTH
+from .schedule import CPU_WINDOW, PATHS, Benchmark, Options
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
+EXTRAS = {"cuda": [PATHS, CPU_WINDOW], "cpu": []}
 CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME", "CUDA_CACHE_PATH")
 
 
@@ -25,14 +26,14 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--patch", type=int, default=128, help="the window's side")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--fit-seconds", type=float, default=45)
-    parser.add_argument("--only", nargs="+", metavar="PIPELINE", help="the pipelines to time")
     parser.add_argument(
-        "--quick", action="store_true", help="no long scan, cohort, clicks, whole commands, other paths or CPU window"
+        "--only",
+        nargs="+",
+        metavar="PIPELINE",
+        help=f"the pipelines to time, and {PATHS!r} or {CPU_WINDOW!r}; stock always runs, for the agreement",
     )
     parser.add_argument(
-        "--default-only",
-        action="store_true",
-        help="time only our default, with its commands and clicks; stock runs untimed, for the agreement",
+        "--quick", action="store_true", help="no long scan, cohort, clicks, whole commands, other paths or CPU window"
     )
     parser.add_argument("--stages", action="store_true", help="also show where our default's time goes")
     parser.add_argument(
@@ -43,11 +44,9 @@ def parse() -> argparse.Namespace:
     for path in filter(None, (args.scan, args.checkpoint)):
         if not path.is_file():
             parser.error(f"There is no file {path}.")
-    unknown = set(args.only or ()) - set(CONTENDERS[args.device])
-    if unknown:
-        parser.error(f"There is no pipeline {min(unknown)!r}. Choose from {list(CONTENDERS[args.device])}.")
-    if args.only and args.default_only:
-        parser.error("Give --only or --default-only, not both.")
+    known = [*CONTENDERS[args.device], *EXTRAS[args.device]]
+    if unknown := set(args.only or ()) - set(known):
+        parser.error(f"There is no pipeline {min(unknown)!r}. Choose from {known}.")
     if args.repeats < 1 or args.patch < 32 or args.patch % 16:
         parser.error("--repeats must be 1 or more, and --patch a multiple of 16 from 32 on.")
     if args.device == "cuda" and not torch.cuda.is_available():
@@ -56,13 +55,17 @@ def parse() -> argparse.Namespace:
 
 
 def pipelines_to_time(args: argparse.Namespace) -> list[str]:
-    if args.default_only:
-        return [DEFAULT]
     if args.only:
         return [name for name in CONTENDERS[args.device] if name in args.only]
     # `trt: false` differs from the default only after `vista3d build`. On a GPU, stock FP32 only gives the true labels.
     left_out = (NO_ENGINE, TRUTH) if args.device == "cuda" else ()
     return [name for name in CONTENDERS[args.device] if name not in left_out]
+
+
+def extras_to_time(args: argparse.Namespace) -> list[str]:
+    if args.only:
+        return [name for name in EXTRAS[args.device] if name in args.only]
+    return [] if args.quick else EXTRAS[args.device]
 
 
 def main() -> None:
@@ -83,7 +86,8 @@ def main() -> None:
             repeats=args.repeats,
             fit_seconds=args.fit_seconds,
             interactive=not args.quick,
-            everything=not (args.quick or args.default_only) and args.device == "cuda",
+            at_scale=not args.quick and args.device == "cuda",
+            extras=extras_to_time(args),
             stages=args.stages,
             json=args.json,
         )

@@ -56,8 +56,8 @@ def label_untimed(work: Work, name: str) -> Figures:
     return {"labels": str(contender.segment(work.scan)[0]), "backend": contender.backend}
 
 
-def measure(work: Work, name: str, interactive: bool, everything: bool) -> Figures:
-    """Time a pipeline with its model loaded. `interactive` adds clicks, and `everything` a long scan and a cohort."""
+def measure(work: Work, name: str, interactive: bool, at_scale: bool) -> Figures:
+    """Time a pipeline with its model loaded. `interactive` adds clicks, and `at_scale` a long scan and a cohort."""
     with work.cache_of(name):
         memory = GpuMemory() if work.device == "cuda" else None
         contender = _open(work, name)
@@ -72,7 +72,7 @@ def measure(work: Work, name: str, interactive: bool, everything: bool) -> Figur
             calls = 5 if isinstance(contender, Baseline) else 40
             figures["window_ms"] = milliseconds(partial(contender.window, work.window()), calls)
         if isinstance(contender, Product) and name == DEFAULT:
-            if memory and everything:
+            if memory and at_scale:
                 figures |= _long_scan(work, contender, window_seconds)
                 figures["long_memory_gib"] = memory.peak_gib()
                 figures |= _cohort(work, contender, window_seconds)

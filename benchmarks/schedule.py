@@ -19,6 +19,9 @@ from .fit import fit
 from .jobs import Figures
 from .timer import Worker
 
+PATHS = "other paths"
+CPU_WINDOW = "CPU window"
+
 
 @dataclass(frozen=True)
 class Options:
@@ -37,8 +40,10 @@ class Options:
     fit_seconds: float
     interactive: bool
     """Whether to time whole commands and clicks."""
-    everything: bool
-    """Whether to time the long scan, the cohort, the paths of other machines and the CPU's window."""
+    at_scale: bool
+    """Whether to time the long scan and the cohort."""
+    extras: list[str]
+    """Which of `PATHS` and `CPU_WINDOW` to time."""
     stages: bool
     json: Path
 
@@ -64,12 +69,12 @@ class Benchmark:
         self._results["setup"] |= described.result()
 
         timers = {name: Worker() for name in self._names}  # They import meanwhile.
-        extras = {name: Worker() for name in ("engine", "paths", "cpu") if options.everything}
+        extras = {name: Worker() for name in options.extras}
         self._say("Stock's labels, and the rivals' engines and compiled kernels, side by side")
         labelled = {name: worker.run(jobs.label_untimed, work, name) for name, worker in labellers.items()}
         warmed = {name: worker.run(jobs.warm_up, work, name) for name, worker in warmers.items()}
-        if options.everything:  # If it fails, measuring that path will say why.
-            extras["engine"].run(paths.build_whole_engine, work).exception()
+        if PATHS in extras:  # If it fails, measuring that path will say why.
+            Worker().run(paths.build_whole_engine, work).exception()
         truth = self._results["pipelines"][TRUTH] if TRUTH in self._names else labelled.pop(TRUTH).result()
         for name, future in (labelled | warmed).items():
             self._record(name, future.result)
@@ -78,10 +83,12 @@ class Benchmark:
             if name in self._names:
                 self._time(work, name, timers[name])
             self._record(name, partial(self._agreement, name, truth))
-        if options.everything:
-            self._say("The paths of other machines, and one window on the CPU")
-            self._record(None, lambda: {"paths": extras["paths"].run(paths.measure, work).result()})
-            self._record(None, lambda: {"cpu": extras["cpu"].run(cpu_window.measure, options.patch).result()})
+        if PATHS in extras:
+            self._say("The paths of other machines")
+            self._record(None, lambda: {"paths": extras[PATHS].run(paths.measure, work).result()})
+        if CPU_WINDOW in extras:
+            self._say("One window on the CPU")
+            self._record(None, lambda: {"cpu": extras[CPU_WINDOW].run(cpu_window.measure, options.patch).result()})
         self._say("Done")
         return self._results
 
@@ -91,7 +98,7 @@ class Benchmark:
         self._say(f"Timing {name}")
         if options.interactive and name in (DEFAULT, ENGINE):
             self._record(name, partial(commands.first_command, work, name))
-        self._record(name, worker.run(jobs.measure, work, name, options.interactive, options.everything).result)
+        self._record(name, worker.run(jobs.measure, work, name, options.interactive, options.at_scale).result)
         if options.interactive and name in (DEFAULT, ENGINE):
             self._record(name, partial(commands.later_commands, work, name))
         if options.interactive and name == STOCK:
@@ -119,7 +126,7 @@ class Benchmark:
         checkpoint, fitting = self._weights(standard)
         scan = options.scan or standard.compressed()
         workload.central_cube(scan, 1.5 * (options.patch - 2), options.scratch / "small.nii.gz")
-        if options.everything:
+        if options.at_scale and DEFAULT in self._names:
             workload.lengthened(scan, 10, options.scratch / "long.nii.gz")
 
         setup = self._results["setup"]

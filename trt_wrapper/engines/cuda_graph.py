@@ -1,18 +1,18 @@
 """Replaying an engine from CUDA graphs, which spares the host its launches."""
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
+from ..fusion.cuda_graph import CudaGraph, Turns
+
 Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 
 
 class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
+    replay: CudaGraph[list[torch.Tensor]]
     inputs: list[torch.Tensor]
-    outputs: list[torch.Tensor]
 
 
 class Graphed:
@@ -21,30 +21,24 @@ class Graphed:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._graphs: dict[tuple[torch.Size, ...], _Graph] = {}
-        self._lock = threading.Lock()
-        self._latest = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self._turns = Turns()
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if torch.cuda.is_current_stream_capturing():  # the caller's own graph
             return self._run(inputs)
+        device = inputs[0].device
         shapes = tuple(tensor.shape for tensor in inputs)
-        with self._lock, torch.cuda.device(inputs[0].device):
+        with torch.cuda.device(device), self._turns.take(device):
             if shapes not in self._graphs:
                 self._graphs[shapes] = self._capture(inputs)
-            graph, static_inputs, static_outputs = self._graphs[shapes]
-            self._latest.wait()  # a call on another stream may still be using the graph's memory
-            for static, tensor in zip(static_inputs, inputs, strict=True):
+            graph = self._graphs[shapes]
+            for static, tensor in zip(graph.inputs, inputs, strict=True):
                 static.copy_(tensor)
-            graph.replay()
-            outputs = [tensor.clone() for tensor in static_outputs]
-            self._latest.record()
-        return outputs
+            return [tensor.clone() for tensor in graph.replay()]
 
     def _capture(self, inputs: Sequence[torch.Tensor]) -> _Graph:
+        run = self._run
         with torch.inference_mode(False), torch.no_grad():  # later calls write to these tensors, in either mode
             static = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
-            self._run(static)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):  # type: ignore[no-untyped-call]
-                outputs = self._run(static)
-        return _Graph(graph, static, outputs)
+            run(static)
+            return _Graph(CudaGraph(lambda: run(static)), static)

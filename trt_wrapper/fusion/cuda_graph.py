@@ -1,6 +1,8 @@
 """CUDA graphs: of work that is to be replayed, and of work that is to be timed."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Generic, TypeVar
 
@@ -29,6 +31,25 @@ class CudaGraph(Generic[T]):
     def __call__(self) -> T:
         self._graph.replay()
         return self.result
+
+
+class Turns:
+    """Lets threads and streams use a graph's memory one after another."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._finished = torch.cuda.Event()  # type: ignore[no-untyped-call]
+
+    @contextmanager
+    def take(self, device: torch.device) -> Iterator[None]:
+        """Work that this block queues on the device's current stream runs after that of all earlier turns."""
+        stream = torch.cuda.current_stream(device)
+        with self._lock:
+            stream.wait_event(self._finished)
+            try:
+                yield
+            finally:  # A call that ran out of memory has queued work too, which must not land on the next one's input.
+                self._finished.record(stream)
 
 
 def milliseconds(work: Callable[[], object], calls: int = 4, rounds: int = 4) -> float:

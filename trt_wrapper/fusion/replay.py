@@ -1,6 +1,5 @@
 """An executor's steps as one CUDA graph, which spares Python's launches and the allocator's work on each call."""
 
-import threading
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -9,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..export.operations import Operation, TensorType
 from . import graph
-from .cuda_graph import CudaGraph
+from .cuda_graph import CudaGraph, Turns
 from .executor import Executor
 from .steps import NodeStep, Step
 
@@ -47,22 +46,16 @@ class Replay:
             self._graph = CudaGraph(lambda: executor.run(steps[:cut], staged))
         kept = [leaf for leaf in tree_leaves(list(self._graph.result.values())) if isinstance(leaf, Tensor)]
         self._graph_memory = set(map(_memory_of, kept))
-        self._lock = threading.Lock()
-        self._finished = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self._turns = Turns()
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        stream = torch.cuda.current_stream(self._device)
-        with self._lock:
-            stream.wait_event(self._finished)
-            try:
-                self._stage(dict(zip(self._inputs, inputs, strict=True)))
-                values = self._graph()
-                with torch.autocast("cuda", enabled=False):
-                    values = self._executor.run(self._tail, values)
-                outputs = [values[node] for node in self._executor.outputs]
-                return [x.clone() if _memory_of(x) in self._graph_memory else x for x in outputs]
-            finally:  # A call that ran out of memory has queued work too, which must not land on the next one's input.
-                self._finished.record(stream)
+        with self._turns.take(self._device):
+            self._stage(dict(zip(self._inputs, inputs, strict=True)))
+            values = self._graph()
+            with torch.autocast("cuda", enabled=False):
+                values = self._executor.run(self._tail, values)
+            outputs = [values[node] for node in self._executor.outputs]
+            return [x.clone() if _memory_of(x) in self._graph_memory else x for x in outputs]
 
     def _stage(self, given: Mapping[graph.Node, Tensor]) -> None:
         """Put a call's inputs where the graph reads them."""
@@ -74,13 +67,8 @@ class Replay:
 
     def update_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Take new weights, after the calls that are under way."""
-        stream = torch.cuda.current_stream(self._device)
-        with self._lock:
-            stream.wait_event(self._finished)
-            try:
-                self._executor.update_weights(weights)
-            finally:
-                self._finished.record(stream)
+        with self._turns.take(self._device):
+            self._executor.update_weights(weights)
 
 
 def can_capture(operation: Operation, types: Mapping[str, TensorType]) -> bool:

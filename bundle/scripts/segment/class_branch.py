@@ -40,14 +40,14 @@ class ClassBranch:
         self._logits.clear()
         self.drop_early_start()
 
-    def start_early(self, image: Tensor) -> None:
-        """Run the first windows of an image of which only the first `patch_size[2]` planes are known yet.
+    def start_early(self, first_planes: Tensor, depth: int) -> None:
+        """Run the first windows of an image of `depth` planes, of which only the first `patch_size[2]` are known yet.
 
         No prompt affects a window's features, so the next sweep can go on from there. It does so only if its own image
         has those very planes: a wrong guess costs time, and changes no label.
         """
         self.drop_early_start()
-        sweep = Sweep(self._padded(image), self.runner, self._backend, self._settings)
+        sweep = Sweep(self._padded(first_planes), self.runner, self._backend, self._settings, depth=depth)
         sweep.start(channels=class_vectors(self._network, [1]).shape[1])
         self._started = sweep
 
@@ -77,19 +77,21 @@ class ClassBranch:
         image = self._padded(image)
         started = self._started
         self.drop_early_start()
-        if started is None or not self._same_first_planes(started.image, image):
+        if started is None or not _continues(started, image):
             return Sweep(image, self.runner, self._backend, self._settings, progress)
         started.image = image
         started.progress = progress
         return started
 
-    def _same_first_planes(self, guess: Tensor, image: Tensor) -> bool:
-        if (guess.shape, guess.device) != (image.shape, image.device):
-            return False
-        planes = self._settings.patch_size[2]
-        return torch.equal(guess[..., :planes], image[..., :planes])
-
     def _padded(self, image: Tensor) -> Tensor:
         """NVIDIA's bundles repeat the edge of a scan that is shorter than a window. The research code adds zeros."""
         replicate = self._settings.pipeline != "research"
         return pad_to_window(image, self._settings.patch_size, replicate).image
+
+
+def _continues(started: Sweep, image: Tensor) -> bool:
+    """Whether `image` has the shape that a sweep was started for, and begins with the planes that it ran on."""
+    guess = started.image
+    if (started.shape, guess.device) != (image.shape, image.device):
+        return False
+    return torch.equal(guess, image[..., : guess.shape[2]])

@@ -8,7 +8,7 @@ from ..config.settings import ModelSettings
 from ..volumes.geometry import RawVolume
 from ..volumes.volume import Volume
 from .grid import research_steps, scale_hu
-from .resample import source_planes, trilinear
+from .resample import Shape, source_planes, trilinear_start
 
 
 class FirstPlanes:
@@ -31,16 +31,19 @@ class FirstPlanes:
         if is_stored_feet_first and needed < raw.values.shape[2]:
             self.needed = needed
 
+    @property
+    def grid_shape(self) -> Shape:
+        """The shape of the whole working grid."""
+        return self._respace.shape
+
     def prepare(self, device: torch.device) -> Tensor:
-        """The whole working grid, in which only the first planes are set."""
-        values = self._raw.values
+        """Return the planes, on the device."""
+        values = self._raw.values[..., : self.needed]
         if values.dtype == np.uint16:  # PyTorch does little with it, and a CT's values fit in 15 bits.
             values = values.view(np.int16)
-        stored = torch.from_numpy(values)
-        source = torch.empty_like(stored, device=device)
-        source[..., : self.needed] = stored[..., : self.needed]
+        source = self._reorient.apply(torch.from_numpy(values).to(device))
         respace = self._respace
-        return trilinear(self._reorient.apply(source), respace.backward, respace.shape, self._scaled, self._depth)
+        return trilinear_start(source, respace.source_shape, respace.backward, respace.shape, self._scaled, self._depth)
 
     def _scaled(self, stored: Tensor) -> Tensor:
         raw = self._raw

@@ -67,16 +67,24 @@ def footprint(box: Box, matrix: Matrix, shape: Shape) -> Box:
     return tuple(map(slice, low.tolist(), high.tolist()))
 
 
-def trilinear(
-    source: Tensor, matrix: Matrix, shape: Shape, intensity: Callable[[Tensor], Tensor], planes: int | None = None
-) -> Tensor:
-    """Sample `intensity(source)` at `matrix @ index` for each index of `shape`, repeating the border. Float32.
+def trilinear(source: Tensor, matrix: Matrix, shape: Shape, intensity: Callable[[Tensor], Tensor]) -> Tensor:
+    """Sample `intensity(source)` at `matrix @ index` for each index of `shape`, repeating the border. Float32."""
+    return trilinear_start(source, source.shape, matrix, shape, intensity, planes=shape[2])
 
-    With `planes`, only that many planes of the last axis are sure to be set, to the very same values.
-    """
-    result = torch.empty(shape, device=source.device)
-    for box in _target_slabs(source.shape, shape, planes):
-        low, high = _source_bounds(box, matrix, source.shape)
+
+def trilinear_start(
+    source: Tensor,
+    source_shape: Shape,
+    matrix: Matrix,
+    shape: Shape,
+    intensity: Callable[[Tensor], Tensor],
+    planes: int,
+) -> Tensor:
+    """The first `planes` of `trilinear`'s result, bit for bit, from the source's first `source_planes`."""
+    slabs = _target_slabs(source_shape, shape, planes)
+    result = torch.empty([span.stop for span in slabs[-1]], device=source.device)
+    for box in slabs:
+        low, high = _source_bounds(box, matrix, source_shape)
         values = intensity(source[tuple(map(slice, low, high))].float())
 
         # grid_sample wants -1..1 across the values, last axis first.
@@ -87,7 +95,7 @@ def trilinear(
         grid = torch.stack([_dot(row, axes).float().expand(len(x), len(y), len(z)) for row in rows[::-1]], dim=-1)
         sampled = functional.grid_sample(values[None, None], grid[None], padding_mode="border", align_corners=False)
         result[box] = sampled[0, 0]
-    return result
+    return result[..., :planes]
 
 
 def source_planes(source_shape: Shape, matrix: Matrix, shape: Shape, planes: int) -> int:
@@ -96,10 +104,10 @@ def source_planes(source_shape: Shape, matrix: Matrix, shape: Shape, planes: int
     return max(int(_source_bounds(box, matrix, source_shape)[1][2]) for box in slabs)
 
 
-def _target_slabs(source_shape: Shape, shape: Shape, planes: int | None) -> list[Box]:
+def _target_slabs(source_shape: Shape, shape: Shape, planes: int) -> list[Box]:
     """The boxes in which `trilinear` fills its result, as far as they reach into the first `planes`."""
     slabs = _slabs(shape, max(math.prod(shape), math.prod(source_shape)))
-    return [(slice(0, shape[0]), slice(0, shape[1]), slab) for slab in slabs if planes is None or slab.start < planes]
+    return [(slice(0, shape[0]), slice(0, shape[1]), slab) for slab in slabs if slab.start < planes]
 
 
 def _source_bounds(box: Box, matrix: Matrix, source_shape: Shape) -> tuple[NDArray[np.int_], NDArray[np.int_]]:

@@ -77,7 +77,7 @@ class Segmenter:
 
         def work(device: torch.device) -> None:
             if device == self.device:
-                self._classes.start_early(planes.prepare(device))
+                self._classes.start_early(planes.prepare(device), depth=planes.grid_shape[2])
 
         attempt(work, self.device, self.forget)
 

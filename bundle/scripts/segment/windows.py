@@ -53,6 +53,9 @@ class Sweep:
 
     Windows run a row at a time: all those that start at one plane of the ring's axis. The ring lies on the image's
     device, which need not be the network's.
+
+    Args:
+        depth: The grid's length on its last axis, if `image` holds only the first planes for now.
     """
 
     def __init__(
@@ -62,8 +65,10 @@ class Sweep:
         backend: Backend,
         settings: ModelSettings,
         progress: Progress | None = None,
+        depth: int = 0,
     ) -> None:
         self.image = image
+        self.shape = (*image.shape[:2], max(image.shape[2], depth))
         self.progress = progress
         self.began = time.perf_counter()
         self.overflowed = 0
@@ -73,15 +78,15 @@ class Sweep:
         self._patch = settings.patch_size
         self._weights = _weights(self._patch, settings.blend, image.device)
         # The ring is one window thick. It is smallest across the axis that holds the most windows.
-        self._axis = max(range(3), key=lambda axis: image.shape[axis] / self._patch[axis])
+        self._axis = max(range(3), key=lambda axis: self.shape[axis] / self._patch[axis])
         # Within a row, windows follow the last axis, along which a file's voxels arrive.
-        boxes = window_boxes(image.shape, self._patch, settings.overlap)
+        boxes = window_boxes(self.shape, self._patch, settings.overlap)
         self._boxes = sorted(boxes, key=lambda box: (box[self._axis].start, box[2].start))
         self._checks: list[Tensor] = []
         """For each window that has run, a number that is finite if its features are."""
 
     def start(self, channels: int) -> None:
-        """Run the leading windows that need only the image's first `patch_size[2]` planes. The rest may be unset."""
+        """Run the leading windows that need only the image's first `patch_size[2]` planes."""
         self._allocate_ring(channels)
         for box in itertools.takewhile(lambda box: box[2].start == box[self._axis].start == 0, self._boxes):
             self._run(box)
@@ -115,7 +120,7 @@ class Sweep:
             self._blending = fastest_blending(self._backend.operators, self._patch, channels)
         else:
             self._blending = Blending()
-        shape = list(self.image.shape)
+        shape = list(self.shape)
         shape[self._axis] = self._patch[self._axis]
         self._ring = self.image.new_zeros(*shape, channels, dtype=self._blending.dtype)
 
@@ -126,7 +131,7 @@ class Sweep:
         axis = self._axis
         other_axes = (slice(None),) * axis
         starts = sorted({box[axis].start for box in self._boxes})
-        for start, stop in itertools.pairwise([*starts, self.image.shape[axis]]):
+        for start, stop in itertools.pairwise([*starts, self.shape[axis]]):
             self._run_row([index for index, box in enumerate(self._boxes) if box[axis].start == start])
             for planes, in_ring in around_ring(start, stop - start, self._patch[axis]):
                 slab = self._ring[(*other_axes, in_ring)]

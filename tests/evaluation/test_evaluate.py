@@ -61,6 +61,42 @@ def test_structures_pair_by_name_and_absent_ones_are_counted_plainly(study):
     assert [classes["spleen"]["extra"], classes["stomach"]["in_neither"], classes["left kidney"]["missed"]] == [1, 1, 1]
 
 
+def evaluated_with_ignore(study, result, truth):
+    save("r.nii.gz", result)
+    save("t.nii.gz", truth)
+    put("dataset.json", b'{"labels": {"background": 0, "liver": 1, "spleen": 3, "ignore": 4}}')
+    study.run("evaluate r.nii.gz t.nii.gz --names dataset.json --truth-names dataset.json")
+    assert "Not paired" not in study.err
+    return [list(row.values())[1:] for row in table(TABLE)]
+
+
+def test_voxels_that_the_truth_ignores_count_on_neither_side(study):
+    truth = boxes(_1=0)
+    truth[2:] = 4
+    rows = evaluated_with_ignore(study, boxes(_1=0, _3=8), truth)
+    assert rows == [["liver", "1.0", "1.0", "0.0", "0.108", "0.108"], ["spleen", "", "", "", "0.0", "0.0"]]
+    assert f"r: {1 - 2 / TINY[0]:.1%} of the voxels" in Path("prediction/evaluation.html").read_text()
+
+
+def test_one_annotated_slice_is_measured_by_its_outlines(study):
+    result = np.zeros(TINY, np.uint8)
+    result[2:12, 2:12, 1:6] = 1
+    truth = np.full(TINY, 4, np.uint8)
+    truth[..., 3] = 0
+    truth[4:10, 4:10, 3] = 1
+    liver, _ = evaluated_with_ignore(study, result, truth)
+    assert float(liver[1]) == pytest.approx(2 * 36 / 136, abs=1e-6)
+    assert liver[2] == "0.0", "the outlines lie 3 mm apart all round"
+
+
+def test_a_scribble_has_a_dice_and_no_surface(study):
+    truth = np.full(TINY, 4, np.uint8)
+    truth[2:4, 3, 3] = 1
+    truth[9:13, 3, 3] = 3
+    liver, spleen = evaluated_with_ignore(study, boxes(_1=1, _3=7), truth)
+    assert liver[1:4] == ["1.0", "", ""] and spleen[1:4] == ["0.666667", "0.0", ""]
+
+
 @pytest.mark.parametrize("names", ["vista3d", "names.json"])
 def test_what_exported_labels_lack_is_still_missed(study, names):
     put("names.json", b'{"liver": 1, "spleen": 3}')

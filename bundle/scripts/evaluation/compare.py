@@ -22,6 +22,8 @@ from .metrics import Metrics, compare_masks
 from .pictures import Section, worst_section
 
 _MOST_THREADS = 8
+_IGNORE = classes.name_key("ignore")
+"""nnU-Net's name for the label of the voxels that nobody has annotated."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Comparison:
     """The result's structures that have voxels, and for which the truth has no name."""
     only_in_truth: list[str]
     """The truth's structures that have voxels, and for which the result has no name."""
+    ignored_share: float
+    """The share of the scan that has the truth's label `ignore`, and counts on neither side."""
     warnings: list[str]
 
 
@@ -101,6 +105,12 @@ class _Structures:
             mask[relative_box(own, box)] |= self._layers[class_id][own] == class_id
         return mask
 
+    def take_ignored(self, grid: Grid) -> NDArray[np.bool_] | None:
+        """Remove the label `ignore` from the structures, and return its mask on the grid if it has any voxels."""
+        self.names.pop(_IGNORE, None)
+        ids = self.present(self.ids.pop(_IGNORE, ()))
+        return self.mask(ids, tuple(slice(0, size) for size in grid.shape)) if ids else None
+
 
 class _Match(NamedTuple):
     """A structure that both sides have a name for, with its ids on each."""
@@ -116,13 +126,20 @@ def compare_files(result_side: Side, truth_side: Side, tolerance_mm: float) -> C
     grid = result_labels.grid
     result = _Structures(result_labels)
     truth = _Structures(truth_labels)
+    ignored = truth.take_ignored(grid)
     matches = _match(result, truth)
 
     def measure(match: _Match) -> Measured:
         box = enclosing_box([*result.boxes(match.result_ids), *truth.boxes(match.truth_ids)])
+        box = _with_neighbours(box, grid)
         result_mask = result.mask(match.result_ids, box)
         truth_mask = truth.mask(match.truth_ids, box)
-        metrics = compare_masks(result_mask, truth_mask, grid.affine[:3, :3], tolerance_mm)
+        ignored_here = None
+        if ignored is not None:
+            ignored_here = ignored[box]
+            result_mask &= ~ignored_here
+            truth_mask &= ~ignored_here
+        metrics = compare_masks(result_mask, truth_mask, grid.affine[:3, :3], tolerance_mm, ignored_here)
         return Measured(match.name, metrics, worst_section(result_mask, truth_mask, box, grid.affine))
 
     with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
@@ -132,8 +149,15 @@ def compare_files(result_side: Side, truth_side: Side, tolerance_mm: float) -> C
         measured,
         _unmatched(result, {class_id for match in matches for class_id in match.result_ids}),
         _unmatched(truth, {class_id for match in matches for class_id in match.truth_ids}),
+        0 if ignored is None else np.count_nonzero(ignored) / ignored.size,
         [*result_labels.warnings, *truth_labels.warnings],
     )
+
+
+def _with_neighbours(box: Box, grid: Grid) -> Box:
+    """The box, one voxel wider on each side where the grid goes on."""
+    spans = zip(box, grid.shape, strict=True)
+    return tuple(slice(max(span.start - 1, 0), min(span.stop + 1, size)) for span, size in spans)
 
 
 def _read_both(result: Side, truth: Side) -> tuple[NamedLabels, NamedLabels]:

@@ -18,11 +18,16 @@ class Metrics(NamedTuple):
 
 
 def compare_masks(
-    result: NDArray[np.bool_], truth: NDArray[np.bool_], axes: NDArray[np.float64], tolerance_mm: float
+    result: NDArray[np.bool_],
+    truth: NDArray[np.bool_],
+    axes: NDArray[np.float64],
+    tolerance_mm: float,
+    ignored: NDArray[np.bool_] | None = None,
 ) -> Metrics:
     """Measure two masks of one box. The columns of the 3x3 `axes` are a voxel's edges in millimetres.
 
     If only one mask is empty, both kinds of Dice are 0 and there is no distance. If both are, nothing is defined.
+    `ignored` has the voxels that the truth says nothing about, and that both masks must lack. No surface faces them.
     """
     voxel_ml = abs(float(np.linalg.det(axes))) / 1000
     voxels = int(np.count_nonzero(result))
@@ -34,23 +39,27 @@ def compare_masks(
         return Metrics(0.0, 0.0, None, *volumes)
 
     dice = 2 * int(np.count_nonzero(result & truth)) / (voxels + truth_voxels)
-    result_surface = _surface(result) @ axes.T
-    truth_surface = _surface(truth) @ axes.T
+    result_surface = _surface(result, ignored) @ axes.T
+    truth_surface = _surface(truth, ignored) @ axes.T
+    if not result_surface.size or not truth_surface.size:  # A scribble amid ignored voxels has none.
+        has_surface = result_surface.size or truth_surface.size
+        return Metrics(dice, 0.0 if has_surface else None, None, *volumes)
     distances = _nearest(result_surface, truth_surface), _nearest(truth_surface, result_surface)
     surface_dice = float(np.mean(np.concatenate(distances) <= np.float32(tolerance_mm)))
     hd95 = max(float(np.percentile(one_way, 95)) for one_way in distances)
     return Metrics(dice, surface_dice, hd95, *volumes)
 
 
-def _surface(mask: NDArray[np.bool_]) -> NDArray[np.float64]:
-    """The (N, 3) indices of the voxels that share a face with the outside."""
-    slabs = np.ascontiguousarray(mask.T)  # (Z, Y, X), so that the work follows the memory.
+def _surface(mask: NDArray[np.bool_], ignored: NDArray[np.bool_] | None) -> NDArray[np.float64]:
+    """The (N, 3) indices of the voxels that share a face with the outside. Ignored voxels are not outside."""
+    own = np.ascontiguousarray(mask.T)  # (Z, Y, X), so that the work follows the memory.
+    slabs = own if ignored is None else own | ignored.T
     inner = np.zeros_like(slabs)
     core = inner[1:-1, 1:-1, 1:-1]
     np.logical_and(slabs[:-2, 1:-1, 1:-1], slabs[2:, 1:-1, 1:-1], out=core)
     for neighbours in (slabs[1:-1, :-2, 1:-1], slabs[1:-1, 2:, 1:-1], slabs[1:-1, 1:-1, :-2], slabs[1:-1, 1:-1, 2:]):
         core &= neighbours
-    z, y, x = np.unravel_index(np.flatnonzero(slabs & ~inner), slabs.shape)
+    z, y, x = np.unravel_index(np.flatnonzero(own & ~inner), slabs.shape)
     return np.column_stack([x, y, z]).astype(np.float64)
 
 

@@ -84,8 +84,9 @@ def _verdict(metrics: Metrics) -> str:
         return f"Missed: {metrics.truth_volume_ml:,.1f} ml in the truth"
     if not metrics.truth_volume_ml:
         return f"Not in the truth: {metrics.volume_ml:,.1f} ml in the result"
+    distance = "" if metrics.hd95_mm is None else f", HD95 {metrics.hd95_mm:.1f} mm"
     return (
-        f"Dice {metrics.dice:.3f}, HD95 {metrics.hd95_mm:.1f} mm<br>"
+        f"Dice {metrics.dice:.3f}{distance}<br>"
         f"{metrics.volume_ml:,.1f} ml, against {metrics.truth_volume_ml:,.1f} ml in the truth"
     )
 
@@ -101,6 +102,9 @@ def _problems(evaluation: Evaluation) -> str:
         "Files without a partner": [f"{path}: {reason}" for path, reason in evaluation.unpaired_files.items()],
         "Structures of the results that the truth has no name for": structures(evaluation.only_in_results),
         "Structures of the truth that the results have no name for": structures(evaluation.only_in_truth),
+        "Scans with voxels that the truth says to ignore": [
+            f"{scan}: {share:.1%} of the voxels" for scan, share in evaluation.ignored_shares.items()
+        ],
     }
     folded = "".join(_folded(f"{title}: {len(items)}", items) for title, items in lists.items())
     return f'<section class="problems"><h2>Left out</h2>{folded}</section>' if folded else ""

@@ -50,6 +50,8 @@ class Evaluation:
     """For each structure that the truth has no name for, the number of results that have it."""
     only_in_truth: Counter[str] = field(default_factory=Counter)
     """For each structure that the results have no name for, the number of scans whose truth has it."""
+    ignored_shares: dict[str, float] = field(default_factory=dict)
+    """For each scan whose truth has the label `ignore`, the share of its voxels that count on neither side."""
     _spellings: dict[str, str] = field(default_factory=dict)
 
     def add(self, scan: str, result_path: Path, comparison: Comparison) -> None:
@@ -57,6 +59,8 @@ class Evaluation:
         self.scans += 1
         self.only_in_results.update(comparison.only_in_result)
         self.only_in_truth.update(comparison.only_in_truth)
+        if comparison.ignored_share:
+            self.ignored_shares[scan] = comparison.ignored_share
         for name, metrics, section in comparison.structures:
             row = StructureRow(scan, self._spellings.setdefault(name_key(name), name), metrics)
             self.rows.append(row)
@@ -80,6 +84,7 @@ class Evaluation:
             "unpaired_files": {str(path): reason for path, reason in self.unpaired_files.items()},
             "only_in_results": dict(self.only_in_results),
             "only_in_truth": dict(self.only_in_truth),
+            "ignored_shares": self.ignored_shares,
             "failed": {str(path): reason for path, reason in self.failed.items()},
         }
 

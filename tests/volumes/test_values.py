@@ -76,6 +76,29 @@ def test_a_shifted_ct_is_refused_and_hu_offset_corrects_it(ct, shift, padded):
     assert np.array_equal(corrected.voxels, volume_from(original, AFFINE).voxels) and corrected.warnings == ()
 
 
+def with_extent(voxels, millimetres):
+    return np.diag([*millimetres / np.array(voxels.shape), 1])
+
+
+@pytest.mark.parametrize("shift", [400, 500, 512, -400, -500, -512])
+def test_a_shift_of_some_hundred_hu_is_refused_and_hu_offset_corrects_it(ct, shift):
+    affine = with_extent(ct, 180)
+    with pytest.raises(InputError, match="hu_offset to what must be added"):
+        volume_from(ct + shift, affine)
+    assert volume_from(ct + shift, affine, hu_offset=-shift).warnings == ()
+
+
+def test_wide_slabs_run_with_heavy_noise_or_padding(ct):
+    rng = np.random.default_rng(0)
+    slabs = [np.take(ct, range(size // 2, size // 2 + 4), axis) for axis, size in enumerate(ct.shape)]
+    for slab in slabs:
+        padded = np.pad(slab.astype(float), [(0, 8)] * 3, constant_values=-3024)
+        blurred_border = (padded[1:, 1:, 1:] + padded[:-1, :-1, :-1]) / 2
+        noisy = slab + rng.normal(0, 150, slab.shape)
+        for voxels in (slab, noisy, blurred_border, np.pad(slab, 4, constant_values=-1500)):
+            assert volume_from(voxels, with_extent(voxels, 180)).warnings == ()
+
+
 @pytest.mark.parametrize(
     ("window", "piles"), [((-160, 240), "-160 and 240"), ((-1350, 150), "150"), ((-1000, 250), "250")]
 )

@@ -67,7 +67,8 @@ def find_fault(voxels: NDArray[Any], low: float, high: float, size_mm: NDArray[n
             "air and soft tissue lie too high, so the rescale intercept was probably lost",
             "Set hu_offset to what must be added to every value, usually -1024 or -1000",
         )
-    if low >= 0 and (_has_dark_background(histogram) or np.median(size_mm) > _WIDEST_CROP_MM):
+    is_wide = np.median(size_mm) > _WIDEST_CROP_MM
+    if low >= 0 and (_has_dark_background(histogram) or is_wide):
         if high <= 255:
             return Fault("the scan was probably windowed to 8 bits, or is a label map")
         return Fault(
@@ -81,6 +82,11 @@ def find_fault(voxels: NDArray[Any], low: float, high: float, size_mm: NDArray[n
         )
     if histogram.share(-math.inf, -3100) > 0.05 and not _has_tissue_peak(histogram):
         return Fault("they spread far too widely, so the rescale slope was probably lost")
+    if is_wide and (_has_raised_tissue(histogram) or _has_lowered_air(histogram)):
+        return Fault(
+            "air and soft tissue lie some hundred HU off, so the rescale intercept is probably wrong",
+            "Set hu_offset to what must be added to every value to bring air to -1000",
+        )
     clips = _find_clips(histogram)
     if clips:
         return Fault(
@@ -151,6 +157,32 @@ def _is_too_low(histogram: _Histogram) -> bool:
     body = histogram.between(PADDING_BELOW, math.inf)
     is_clipped = np.mean(body == body[0]) > 0.3
     return bool(np.median(body) < -900 and (histogram.share(-math.inf, -1050) > 0.01 or is_clipped))
+
+
+def _has_raised_tissue(histogram: _Histogram) -> bool:
+    """Whether fat and organs make a peak some hundred HU above 0, and little lies near 0.
+
+    That holds for a crop within a vessel or a chamber of the heart too, so it tells only of a wide scan.
+    """
+    for centre in range(250, 951, 25):
+        flanks = max(histogram.density(centre - 450, centre - 250), histogram.density(centre + 250, centre + 450))
+        stands_out = histogram.density(centre - 125, centre + 125) > 3 * flanks
+        if stands_out and histogram.share(centre - 125, centre + 125) > max(0.03, 4 * histogram.share(-150, 150)):
+            return True
+    return False
+
+
+def _has_lowered_air(histogram: _Histogram) -> bool:
+    """Whether air, lung and soft tissue all lie some hundred HU too low, and not where they belong.
+
+    Noise and the blurred border of padding reach as far down, but leave soft tissue near 0.
+    """
+    lowered = histogram.between(PADDING_BELOW, -1200)
+    if lowered.size < 0.03 * histogram.values.size or histogram.share(-150, 150) > histogram.share(-650, -350):
+        return False
+    _, counts = np.unique(lowered.round(), return_counts=True)
+    is_padding = counts.max() > lowered.size / 2
+    return not is_padding and histogram.density(PADDING_BELOW, -1200) > 2 * histogram.density(-1050, -750)
 
 
 def _find_clips(histogram: _Histogram) -> list[float]:

@@ -84,6 +84,31 @@ def test_interleaved_passes_are_told_apart_without_running_numbers(tmp_path, shi
     assert sorted(volumes_in(tmp_path)) == [0, 5]
 
 
+def in_turn(*passes):
+    """The slices in the order of their positions, with nothing but a private tag to mark their pass."""
+    marked = [private(images, str(number)) for number, images in enumerate(passes)]
+    return [image for neighbours in zip(*marked, strict=True) for image in neighbours]
+
+
+@pytest.mark.parametrize("slices_a_second", [1, 2, 2.5, 6])
+@pytest.mark.parametrize("tag", ["AcquisitionTime", "AcquisitionDateTime", "ContentTime"])
+def test_interleaved_passes_are_told_apart_by_the_pause_between_them(tmp_path, tag, slices_a_second):
+    passes = two_passes(STEP / 2)
+    date = "20200131" if "Date" in tag else ""
+    for start, images in zip((55, 85), passes, strict=True):
+        for z, image in enumerate(reversed(images)):
+            minutes, seconds = divmod(start + int(z / slices_a_second), 60)
+            image.update({tag: f"{date}12{minutes:02}{seconds:02}"})
+    assert volumes_in(save_in_order(tmp_path, in_turn(*passes))) == [0, 5]
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_interleaved_passes_that_only_their_pixels_show_are_refused(tmp_path, count):
+    breaths = [np.roll(HU, 2 * number, axis=0) for number in range(count)]
+    passes = [slices_at(STEP * (np.arange(18) + number / count), hu) for number, hu in enumerate(breaths)]
+    assert f"{count} passes whose slices take turns" in refusal(save_in_order(tmp_path, in_turn(*passes)))
+
+
 def test_passes_close_beside_each_other_are_told_apart_by_a_private_tag(tmp_path):
     first, second = two_passes(0.3)
     assert sorted(volumes_in(save_dicom(tmp_path, new_series(private(first, "A") + private(second, "B"))))) == [0, 5]
@@ -123,6 +148,7 @@ SLICE_BY_SLICE = {
     "detector row": lambda image, z: private([image], str(z % 3)),
     "a region's filter": lambda image, z: image.update({"FilterType": "AB"[6 <= z < 10]}),
     "a ragged border": lambda image, z: image.update({"FilterType": "AB"[z == 7 or z > 8]}),
+    "pauses between table steps": lambda image, z: image.update({"AcquisitionTime": f"12{z // 6:02}{z % 6 // 2:02}"}),
     "interleaved MR": lambda image, z: image.update(
         {"Modality": "MR", "AcquisitionNumber": z % 2, "SliceThickness": 2}
     ),

@@ -85,6 +85,18 @@ def test_slices_behind_a_link_are_found_and_a_circle_ends(tmp_path):
     assert_clean(read_volume(folder))
 
 
+@pytest.mark.parametrize("copied", [slice(1), slice(7, 8), slice(9), slice(None)], ids=str)
+@pytest.mark.parametrize("new_uids", [False, True])
+def test_copies_of_slices_change_nothing(tmp_path, copied, new_uids):
+    save_dicom(tmp_path, images := dicom_slices())
+    for image in images[copied]:
+        if new_uids:
+            image.SOPInstanceUID = uid.generate_uid()
+        image.save_as(f"{file_of(tmp_path, image)} (1).dcm", enforce_file_format=True)
+    assert len(survey(tmp_path).volumes) == 1
+    assert_clean(read_volume(tmp_path))
+
+
 @pytest.mark.parametrize("tags", [{}, {"AcquisitionNumber": 5}])
 def test_a_slice_stored_under_two_uids_counts_once(tmp_path, tags):
     save_dicom(tmp_path, images := dicom_slices())

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -29,6 +30,14 @@ _PHASE_TAGS = (
     ("", "EchoNumbers"),
     ("FrameContentSequence", "StackID"),
 )
+# The tags that say when a frame was acquired, the most exact first, each after its functional group.
+_TIME_TAGS = (
+    ("FrameContentSequence", "FrameAcquisitionDateTime"),
+    ("", "AcquisitionTime"),
+    ("", "AcquisitionDateTime"),
+    ("", "ContentTime"),
+)
+_TIME_OF_DAY = re.compile(r"(?:\d{8})?(\d\d):?(\d\d):?(\d\d(?:\.\d*)?)")
 _NOT_HU_IMAGE_TYPES = {"EFF_ATOMIC_NUM", "ELECTRON_DENSITY", "MAT_FRACTIONAL"}
 _TIME_POINTERS = (Tag("FrameTime"), Tag("FrameTimeVector"))
 _MOST_PAGES = 8
@@ -186,7 +195,7 @@ def _frame(
         slope=float(frame_tag(header, index, "PixelValueTransformationSequence", "RescaleSlope") or 1),
         intercept=float(frame_tag(header, index, "PixelValueTransformationSequence", "RescaleIntercept") or 0),
         thickness=_optional_number(header, index, "PixelMeasuresSequence", "SliceThickness") or 0.0,
-        time=_optional_number(header, index, "", "AcquisitionTime"),
+        time=_time(header, index),
         protocol_tags=shared.setdefault(protocol_tags, protocol_tags),
         other_tags=shared.setdefault(other_tags, other_tags),
     )
@@ -221,6 +230,16 @@ def _units(header: Dataset, index: int | None) -> str:
     if units.upper() != "US" and not units.upper().startswith(("HU", "HOUN")):
         return units
     return min(_NOT_HU_IMAGE_TYPES.intersection(header.get("ImageType") or ()), default="")
+
+
+def _time(header: Dataset, index: int | None) -> float | None:
+    """When a frame was acquired, in seconds since midnight, or None if no tag says."""
+    for group, keyword in _TIME_TAGS:
+        found = _TIME_OF_DAY.match(str(frame_tag(header, index, group, keyword)))
+        if found:
+            hours, minutes, seconds = map(float, found.groups())
+            return 3600 * hours + 60 * minutes + seconds
+    return None
 
 
 def _optional_number(header: Dataset, index: int | None, group: str, keyword: str) -> float | None:

@@ -11,6 +11,8 @@ MIN_SLICES = 3
 """Fewer slices say too little for their order, or a tag of unknown meaning, to make them a pass."""
 _SHORTEST_ADVANCE = 0.7
 """The shortest move within one pass, in slice steps. After a shorter or backward one, another pass has begun."""
+_SHORTEST_PAUSE = 2.5
+"""The shortest time between two passes, in the usual steps from one slice's time to the next."""
 
 
 def sweeps(images: list[Frame], order: Callable[[Frame], float | None]) -> list[list[Frame]]:
@@ -38,6 +40,18 @@ def sweeps(images: list[Frame], order: Callable[[Frame], float | None]) -> list[
     # Shuffled numbers, as anonymisers leave them, give many short sweeps.
     in_short_sweeps = sum(len(group) for group in groups if len(group) <= MIN_SLICES)
     return groups if in_short_sweeps <= len(images) // 10 else []
+
+
+def between_pauses(images: list[Frame]) -> list[list[Frame]]:
+    """Group the images that were acquired without a pause. Unlike `sweeps`, this allows several to share a time."""
+    times = {image.time for image in images if image.time is not None}
+    if len(times) < MIN_SLICES or any(image.time is None for image in images):
+        return []
+    ascending = np.array(sorted(times))
+    waits = np.diff(ascending)
+    starts = ascending[1:][waits > _SHORTEST_PAUSE * np.median(waits)]
+    ordered = sorted(images, key=lambda image: image.time or 0)
+    return grouped(ordered, lambda image: np.count_nonzero(starts <= (image.time or 0)))
 
 
 def numbered_alike(images: list[Frame]) -> list[list[Frame]]:

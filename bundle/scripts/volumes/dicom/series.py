@@ -56,7 +56,7 @@ class Frame:
     thickness: float
     """The slice's thickness in millimetres, or 0 if the header does not say."""
     time: float | None
-    """When the slice was acquired, as the number HHMMSS.FFFFFF. It only serves to put slices in order."""
+    """When the slice was acquired, in seconds since midnight. It only serves to tell passes apart."""
     protocol_tags: bytes
     """Checksums of the standard tags that hold for a whole pass, as `tag_checksums.pack` gives them."""
     other_tags: bytes

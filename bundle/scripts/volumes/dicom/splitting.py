@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from .image_order import MIN_SLICES, by_rank, image_number, numbered_alike, sweeps
+from .image_order import MIN_SLICES, between_pauses, by_rank, image_number, numbered_alike, sweeps
 from .series import Frame
 from .stacks import SAME_POSITION_MM, Stack, frame_heights, grouped, heights, stacked
 from .tag_checksums import varying_tags
@@ -70,6 +70,7 @@ def _proposals(images: list[Frame], stack: Stack) -> Iterator[_Groups]:
     yield from _tag_groups(images, [image.protocol_tags for image in images])
     yield sweeps(images, image_number)
     yield sweeps(images, lambda image: image.time)
+    yield between_pauses(images)
     yield numbered_alike(images)
     if len(_repeated(stack)) >= MIN_SLICES or _has_two_gap_widths(stack):
         # These tags may also cycle from slice to slice within one pass, so they count only where the positions

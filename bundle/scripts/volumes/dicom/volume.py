@@ -18,6 +18,7 @@ from .odd_slices import oddness
 from .pixels import read_planes
 from .series import Frame, Series
 from .stacks import grouped, used_frames
+from .stripes import count_interleaved_passes
 
 _MAX_THREADS = 8
 
@@ -42,6 +43,8 @@ def read_dicom(path: Path, series: Series, fs: FileSystem, modality: str, air: f
 
     values, rivals = _read_slices(series, fs, air)
     warnings += [_explain_rival(path, series, z, rival) for z, rival in rivals]
+    if series.tags.modality == "CT":  # In MR, stripes are a common artefact of one pass.
+        _check_one_pass(path, values)
     if not np.array_equal(indices, np.arange(len(indices))):
         values = _resampled(values, indices, shape)
 
@@ -87,6 +90,17 @@ def _explain_rival(path: Path, series: Series, z: int, rival: Frame) -> str:
             "series holds several time points or phases, put the slices of one in a folder of their own."
         )
     return f"{rival.path.name} is left out: it lies at slice {z + 1}, and its tags differ from the other slices'."
+
+
+def _check_one_pass(path: Path, values: NDArray[Any]) -> None:
+    """Refuse a stack whose slices come from several passes in turn."""
+    passes = count_interleaved_passes(values)
+    if passes > 1:
+        raise InputError(
+            f"{path} seems to hold {passes} passes whose slices take turns: each slice is less like the next than like "
+            f"the one {passes} further on. No standard tag tells them apart. Put the slices of one pass in a folder "
+            "of their own, or export the passes as separate series."
+        )
 
 
 def _resampled(slices: NDArray[Any], indices: NDArray[np.float64], shape: tuple[int, int, int]) -> NDArray[Any]:

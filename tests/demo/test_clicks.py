@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from vista3d_trt.scripts.demo.clicks import save_with_clicks
 from vista3d_trt.scripts.demo.phantom import ORGANS, make_phantom
 
 from tests.verbs import demo_model
@@ -9,9 +8,8 @@ HU, TRUTH, AFFINE = make_phantom(0)
 
 
 @pytest.fixture(scope="module")
-def scan(tmp_path_factory):
-    checkpoint = save_with_clicks(tmp_path_factory.mktemp("demo") / "demo.pt")
-    return demo_model(patch_size=64, **{"infer#ckpt_name": checkpoint}).open(HU, affine=AFFINE)
+def scan():
+    return demo_model(patch_size=64).open(HU, affine=AFFINE)
 
 
 def middle_of(mask):

@@ -2,11 +2,11 @@ import re
 
 import nibabel as nib
 import numpy as np
-import torch
 from PIL import Image
 from vista3d_trt.scripts.common.paths import DEMO_CHECKPOINT
 from vista3d_trt.scripts.config.load import load_settings
 from vista3d_trt.scripts.demo import fit, run
+from vista3d_trt.scripts.demo.checkpoint import save_checkpoint
 from vista3d_trt.scripts.demo.phantom import ORGANS, make_phantom
 from vista3d_trt.scripts.demo.run import dice_scores
 from vista3d_trt.scripts.network.weights import load_network
@@ -56,6 +56,6 @@ def test_the_demo_reports_on_the_labels_that_were_really_written_and_spares_the_
 
 def test_fitting_changes_weights_that_the_product_can_load(tmp_path, monkeypatch):
     monkeypatch.setattr(fit, "FITTED_SEEDS", range(1000, 1001))
-    torch.save(fit.fit(steps=2), tmp_path / "fitted.pt")
+    save_checkpoint(fit.fit(steps=2), tmp_path / "fitted.pt")
     network = load_network("vista3d_demo", tmp_path / "fitted.pt")
     assert network["image_encoder.encoder.conv_init.weight"][0, 0, 0].abs().max() > 0

@@ -4,7 +4,6 @@ import shutil
 
 import nibabel as nib
 import pytest
-from vista3d_trt.scripts.demo.clicks import save_with_clicks
 
 from tests.clicks import balls, stand_in_head
 from tests.page.driving import AFFINE, HU, TOKEN, TRUTH, Page
@@ -15,8 +14,7 @@ from tests.verbs import BUNDLE, demo_model
 @pytest.fixture(scope="package")
 def http(tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
-    weights = {"infer#ckpt_name": save_with_clicks(folder / "demo.pt")}
-    model = demo_model(patch_size=64, class_table=BUNDLE / "configs/demo_classes.json", **weights)
+    model = demo_model(patch_size=64, class_table=BUNDLE / "configs/demo_classes.json")
     with serving(model, folder / "data", token=TOKEN, demo=True) as client:
         client.headers["Authorization"] = f"Bearer {TOKEN}"
         yield client

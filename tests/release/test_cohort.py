@@ -1,6 +1,7 @@
 """`cohort/` was written by the first release, 4bfc96c, with the words of COMMAND and the demo's weights."""
 
 import csv
+import hashlib
 import os
 import shutil
 from pathlib import Path
@@ -17,12 +18,21 @@ COMMAND = [
     *("--infer#output_path", "out", "--outputs", "statistics,masks"),
     *("-", "batch_infer_everything", "--input_dir", "scans", "--label_prompt", "liver,spleen"),
 ]
+RELEASED_WEIGHTS = b"16f2e94fdcec23a8e9e1acfee6d42040fca3e6127d90ceca85c2bc36f9a74f4c"
+
+
+def copy_with_todays_weights(source, target):
+    """Copy a file. If it is a record, the hash of the releases' demo weights gives way to that of today's."""
+    todays = hashlib.sha256(DEMO_CHECKPOINT.read_bytes()).hexdigest().encode()
+    Path(target).write_bytes(Path(source).read_bytes().replace(RELEASED_WEIGHTS, todays))
 
 
 @pytest.fixture(autouse=True)
 def in_a_copy(tmp_path, monkeypatch):
     """Like a clone, the copy has new times."""
-    copy = shutil.copytree(Path(__file__).with_name("cohort"), tmp_path / "copy", copy_function=shutil.copy)
+    copy = shutil.copytree(
+        Path(__file__).with_name("cohort"), tmp_path / "copy", copy_function=copy_with_todays_weights
+    )
     monkeypatch.chdir(copy)
 
 

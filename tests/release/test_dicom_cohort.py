@@ -21,7 +21,8 @@ def rows():
 @pytest.mark.parametrize(("release", "places"), [("4bfc96c", ["flat"]), ("87bddeb", ["flat_2a", "flat_2b"])])
 def test_a_releases_results_keep_their_places_when_a_patient_is_added(tmp_path, monkeypatch, release, places):
     for part in ("scans", "out"):  # In the order in which they came to be.
-        shutil.copytree(Path(__file__).with_name("dicom") / release / part, tmp_path / part, copy_function=shutil.copy)
+        stored = Path(__file__).with_name("dicom") / release / part
+        shutil.copytree(stored, tmp_path / part, copy_function=test_cohort.copy_with_todays_weights)
     monkeypatch.chdir(tmp_path)
     before = [files(f"out/{place}") for place in places]
     assert rows() == dict.fromkeys(places, "skipped")

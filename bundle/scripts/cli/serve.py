@@ -1,8 +1,6 @@
 """The subcommand that runs the server."""
 
 import importlib.util
-import tempfile
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -96,12 +94,5 @@ def serve(
         log.info("Backend: %s\nData folder: %s", server.service.model.backend, given.data_dir)
         log.info("Serving on %s (Ctrl-C stops it)", server.url)
 
-    with tempfile.TemporaryDirectory() as folder:
-        if demo:
-            from ..demo.clicks import save_with_clicks
-
-            settings = replace(
-                settings, model=replace(settings.model, checkpoint=save_with_clicks(Path(folder, "demo.pt")))
-            )
-        server = Server(Model(settings), given)
-        server.run_until_stopped(ready)
+    server = Server(Model(settings), given)
+    server.run_until_stopped(ready)

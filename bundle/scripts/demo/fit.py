@@ -1,4 +1,7 @@
-"""Fit the demo's weights to phantoms. From `bundle/`: `python -m scripts.demo.fit models/demo.pt`."""
+"""Fit the demo's weights to phantoms. From `bundle/`: `python -m scripts.demo.fit models/demo.pt`.
+
+That leaves the click head random. `fit_clicks` comes next.
+"""
 
 import argparse
 from pathlib import Path
@@ -7,9 +10,9 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from ..common.atomic import replacing
 from ..network.architecture import build_network
 from ..segment.grid import HU_RANGE
+from .checkpoint import save_checkpoint
 from .phantom import LESION_ID, ORGANS, make_phantom
 
 FITTED_SEEDS = range(1000, 1040)
@@ -22,7 +25,7 @@ _SPACING_MM = 1.5
 
 
 def fit(steps: int) -> dict[str, torch.Tensor]:
-    """The FP16 state of a `vista3d_demo` network fitted for `steps` pairs of windows."""
+    """The state of a `vista3d_demo` network fitted for `steps` pairs of windows."""
     torch.manual_seed(0)
     rng = np.random.default_rng(0)
     examples = [make_example(seed, rng) for seed in FITTED_SEEDS]
@@ -47,7 +50,7 @@ def fit(steps: int) -> dict[str, torch.Tensor]:
         schedule.step()
         if step % 50 == 0:
             print(f"step {step} of {steps}: loss {loss.item():.4f}", flush=True)
-    return {name: tensor.half().contiguous() for name, tensor in network.state_dict().items()}
+    return dict(network.state_dict())
 
 
 def _start_from_brightness(state: dict[str, torch.Tensor]) -> None:
@@ -111,9 +114,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1500)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    state = fit(arguments.steps)
-    with replacing(arguments.output) as temporary, temporary.open("wb") as file:
-        torch.save(state, file)
+    save_checkpoint(fit(arguments.steps), arguments.output)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Fit a click head for the demo's weights. From `bundle/`: `python -m scripts.demo.fit_clicks`.
+"""Fit the click head of the demo's weights anew. From `bundle/`: `python -m scripts.demo.fit_clicks`.
 
 The head learns to find the clicked organ or lesion in the class decoder's features.
 """
@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from ..anatomy.clicking import FIRST_NEW_ID
-from ..common.atomic import replacing
 from ..common.paths import DEMO_CHECKPOINT
 from ..network.architecture import build_network
-from .clicks import HEAD, head_names
+from .checkpoint import save_checkpoint
 from .fit import FITTED_SEEDS, make_example
 from .phantom import ORGANS
 
@@ -46,7 +45,9 @@ def fit_head(steps: int, device: torch.device) -> dict[str, torch.Tensor]:
     torch.manual_seed(0)
     rng = np.random.default_rng(0)
     network = build_network("vista3d_demo").eval()
-    network.load_state_dict(torch.load(DEMO_CHECKPOINT, weights_only=True))
+    shipped = torch.load(DEMO_CHECKPOINT, weights_only=True)
+    without_head = {name: tensor for name, tensor in shipped.items() if not name.startswith("point_head.")}
+    network.load_state_dict(without_head, strict=False)
     network.to(device)
     windows = []
     for seed in FITTED_SEEDS:
@@ -119,9 +120,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     arguments = parser.parse_args()
     torch.set_flush_denormal(True)
-    state = fit_head(arguments.steps, torch.device(arguments.device))
-    with replacing(HEAD) as temporary, temporary.open("wb") as file:
-        np.save(file, torch.cat([state[name].flatten() for name in head_names(state)]).half().numpy())
+    save_checkpoint(fit_head(arguments.steps, torch.device(arguments.device)), DEMO_CHECKPOINT)
 
 
 if __name__ == "__main__":

@@ -85,6 +85,11 @@ class Options:
             raise ValueError(f"batch is {self.batch!r}. Give three sizes, with 1 <= min <= opt <= max.")
         self.ranges()  # raises if `shapes` is malformed
 
+    @property
+    def exposes_overflows(self) -> bool:
+        """Whether engines have to show an FP16 overflow in their outputs, where each call's check will find it."""
+        return self.precision == "fp16" and not self.frozen
+
     def ranges(self) -> dict[str, ShapeRange]:
         """The range that `shapes` declares for each argument, by its name."""
         return {name: _parse_range(name, shapes) for name, shapes in self.shapes.items()}

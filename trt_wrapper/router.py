@@ -183,7 +183,7 @@ class Router:
                 raise overflow_in_engine()
             raise _mismatch(call, error, expected)
         is_varied = sample is not call or samples.varied(call) is call
-        route.proven = is_varied and samples.any_varies(expected.module_outputs)
+        route.proven = is_varied and samples.any_varies(expected.outputs)
         if route.proven and sample is call:  # this very call has been checked
             route.rechecks.due_at = 2
         return route
@@ -203,7 +203,7 @@ class Router:
             failure = _mismatch(call, error, expected)
             # A flat input can leave nothing but rounding errors to compare, so it is not held against the engine.
             raise failure if is_varied else EngineError(str(failure))
-        route.proven |= is_varied and samples.any_varies(expected.module_outputs)
+        route.proven |= is_varied and samples.any_varies(expected.outputs)
         if route.proven:
             route.rechecks.postpone()
 

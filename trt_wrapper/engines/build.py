@@ -145,10 +145,17 @@ class _Build:
                 outline = graph.outline(model, weights)
                 if not holds_weights:
                     self._by_products[name] = outline
-            return graph.fill(outline, weights, self._adapt, self._job.model)
+            return graph.fill(outline, weights, self._adapt_and_guard, self._job.model)
 
-    def _adapt(self, graph: Any) -> None:
-        self._request.backend.adapt(graph, bool(self._request.ranges))
+    def _adapt(self, model: Any) -> None:
+        self._request.backend.adapt(model.graph, bool(self._request.ranges))
+
+    def _adapt_and_guard(self, model: Any) -> None:
+        from ..export import overflow
+
+        self._adapt(model)
+        if self._request.options.exposes_overflows:
+            overflow.guard(model)
 
     def _write_check(self, outputs: Sequence[torch.Tensor]) -> None:
         """Give the child the call's inputs, and the outputs to expect."""

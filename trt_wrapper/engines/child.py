@@ -21,7 +21,7 @@ import torch
 
 from ..backends import BACKENDS
 from ..errors import EngineError
-from ..modules.measure import relative_error, seconds_per_call
+from ..modules.measure import engine_error, seconds_per_call
 from .diagnosis import layer_errors
 from .task import EXIT, KERNELS, LOCK, OUTCOME, PLAN, TASK, TENSORS, Failure, Task, Verdict
 
@@ -56,7 +56,7 @@ def perform(task: Task) -> Verdict | Failure:
     if task.by_layer:
         errors = layer_errors(runner(inputs), expected)
         return Verdict(max(errors), math.nan, errors)
-    error = relative_error(runner(inputs), expected)
+    error = engine_error(runner(inputs), expected)
     seconds = seconds_per_call(lambda: runner(inputs), device)
     (folder / KERNELS).write_bytes(runner.kernels())
     return Verdict(error, seconds)

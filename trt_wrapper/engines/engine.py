@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any, Self
 
 import torch
@@ -71,7 +72,10 @@ class Header:
 
 @dataclass(frozen=True, eq=False)
 class Engine:
-    """A function from a call's flat tensors to the module's flat outputs."""
+    """A function from a call's flat tensors to the module's flat outputs, and after those to any overflow flags.
+
+    A flag is a small tensor that is not finite if an FP16 overflow has made the other outputs wrong.
+    """
 
     run: Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
     interface: Interface
@@ -79,5 +83,5 @@ class Engine:
     update_weights: Callable[[nn.Module], None] | None = None  #: Takes new values of the weights, with no build.
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        outputs = zip(self.run(inputs), self.interface.dtypes, strict=True)
-        return [tensor if tensor.dtype == dtype else tensor.to(dtype) for tensor, dtype in outputs]
+        outputs = zip_longest(self.run(inputs), self.interface.dtypes)
+        return [tensor if dtype in (None, tensor.dtype) else tensor.to(dtype) for tensor, dtype in outputs]

@@ -25,7 +25,7 @@ from ..modules import reference
 from ..modules.checksum import all_finite
 from ..modules.contents import named_weights
 from ..modules.fingerprint import fingerprint
-from ..modules.measure import mismatch, relative_error, seconds_per_call, time_when_idle
+from ..modules.measure import engine_error, mismatch, seconds_per_call, time_when_idle
 from ..modules.reference import Reference
 from ..options import PRECISIONS, Options
 from ..status import EngineStatus, Part
@@ -65,7 +65,7 @@ class FusedEngine:
     def _compile(self, expected: Reference, piece_options: Options | None, start: float) -> Engine:
         request = self._request
         trace = self._trace
-        network = convert(trace, self._device)
+        network = convert(trace, self._device, request.options.exposes_overflows)
         steps = fuse(network.outputs)
         if not any(isinstance(step, ConvolutionStep) for step in steps):
             raise UnsupportedError(_why_nothing_fuses(trace))
@@ -86,7 +86,7 @@ class FusedEngine:
         outputs = run(request.call.tensors)
         if not all_finite(outputs) and all_finite(expected.outputs):
             raise reference.overflow_error()
-        error = relative_error(outputs, expected.outputs)
+        error = engine_error(outputs, expected.outputs)
         if not error <= expected.tolerance:
             raise MismatchError(mismatch(error, expected.tolerance))
         del outputs
@@ -123,7 +123,8 @@ class FusedEngine:
             except (EngineError, torch.OutOfMemoryError) as error:
                 log.info("PyTorch keeps %s. %s", stretch, error)
                 continue
-            if engine.status.speedup > 1:
+            _, flags = engine.run(given)
+            if engine.status.speedup > 1 and not flags:  # A stretch has no output for an overflow flag.
                 stretch.engine = engine
                 self._pieces[stretch] = engine.status
 

@@ -78,7 +78,7 @@ class Request:
     def family_key(self) -> str:
         """Equal for engines that differ only in their weights."""
         options = self.options
-        builder = options.workspace, options.optimization_level
+        builder = options.workspace, options.optimization_level, options.exposes_overflows
         return fingerprint(self.trace_key, self.platform, options.tolerance, self.refit, builder)
 
     @cached_property

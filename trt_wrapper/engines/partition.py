@@ -14,10 +14,11 @@ import torch
 from ..calls.arguments import Call
 from ..errors import LastingError, UnsupportedError
 from ..export.operations import DEVICE, Operation, Piece, Trace, trace_call
+from ..fusion import overflow
 from ..modules import reference
 from ..modules.contents import named_weights
 from ..modules.fingerprint import fingerprint
-from ..modules.measure import mismatch, relative_error, seconds_per_call
+from ..modules.measure import engine_error, mismatch, seconds_per_call
 from ..options import Options
 from ..status import EngineStatus
 from .engine import Engine, Interface
@@ -27,6 +28,7 @@ from .progress import Progress
 from .route import Route
 
 Values = dict[str, Any]
+_FLAGS = "<flags>"  # among the values, the list of the overflow flags so far
 _SIGNATURE = inspect.signature(lambda *inputs: None)
 
 
@@ -55,7 +57,7 @@ def obtain_partitioned(request: Request, start: float, excluded: Sequence[str] =
             or f"{operation.module}.".startswith(prefixes)
         }
     chain = _assemble(request, trace, eager)
-    error = relative_error(chain(call.tensors), expected.outputs)
+    error = engine_error(chain(call.tensors), expected.outputs)
     if not error <= expected.tolerance:
         raise LastingError(mismatch(error, expected.tolerance))
     if not known and trace.reusable:
@@ -114,14 +116,19 @@ class PieceEngine:
 
     def __init__(self, piece: Piece, values: Mapping[str, Any], options: Options) -> None:
         self._inputs = piece.inputs
-        options = dataclasses.replace(options, shapes={}, batch=None, frozen=True)  # only the whole is watched
+        options = dataclasses.replace(options, shapes={}, batch=None)
         self._route = Route(obtain(Request.of(piece, self._call(values), options), time.perf_counter()))
         self.status = self._route.engine.status
 
     def __call__(self, values: Mapping[str, Any]) -> Sequence[Any]:
         """Return the piece's outputs."""
-        outputs: Sequence[Any] = self._route(self._call(values))
-        return outputs
+        return self.run(values)[0]
+
+    def run(self, values: Mapping[str, Any]) -> tuple[Sequence[Any], list[torch.Tensor]]:
+        """Return the piece's outputs, and its overflow flags."""
+        call = self._call(values)
+        outputs = self._route.run(call)
+        return self._route.deliver(call, outputs), outputs[len(self._route.engine.interface.dtypes) :]
 
     def _call(self, values: Mapping[str, Any]) -> Call:
         return Call(_SIGNATURE, tuple(values[name] for name in self._inputs), {})
@@ -132,6 +139,7 @@ class Chain:
 
     def __init__(self, request: Request, trace: Trace, eager: set[str]) -> None:
         self._trace = trace
+        self._read = {name for operation in trace.operations for name in operation.reads()}
         device = request.call.device
         self.statuses: list[EngineStatus] = []
         self._stages: list[tuple[Callable[[Values], None], set[str]]] = []  # with the values that each leaves spent
@@ -169,16 +177,32 @@ class Chain:
                 raise
             raise _Refused(operations[int(error.path.removeprefix("operations."))]) from error
         self.statuses.append(engine.status)
-        return lambda values: values.update(zip(piece.outputs, engine(values), strict=True))
+        # Any operator may come next and hide an overflow. What is not finite even now is meant so, as in a mask.
+        outputs = dict(zip(piece.outputs, engine(values), strict=True))
+        suspects = [name for name in piece.outputs if name in self._read and _is_finite_float(outputs[name])]
+        if not request.options.exposes_overflows:
+            suspects = []
+
+        def run(values: Values) -> None:
+            outputs, flags = engine.run(values)
+            values.update(zip(piece.outputs, outputs, strict=True))
+            values[_FLAGS] += [*flags, *(overflow.total(values[name]) for name in suspects)]
+
+        return run
 
     def _bind(self, inputs: Sequence[torch.Tensor]) -> Values:
-        return self._fixed | dict(zip(self._trace.inputs, inputs, strict=True))
+        return self._fixed | dict(zip(self._trace.inputs, inputs, strict=True)) | {_FLAGS: []}
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         values = self._bind(inputs)
         for stage, spent in self._stages:
             _advance(values, stage, spent)
-        return [values[name] for name in self._trace.outputs]
+        flags = [torch.cat([flag.view(1) for flag in values[_FLAGS]])] if values[_FLAGS] else []
+        return [*(values[name] for name in self._trace.outputs), *flags]
+
+
+def _is_finite_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and bool(value.isfinite().all())
 
 
 def _advance(values: Values, stage: Callable[[Values], None], spent: set[str]) -> None:

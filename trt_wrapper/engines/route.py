@@ -9,7 +9,7 @@ from torch import nn
 
 from ..calls import metadata, results
 from ..calls.arguments import Call
-from ..modules.measure import relative_error
+from ..modules.measure import engine_error
 from ..modules.reference import Reference
 from ..modules.schedule import Schedule
 from .engine import Engine
@@ -25,10 +25,6 @@ class Route:
     sources: list[int | None] | None = None  #: For each output, the input whose metadata it gets.
     proven: bool = False  #: Whether it has agreed with the module on an input that could have told them apart.
     rechecks: Schedule = field(default_factory=Schedule)
-
-    def __call__(self, call: Call) -> Any:
-        """Return the result of a module that keeps no tensors, with no check."""
-        return self.deliver(call, self.run(call))
 
     def run(self, call: Call) -> list[torch.Tensor]:
         """Start the engine, and return its outputs. Nothing of the caller's is changed yet."""
@@ -54,4 +50,4 @@ class Route:
         same_template = pickletools.optimize(expected.template) == pickletools.optimize(interface.template)
         if not same_template or (expected.writes, expected.stores) != (interface.writes, interface.stores):
             return torch.inf
-        return relative_error(outputs, expected.outputs)
+        return engine_error(outputs, expected.outputs)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,7 +13,6 @@ from ..calls import results
 from ..calls.arguments import Call
 from ..modules import stores
 from ..modules.contents import Contents, named_weights, replicate
-from ..modules.overflow import OverflowDetector
 from ..modules.reference import Reference, overflow_error, probing
 from ..options import PRECISIONS
 from .precision import MixedPrecision, is_extreme
@@ -40,16 +39,9 @@ class Flat(nn.Module):
         self.module = copy
         self.conversion = conversion = conversion or Conversion()
         written = [index for index, _ in reference.writes]
-        dtypes = [tensor.dtype for tensor in reference.module_outputs]
-        has_overflow_flag = reference.has_overflow_flag
+        dtypes = [tensor.dtype for tensor in reference.outputs]
 
         def run(copy: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-            detector = OverflowDetector(inputs)
-            with detector if has_overflow_flag else nullcontext():  # outermost, so that it sees the rounded operands
-                outputs = run_module(copy, inputs)
-            return (*outputs, detector.flag(inputs[0].device)) if has_overflow_flag else outputs
-
-        def run_module(copy: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
             mode = MixedPrecision(conversion.dtype, _tables(copy, conversion), conversion.emulate)
             narrow = [mode.narrow(x.clone() if index in written else x) for index, x in enumerate(inputs)]
             if "" in conversion.fp32_layers:

@@ -62,7 +62,10 @@ def outline(model: Any, names: Iterable[str]) -> bytes:
 
 
 def fill(outline: bytes, weights: Mapping[str, torch.Tensor], adapt: Callable[[Any], None], path: Path) -> str:
-    """Write the model with these weights to `path`. Returns a digest of all in it that a refit cannot change."""
+    """Write the model with these weights to `path`, after `adapt(model)`.
+
+    Returns a digest of all in it that a refit cannot change.
+    """
     model = ir.serde.deserialize_model(onnx.load_model_from_string(outline))
     graph = model.graph
     for value in [value for value in graph.inputs if str(value.name).startswith(_PREFIX)]:
@@ -72,7 +75,7 @@ def fill(outline: bytes, weights: Mapping[str, torch.Tensor], adapt: Callable[[A
     optimizer.fold_constants(model)
     if any(node.op_type == "BatchNormalization" for node in graph):
         rewriter.rewrite(model, _BATCH_NORM_FUSIONS)
-    adapt(graph)
+    adapt(model)
     optimizer.remove_unused_nodes(model)
     _name(model)
     nodes = [(node.name, [value and value.name for value in node.inputs], str(node.attributes)) for node in graph]

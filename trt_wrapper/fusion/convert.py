@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..export.operations import Operation, Slot, Trace
-from . import aliases, graph
+from . import aliases, graph, overflow
 from .layers import NoMatchError, recognise
 from .remainder import Stretch
 
@@ -23,9 +23,9 @@ class Network:
     outputs: list[graph.Node]
 
 
-def convert(trace: Trace, device: torch.device) -> Network:
-    """Turn a trace into a graph for `fuse`."""
-    return _Converter(trace, device).run()
+def convert(trace: Trace, device: torch.device, exposes_overflows: bool = False) -> Network:
+    """Turn a trace into a graph for `fuse`. If `exposes_overflows`, its last output may be an overflow flag."""
+    return _Converter(trace, device, exposes_overflows).run()
 
 
 class _Converter:
@@ -34,8 +34,10 @@ class _Converter:
     Its public methods, but for `run`, are the protocol `layers.Arguments`.
     """
 
-    def __init__(self, trace: Trace, device: torch.device) -> None:
+    def __init__(self, trace: Trace, device: torch.device, exposes_overflows: bool) -> None:
         self._trace = trace
+        self._exposes_overflows = exposes_overflows
+        self._totals: dict[graph.Node, graph.Node] = {}  # The sum of each value whose overflow could be hidden.
         self._device = device
         self._unfusable = aliases.written_through_aliases(trace)
         self._last_read = aliases.last_reads(trace)
@@ -64,6 +66,8 @@ class _Converter:
             needs_copy = name in shared and name not in self._volumes
             function = _copy_of_first if needs_copy else _first
             outputs.append(graph.Opaque((self._as_planar(name), *self._writers), function))
+        if self._totals:
+            outputs.append(graph.Opaque(tuple(self._totals.values()), overflow.flag))
         return Network(inputs, outputs)
 
     def _layer(self, operation: Operation) -> graph.Volume:
@@ -72,7 +76,16 @@ class _Converter:
             raise NoMatchError
         if self._unfusable & {operation.name, *operation.reads()}:
             raise NoMatchError
-        return recognise(operation, self._volume_shape(operation.name), self)
+        layer = recognise(operation, self._volume_shape(operation.name), self)
+        is_new = layer not in self._volumes.values()  # A copy of a volume is that volume.
+        if is_new and isinstance(layer, graph.OpaqueLayer) and not overflow.keeps_overflow(operation):
+            self._flag(layer.inputs[0])
+        return layer
+
+    def _flag(self, node: graph.Node) -> None:
+        """Have the value summed into the overflow flag, before any node that is made later can change it."""
+        if self._exposes_overflows and node not in self._totals:
+            self._totals[node] = graph.Opaque((node,), overflow.total)
 
     def _volume_shape(self, name: str) -> graph.Shape:
         kind = self._trace.types.get(name)
@@ -120,6 +133,12 @@ class _Converter:
         self._planar[name] = node
         return node
 
+    def _may_overflow(self, name: str) -> bool:
+        """Whether the value is a float that our kernels or an engine may have computed."""
+        trace = self._trace
+        is_given = name in trace.inputs or name in trace.weights or name in trace.constants
+        return not is_given and name in trace.types and trace.types[name].dtype.is_floating_point
+
     def _end_stretch(self) -> None:
         """Make one node of the pending operations. They keep their order, but layers may have passed them."""
         operations = self._pending
@@ -130,6 +149,8 @@ class _Converter:
         read = dict.fromkeys(name for operation in operations for name in operation.reads())
         inputs = [name for name in read if name not in made]
         outputs = [name for name in made if self._last_read.get(name, -1) >= self._position]
+        for name in overflow.hidden_by(operations, filter(self._may_overflow, inputs), self._unfusable):
+            self._flag(self._as_planar(name))
         node = graph.Opaque(tuple(map(self._as_planar, inputs)), Stretch(operations, inputs, outputs, self._device))
         for index, name in enumerate(outputs):
             self._planar[name] = graph.Opaque((node,), operator.itemgetter(index))

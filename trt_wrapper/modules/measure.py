@@ -14,6 +14,13 @@ def relative_error(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tens
     return max(_error(got, want.to(got.device)) for got, want in zip(actual, expected, strict=True))
 
 
+def engine_error(outputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
+    """The `relative_error` of an engine's outputs. Infinite if an overflow flag among them, after the others, is."""
+    if not all(flag.isfinite().all() for flag in outputs[len(expected) :]):
+        return torch.inf
+    return relative_error(outputs[: len(expected)], expected)
+
+
 def _error(got: torch.Tensor, want: torch.Tensor) -> float:
     if not want.is_floating_point():
         return int((got != want).sum()) / max(want.numel(), 1)

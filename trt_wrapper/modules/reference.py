@@ -20,7 +20,6 @@ from . import stores
 from .checksum import all_finite
 from .contents import named_weights, replicate
 from .measure import seconds_per_call
-from .overflow import OverflowDetector
 from .recorder import Recorder
 from .stores import Place
 
@@ -33,7 +32,7 @@ class Reference:
     """One run of a module in PyTorch."""
 
     template: bytes  #: The result without its tensors.
-    outputs: list[torch.Tensor]  #: The result's tensors, the written inputs, the stored tensors and any flag.
+    outputs: list[torch.Tensor]  #: The result's tensors, the written inputs and the stored tensors.
     writes: list[tuple[int, int]]  #: (input, output) for each input that the module changes in place.
     stores: list[tuple[Place, int]]  #: (place, output) for each tensor that the module keeps.
     reads: list[Place]  #: The places whose tensors the result depends on.
@@ -41,12 +40,6 @@ class Reference:
     structure: str  #: A digest of what was computed, the values of inputs and weights apart.
     tolerance: float
     seconds: float  #: For one call, if it was timed.
-    has_overflow_flag: bool  #: Whether the last output is that of an `OverflowDetector`.
-
-    @property
-    def module_outputs(self) -> list[torch.Tensor]:
-        """The outputs without the overflow flag."""
-        return self.outputs[:-1] if self.has_overflow_flag else self.outputs
 
 
 def wrappers_stand_aside() -> bool:
@@ -114,18 +107,12 @@ def _run(module: nn.Module, call: Call, options: Options, timed: bool, with_meta
     inputs = tracker.mark([tensor.detach().clone() for tensor in call.tensors])
     versions = [tensor._version for tensor in inputs]
     recorder = Recorder(inputs, named_weights(module))
-    detector = OverflowDetector(inputs)
-    detects_overflow = options.precision == "fp16" and not options.frozen and not with_metadata
-    with (
-        stores.intercepted(module) as stored,
-        detector if detects_overflow else nullcontext(),
-        nullcontext() if with_metadata else recorder,
-    ):
+    with stores.intercepted(module) as stored, nullcontext() if with_metadata else recorder:
         result = call.apply(module, inputs)
     template, outputs = results.split(result)
     writes = [(index, results.slot(outputs, x)) for index, x in enumerate(inputs) if x._version != versions[index]]
     kept = [(where, results.slot(outputs, tensor)) for where, tensor in stored.items()]
-    interface = pickletools.optimize(template), writes, kept, detector.is_needed
+    interface = pickletools.optimize(template), writes, kept
     structure = "" if with_metadata else recorder.digest(outputs, interface)
     held = set(map(id, recorder.held))
     reads = [where for where, tensor in stores.kept_tensors(module).items() if id(tensor) in held]
@@ -141,9 +128,7 @@ def _run(module: nn.Module, call: Call, options: Options, timed: bool, with_meta
     tolerance = options.tolerance or max([PRECISIONS[options.precision].tolerance, *coarse])
     seconds = _time(module, call) if timed else math.nan
     outputs = [tensor.detach() for tensor in outputs]
-    if detector.is_needed:
-        outputs.append(torch.zeros(1, dtype=torch.float32, device=call.device))
-    return Reference(template, outputs, writes, kept, reads, sources, structure, tolerance, seconds, detector.is_needed)
+    return Reference(template, outputs, writes, kept, reads, sources, structure, tolerance, seconds)
 
 
 def _time(module: nn.Module, call: Call) -> float:

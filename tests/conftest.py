@@ -1,5 +1,6 @@
 import gc
 import os
+import threading
 from pathlib import Path
 
 import pytest
@@ -29,3 +30,26 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def data():
     return DATA
+
+
+@pytest.fixture
+def held_up(monkeypatch):
+    """Keeps each segmentation at its first window until the event is set or the work is cancelled."""
+    from vista3d_trt.scripts.segment.segmenter import Segmenter
+
+    from tests.server.running import until
+
+    label, release = Segmenter.label, threading.Event()
+    release.entered, release.left = threading.Event(), threading.Event()
+
+    def wait(self, scan, *layers, progress):
+        release.entered.set()
+        try:
+            until(lambda: progress(1, 8) or release.is_set())
+        finally:
+            release.left.set()
+        return label(self, scan, *layers, progress=progress)
+
+    monkeypatch.setattr(Segmenter, "label", wait)
+    yield release
+    release.set()

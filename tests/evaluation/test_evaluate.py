@@ -13,9 +13,9 @@ import pytest
 from PIL import Image
 from vista3d_trt import Vista3d
 from vista3d_trt.scripts.evaluation.pictures import RESULT_COLOUR, TRUTH_COLOUR
-from vista3d_trt.scripts.outputs.given import result_of_segments
 from vista3d_trt.scripts.outputs.label_files.pairing import key_of, pair_by_name
 
+from tests.outputs.results import with_segments
 from tests.study import TINY, put, table
 from tests.verbs import labels_in
 
@@ -160,7 +160,7 @@ def test_a_tumour_and_its_organ_are_each_measured_whole_and_an_edited_table_is_k
     flat = Vista3d().load_result(study.scan("ct.nii.gz"), boxes(_1=0))
     (liver,) = flat.segments()
     tumour = replace(liver, class_id=26, name="hepatic tumor", level=2, mask=liver.mask & (np.arange(4) < 2))
-    result = result_of_segments(flat.volume, flat.origin, [liver, tumour])
+    result = with_segments(flat, [liver, tumour])
     result.save("out", ["slicer"])
     save("liver.nii.gz", result.mask("liver").astype(np.uint8))
     study.run("evaluate out/ct/ct_seg.nii.gz liver.nii.gz --truth-names vista3d")

@@ -13,11 +13,11 @@ import SimpleITK as sitk
 from pydicom import dcmread, uid
 from pydicom.sr.codedict import codes
 from vista3d_trt import InputError, Vista3d
-from vista3d_trt.scripts.outputs.given import result_of_segments
 from vista3d_trt.scripts.outputs.segments import Segment
 from vista3d_trt.scripts.volumes.read import read_volume
 
 from ..volumes.scans import AFFINE, HU, LPS, ORIENTATIONS, dicom_slices, reoriented, save_dicom, save_nifti
+from .results import with_segments
 from .test_pacs import SERIES, STUDY, grid_of, hard_labels, on_grid, run
 
 MODEL = Vista3d()
@@ -41,7 +41,7 @@ def saved(tmp_path_factory):
     empty = MODEL.load_result(scan, np.zeros(HU.shape, np.uint8))
     ids = zip((1, 25, 26, 200), MASKS.items(), strict=True)
     segments = [Segment(label, name, level, WHOLE, mask) for level, (label, (name, mask)) in enumerate(ids)]
-    result = result_of_segments(empty.volume, empty.origin, segments)
+    result = with_segments(empty, segments)
     return scan, result.save(folder / "out", ["masks", "statistics", "slicer", "dicom_seg", "rtstruct"])
 
 

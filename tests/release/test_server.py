@@ -4,17 +4,14 @@
 labels after a segmentation and after each of four clicks, the last of which was undone. `dicom` has another scan's.
 """
 
-import shutil
-from pathlib import Path
-
 import numpy as np
 import pytest
 from vista3d_trt import Vista3d
 
+from tests.release.data_folder import STORED, copy_data_folder
 from tests.server.running import nifti_in, segment, serving
 from tests.verbs import json_in, small_settings
 
-STORED = Path(__file__).with_name("server")
 REPLIES = json_in(STORED / "replies.json")
 CORRECTED, DICOM, DATASTORE, SESSION = REPLIES
 
@@ -22,8 +19,7 @@ CORRECTED, DICOM, DATASTORE, SESSION = REPLIES
 @pytest.fixture(scope="module")
 def http(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
-    shutil.copytree(STORED / "data", folder / "data", copy_function=shutil.copy)
-    with serving(Vista3d(**small_settings(folder)), folder / "data") as client:
+    with serving(Vista3d(**small_settings(folder)), copy_data_folder(folder / "data")) as client:
         yield client
 
 
@@ -54,11 +50,11 @@ def test_old_corrections_are_kept_by_a_segmentation_and_can_be_edited_further(ht
     assert 200 in before and 200 not in downloaded(http, CORRECTED)
 
 
-def test_slicers_images_labels_and_session_are_there(http):
+def test_slicers_images_labels_and_session_are_there(http, tmp_path):
     assert http.get(SESSION).json() == REPLIES[SESSION]
     objects = http.get(DATASTORE).json()["objects"]
     assert objects.keys() == REPLIES[DATASTORE]["objects"].keys()
-    for facts_file in STORED.glob("data/scans/*/scan.json"):
+    for facts_file in copy_data_folder(tmp_path / "data").glob("scans/*/scan.json"):
         if image := json_in(facts_file).get("image"):
             assert objects[image]["labels"] == REPLIES[DATASTORE]["objects"][image]["labels"]
             upload = facts_file.with_name("upload.nii.gz")

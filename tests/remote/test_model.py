@@ -49,25 +49,6 @@ def path(folder):
     return save_scan(folder / "ct.nii.gz", SHAPE, np.diag([-1.5, 1.4, 1.2, 1]))
 
 
-@pytest.fixture
-def held_up(monkeypatch):
-    """The server's sweeps wait for this event."""
-    release, label = threading.Event(), Segmenter.label
-    release.entered, release.left = threading.Event(), threading.Event()
-
-    def wait(self, scan, *layers, progress):
-        release.entered.set()
-        try:
-            until(lambda: progress(0, 8) or release.is_set())
-        finally:
-            release.left.set()
-        return label(self, scan, *layers, progress=progress)
-
-    monkeypatch.setattr(Segmenter, "label", wait)
-    yield release
-    release.set()
-
-
 def same(first, second):
     ours, theirs = first.layers.arrays, second.layers.arrays
     assert (first.names, first.warnings, first.edited) == (second.names, second.warnings, second.edited)

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import shutil
 import stat
 import time
 from pathlib import Path
@@ -11,10 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.release.data_folder import STORED, copy_data_folder
 from tests.server.running import files, labels_at, nifti_in, segment, serving, upload
 from tests.volumes.scans import HU, save_nifti
-
-OLD_FOLDER = Path(__file__).parents[1] / "release/server/data"
 
 
 def age(folder, days):
@@ -65,7 +63,7 @@ def test_a_deleted_scan_can_be_restored_until_it_is_erased_from_the_trash(model,
 
 
 def test_a_folder_that_existed_is_closed_to_other_accounts(model, scan, tmp_path):
-    root = shutil.copytree(OLD_FOLDER, tmp_path / "data", copy_function=shutil.copy)
+    root = copy_data_folder(tmp_path / "data")
     for folder in (root, root / "scans"):
         folder.chmod(0o777)
     with serving(model, root) as http:
@@ -75,7 +73,7 @@ def test_a_folder_that_existed_is_closed_to_other_accounts(model, scan, tmp_path
 
 
 def test_the_names_in_an_older_folder_stay_bound_after_their_scans_expire(model, tmp_path):
-    root = shutil.copytree(OLD_FOLDER, tmp_path / "data", copy_function=shutil.copy)
+    root = copy_data_folder(tmp_path / "data")
     other = save_nifti(tmp_path / "other.nii.gz", affine=np.diag([2, 2, 2, 1]))
     with serving(model, root, keep_days=0) as http:
         assert http.get("/datastore/image?image=waiting").status_code == 404
@@ -84,7 +82,7 @@ def test_the_names_in_an_older_folder_stay_bound_after_their_scans_expire(model,
 
 
 def test_a_scan_that_was_stored_for_another_model_can_be_uploaded_again(model, tmp_path):
-    root = shutil.copytree(OLD_FOLDER, tmp_path / "data", copy_function=shutil.copy)
+    root = copy_data_folder(tmp_path / "data")
     (facts,) = root.glob("scans/7a2e*/scan.json")
     facts.write_text(facts.read_text().replace('"ctmr": false', '"ctmr": true'))
     infer = {"url": "/infer/vista3d?image=2: Abdomen", "files": {"params": (None, '{"classes": "1"}')}}
@@ -96,7 +94,7 @@ def test_a_scan_that_was_stored_for_another_model_can_be_uploaded_again(model, t
 
 
 def test_an_older_folders_labels_stay_on_their_scan_though_this_release_reads_otherwise(model, tmp_path):
-    root = shutil.copytree(OLD_FOLDER, tmp_path / "data", copy_function=shutil.copy)
+    root = copy_data_folder(tmp_path / "data")
     dicom, corrected, session = (next(root.glob(f"scans/{start}*")) for start in ("1417", "2bca", "18c3"))
 
     def change_facts(folder, change):
@@ -105,7 +103,7 @@ def test_an_older_folders_labels_stay_on_their_scan_though_this_release_reads_ot
 
     change_facts(session, lambda _: {"shape": [28, 24, 9]})
     save_nifti(corrected / "upload.nii.gz", HU + 1024)  # 87bddeb took such a scan.
-    expected = np.load(OLD_FOLDER.with_name("labels.npz"))
+    expected = np.load(STORED / "labels.npz")
     with serving(model, root) as http:
         assert http.post("/api/scans", files=files(corrected / "upload.nii.gz")).status_code == 400
         replies = [http.get(f"/api/scans/{folder.name}/download") for folder in (dicom, corrected, session)]
@@ -126,7 +124,7 @@ def test_an_older_folders_labels_stay_on_their_scan_though_this_release_reads_ot
     ],
 )
 def test_a_damaged_scan_is_set_aside_and_the_others_are_served(model, tmp_path, caplog, file, content):
-    root = shutil.copytree(OLD_FOLDER, tmp_path / "data", copy_function=shutil.copy)
+    root = copy_data_folder(tmp_path / "data")
     (damaged,) = root.glob(f"scans/{file}")
     damaged.write_bytes(content)
     scan_id = damaged.relative_to(root).parts[1]

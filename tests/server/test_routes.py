@@ -1,7 +1,6 @@
 import io
 import json
 import os
-import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,32 +11,12 @@ import SimpleITK as sitk
 import torch
 from vista3d_trt import DeviceError, InputError, ResourceError
 from vista3d_trt.scripts.outputs.record_file import is_whole, read_record
-from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.segment.windows import Sweep
 
 from tests.networks import save_scan
 from tests.server.running import click, files, labels_at, nifti_in, segment, serving, until, upload
 from tests.verbs import SHAPE
 from tests.volumes.scans import HU, dicom_slices, save_dicom, save_nrrd
-
-
-@pytest.fixture
-def held(monkeypatch):
-    """Keeps each segmentation at its first window until the event is set or the work is cancelled."""
-    label, release = Segmenter.label, threading.Event()
-    release.entered, release.left = threading.Event(), threading.Event()
-
-    def wait(self, scan, *layers, progress):
-        release.entered.set()
-        try:
-            until(lambda: progress(1, 8) or release.is_set())
-        finally:
-            release.left.set()
-        return label(self, scan, *layers, progress=progress)
-
-    monkeypatch.setattr(Segmenter, "label", wait)
-    yield release
-    release.set()
 
 
 @pytest.mark.parametrize("form", ["ct.nrrd", "ct.mha", "ct.mhd", "folder", "ct.zip"])
@@ -170,31 +149,31 @@ def test_bad_input_gets_its_cause_and_the_server_goes_on(http, scan, tmp_path):
     assert segment(http, address).any()
 
 
-def test_a_segmentation_reports_progress_and_can_be_cancelled(http, scan, held):
+def test_a_segmentation_reports_progress_and_can_be_cancelled(http, scan, held_up):
     address = upload(http, scan)
     assert http.post(f"{address}/segmentation").status_code == 202
     until(lambda: http.get(address).json()["progress"] == {"state": "running", "done": 1, "total": 8, "error": None})
     assert click(http, address, 1, (1, 1, 1)).status_code == 409
     http.delete(f"{address}/segmentation")
-    assert http.get(address).json()["progress"]["state"] == "cancelled" and held.left.wait(30)
+    assert http.get(address).json()["progress"]["state"] == "cancelled" and held_up.left.wait(30)
     assert not labels_at(http, address).any()
 
 
-def test_a_client_that_hangs_up_cancels_its_scan(http, scan, held):
+def test_a_client_that_hangs_up_cancels_its_scan(http, scan, held_up):
     with pytest.raises(httpx.ReadTimeout):
         http.post("/api/segment", files=files(scan), timeout=httpx.Timeout(30, read=1))
-    assert not held.entered.is_set() or held.left.wait(30)
+    assert not held_up.entered.is_set() or held_up.left.wait(30)
     until(lambda: not any((http.server.service.data.root / "tmp").iterdir()))
 
 
-def test_a_full_queue_says_when_to_come_back(model, scan, tmp_path, held):
+def test_a_full_queue_says_when_to_come_back(model, scan, tmp_path, held_up):
     with serving(model, tmp_path, queue=1) as http:
         address = upload(http, scan)
         http.post(f"{address}/segmentation")
         reply = http.post("/api/segment", files=files(scan))
         assert (reply.status_code, reply.headers["retry-after"]) == (503, "5")
         assert [http.get(f"/v1/health/{kind}").status_code for kind in ("live", "ready")] == [200, 503]
-        held.set()
+        held_up.set()
         until(lambda: http.post("/api/segment", files=files(scan)).status_code == 200)
 
 

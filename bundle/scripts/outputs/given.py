@@ -1,7 +1,7 @@
 """Turn labels that a person or another tool has made into a `Result`, without running the network."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from .label_files.grid import Grid, as_ids
 from .label_files.read import NamedLabels, name_array, read_label_file
 from .record import Origin
 from .result import Result
-from .segments import Segment
 
 
 def given_result(volume: Volume, origin: Origin, labels: Any, names: Any = None) -> Result:
@@ -41,16 +40,10 @@ def given_result(volume: Volume, origin: Origin, labels: Any, names: Any = None)
         named = name_array(ids, grid, given_names or origin.settings.classes.names).with_table(given_names or {})
     else:
         raise InputError(f"Labels must be a result, a label map file or a NumPy array of ids, not {type(labels)}.")
-    return _result(volume, origin, named, edited)
+    return named_result(volume, origin, named, edited)
 
 
-def result_of_segments(volume: Volume, origin: Origin, segments: Sequence[Segment]) -> Result:
-    """A result that holds each of these segments whole, with its name and colour."""
-    edited = (segment.class_id for segment in segments if segment.edited)
-    return _result(volume, origin, NamedLabels.of_segments(segments, Grid.of(volume)), edited)
-
-
-def _result(volume: Volume, origin: Origin, labels: NamedLabels, edited: Iterable[int]) -> Result:
+def named_result(volume: Volume, origin: Origin, labels: NamedLabels, edited: Iterable[int]) -> Result:
     """The result for named labels, as if a prompt had asked for just those. `edited` are the ids a person changed."""
     prompt = Prompt(tuple(labels.names), names=tuple(labels.names.values()), levels=labels.levels)
     warnings = (*volume.warnings, *labels.warnings)

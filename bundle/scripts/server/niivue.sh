@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Makes page/niivue.js.gz from pinned npm packages, and type-checks the page against it. Users need none of this.
 #   niivue.sh          check that the committed file is what those packages give
-#   niivue.sh write    replace it, after a change of the versions below
+#   niivue.sh write    replace it, after a change of the versions below. Needs zopfli
 set -euo pipefail
 page=$(cd "$(dirname "$0")/page" && pwd)
 work=$(mktemp -d)
@@ -16,7 +16,10 @@ npm install --silent --ignore-scripts @niivue/niivue@0.69.0 @lukeed/uuid@2.0.1 @
 echo 'export { Niivue, NVImage } from "@niivue/niivue";' | tee niivue.d.ts >entry.js
 echo 'module.exports = {};' >nothing.cjs
 npx esbuild entry.js --bundle --minify --format=esm --alias:zarrita=./nothing.cjs --log-level=error --outfile=bundle.js
-if [ "${1:-}" = write ]; then gzip -9n <bundle.js >"$page/niivue.js.gz"; fi
+# The page draws all text itself, so one black pixel replaces the picture of NiiVue's font.
+pixel=iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR42mNgYGAAAAAEAAHI6uv5AAAAAElFTkSuQmCC
+sed -i -E "s|(data:image/png;base64,)iVBOR[A-Za-z0-9+/=]+|\\1$pixel|" bundle.js
+if [ "${1:-}" = write ]; then zopfli -c bundle.js >"$page/niivue.js.gz"; fi
 gzip -dc "$page/niivue.js.gz" | cmp - bundle.js
 
 cp "$page"/*.js .

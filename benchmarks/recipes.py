@@ -28,6 +28,8 @@ class Recipe(NamedTuple):
     network: nn.Module
     label: Callable[[], Any]
     """A function that labels the scan, and returns a NumPy array."""
+    windows_seconds: list[float]
+    """For each call of `label` so far, the time of its sliding windows."""
 
 
 def nnunet(scan: Path, device: torch.device, patch: int) -> Recipe:
@@ -53,7 +55,20 @@ def nnunet(scan: Path, device: torch.device, patch: int) -> Recipe:
     predictor = nnUNetPredictor(device=device, allow_tqdm=False)
     predictor.manual_initialization(networks[0], plans, configuration, folds, dataset, "nnUNetTrainer", (0, 1, 2))
     image, properties = NibabelIO().read_images([str(scan)])
-    return Recipe(predictor.network, lambda: predictor.predict_single_npy_array(image, properties))
+    seconds: list[float] = []
+    predictor.predict_logits_from_preprocessed_data = _timing(predictor.predict_logits_from_preprocessed_data, seconds)
+    return Recipe(predictor.network, lambda: predictor.predict_single_npy_array(image, properties), seconds)
+
+
+def _timing(function: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
+    """The function, which now also adds the time of each call to `seconds`."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        took, result = timed(lambda: function(*args, **kwargs))
+        seconds.append(took)
+        return result
+
+    return call
 
 
 def _nnunet_plans(patch: int) -> dict[str, Any]:
@@ -115,12 +130,15 @@ def vista3d(scan: Path, device: torch.device, patch: int) -> Recipe:
     network = vista3d132().eval().to(device)
     prompt = {"class_vector": torch.arange(1, 118, device=device)[:, None], "transpose": True}
 
+    seconds: list[float] = []
+    slide = _timing(sliding_window_inference, seconds)
+
     def label() -> Any:
         with torch.inference_mode(), torch.autocast("cuda"):
-            logits: Any = sliding_window_inference(image, [patch] * 3, 1, network, 0.625, "gaussian", **prompt)  # type: ignore[arg-type]
+            logits = slide(image, [patch] * 3, 1, network, 0.625, "gaussian", **prompt)
         return logits[0].argmax(0).byte().cpu().numpy()
 
-    return Recipe(network, label)
+    return Recipe(network, label, seconds)
 
 
 RECIPES = {"nnunet": nnunet, "vista3d": vista3d}
@@ -128,7 +146,7 @@ RECIPES = {"nnunet": nnunet, "vista3d": vista3d}
 
 def compare(name: str, recipe: Recipe, folder: Path) -> str:
     """Time a recipe before and after `trt_compile`, each on its second run, and return its row of the table."""
-    network, label = recipe
+    network, label, windows_seconds = recipe
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
         # The reference is FP32, so turn off the recipe's own autocast inside the network.
         vars(network)["forward"] = torch.autocast("cuda", enabled=False)(network.forward)
@@ -139,9 +157,14 @@ def compare(name: str, recipe: Recipe, folder: Path) -> str:
     trt_compile(network, folder / name)
     first, _ = timed(label)
     after, wrapped = timed(label)
-    times = [f"{before:.1f}", f"{after:.1f}", f"{before / after:.1f}", f"{first:.1f}"]
+    *_, windows_before, _, windows_after = windows_seconds
+    times = [_change(before, after), _change(windows_before, windows_after), f"{first:.1f}"]
     shares = [f"{np.mean(a == b):.3%}" for a, b in ((wrapped, unwrapped), (unwrapped, truth), (wrapped, truth))]
     return f"| {' | '.join([name, *times, *shares, status(network)[0].backend])} |"
+
+
+def _change(before: float, after: float) -> str:
+    return f"{before:.2f} to {after:.2f}, {before / after:.1f} times"
 
 
 def main() -> None:
@@ -153,9 +176,9 @@ def main() -> None:
     if unknown := set(args.names) - set(RECIPES):
         parser.error(f"There is no recipe named {min(unknown)}. Choose from {', '.join(RECIPES)}.")
     torch.backends.cudnn.benchmark = True
-    print("| Recipe | Unwrapped, s | Wrapped, s | Speed-up | First wrapped run, s ", end="")
+    print("| Recipe | Unwrapped to wrapped, s | Its windows alone, s | First wrapped run, s ", end="")
     print("| Wrapped equals unwrapped | Unwrapped equals FP32 | Wrapped equals FP32 | Backend |")
-    print(f"{'|---' * 9}|")
+    print(f"{'|---' * 8}|")
     with tempfile.TemporaryDirectory() as folder:
         for name in args.names or RECIPES:
             torch.manual_seed(0)

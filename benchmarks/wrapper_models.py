@@ -83,6 +83,8 @@ class Figures:
     """What was measured of one contender on one network."""
 
     milliseconds: float
+    waited_ms: float
+    """The time of a call whose result the caller waits for, so that no call is queued behind another."""
     error: float
     """The relative L2 distance from FP32 without TF32."""
     backend: str
@@ -124,9 +126,10 @@ class Contender:
     def measure(self) -> Figures:
         error = relative_error([self()], [self._truth])
         took = milliseconds(self)
+        waited = milliseconds(lambda: seconds(self), rounds=3)
         backend = ", ".join(sorted({record.backend for record in status(self._network)}))
         new_weights_ms = self._time_new_weights() if self._name == DEFAULT else None
-        return Figures(took, error, backend, new_weights_ms)
+        return Figures(took, waited, error, backend, new_weights_ms)
 
     def _time_new_weights(self) -> float:
         times = []
@@ -167,6 +170,7 @@ def _row(workload: str, name: str, figures: Figures, eager: Figures) -> str:
         name,
         f"{figures.milliseconds:.2f}",
         f"{eager.milliseconds / figures.milliseconds:.2f}",
+        f"{figures.waited_ms:.2f}",
         f"{figures.error:.3%}",
         f"{figures.error / eager.error:.2f}",
         figures.backend,
@@ -205,8 +209,9 @@ def main() -> None:
             shutil.rmtree(cache_folder("plans"), ignore_errors=True)
 
         print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
-        print("| Network | Run by | ms | Speed-up | Error | Error ÷ eager's error | Backend | New weights, ms |")
-        print(f"{'|---' * 8}|")
+        print("| Network | Run by | ms | Speed-up | ms, waited for ", end="")
+        print("| Error | Error ÷ eager's error | Backend | New weights, ms |")
+        print(f"{'|---' * 9}|")
         for pool, workload, name in jobs:
             figures = pool.submit(measure, workload, name, folder).result()
             if name == EAGER:

@@ -42,7 +42,7 @@ def test_a_sweep_gives_what_the_reference_gives_also_where_windows_overflow(devi
 def test_the_autotuner_finds_that_our_blend_agrees(device, tmp_path, monkeypatch):
     if device.type == "cpu":
         monkeypatch.setattr(launch, "capability", lambda device: (8, 0))
-        monkeypatch.setattr(nvrtc, "compile_ahead", lambda *_: None)
+        monkeypatch.setattr(nvrtc, "compile_ahead", lambda *_, **__: None)
         monkeypatch.setattr(operators, "milliseconds", lambda run: 1)
     autotuner = Autotuner(tmp_path / "plan.json")
     fastest_blending(operators.TunedOperators(device, autotuner), (16, 16, 16), 48)

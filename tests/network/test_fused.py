@@ -6,6 +6,7 @@ from vista3d_trt.scripts.config.settings import ModelSettings
 from vista3d_trt.scripts.network.advice import describe
 from vista3d_trt.scripts.network.architecture import WIDTHS_AND_BLOCKS, tensor_shapes
 from vista3d_trt.scripts.network.click_head import ClickHead
+from vista3d_trt.scripts.network.click_prompt import padded, prompt_table
 from vista3d_trt.scripts.network.features import FeatureNet
 from vista3d_trt.scripts.network.fused import FusedNet
 
@@ -45,9 +46,9 @@ def test_the_click_head_is_monais(name, labels, prompt_class):
     prompt = prompt_class and torch.tensor([[prompt_class]])
     expected = network.point_head(features.permute(3, 0, 1, 2)[None], places[None], torch.tensor([labels]), prompt)
     head = ClickHead(network, size, Operators(CPU, torch.float32))
-    assert (
-        relative_error(head.predict(head.embed(features), places.tolist(), labels, prompt_class), expected[0, 0]) < 1e-4
-    )
+    table = prompt_table(places.tolist(), labels, prompt_class, size)
+    for tokens in (table, padded(table, 8)):
+        assert relative_error(head.predict(head.embed(features), tokens), expected[0, 0]) < 1e-4
 
 
 def test_the_doctor_says_why_the_cpu_runs():

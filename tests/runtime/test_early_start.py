@@ -1,17 +1,21 @@
 """Windows that start while the file is still being read. On a CPU that gains nothing, so the tests switch it on."""
 
 import gzip
+import time
 
 import nibabel as nib
 import numpy as np
 import pytest
 from vista3d_trt import InputError, Vista3d
 from vista3d_trt.scripts.network.runner import FeatureRunner
+from vista3d_trt.scripts.remote import connection, wire
 from vista3d_trt.scripts.segment import resample
 from vista3d_trt.scripts.segment.segmenter import Segmenter
+from vista3d_trt.scripts.server import head_start
 from vista3d_trt.scripts.volumes import nifti, parallel_gzip, read
 
 from tests.networks import smooth_noise
+from tests.server.running import serving, until
 from tests.verbs import small_settings
 
 CLASSES = [1, 3, 4, 6]
@@ -81,6 +85,28 @@ def test_so_they_do_with_parallel_inflating(model, events, tmp_path, monkeypatch
     monkeypatch.setattr(parallel_gzip, "MIN_CORES", 1)
     before, after, ordinary = run_both_ways(model, save(tmp_path / "ct.nii.gz"), events)
     assert before > 0 and before + after == ordinary
+
+
+def test_so_they_do_on_a_server_while_the_voxels_arrive(model, events, tmp_path, monkeypatch):
+    path = save(tmp_path / "ct.nii.gz")
+    expected = model.open(path).segment(CLASSES).labels
+    ordinary = events.count("w")
+
+    def slowly(message, **options):
+        *pieces, last = wire.encode(message)
+        for piece in pieces:
+            yield piece
+            time.sleep(0.01)
+        until(lambda: "w" in events)
+        yield last
+
+    monkeypatch.setattr(wire, "SLAB_BYTES", 2048)
+    monkeypatch.setattr(head_start, "_STEP_BYTES", 1)
+    monkeypatch.setattr(connection, "encode", slowly)
+    events.clear()
+    with serving(model, tmp_path / "data") as client:
+        labels = Vista3d(server=client.server.url, check_hu=False).segment(path, CLASSES).labels
+    assert np.array_equal(labels, expected) and events.count("w") == ordinary
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar
@@ -79,6 +80,7 @@ class TunedOperators(Operators):
         self._allows = allows
         self._capability = launch.capability(device)
         self._uncompiled = {elementwise.PROGRAM}
+        self._expected: dict[Problem, None] = {}
 
     def can_run(self, program: nvrtc.Program) -> bool:
         return program.runs_on(self._capability) and self._allows(program)
@@ -96,6 +98,8 @@ class TunedOperators(Operators):
             self._uncompiled.update(variant.program for variant in self._variants(problem))
             if problem.head:
                 self.expect(_two_passes(problem))
+            else:
+                self._expected[problem] = None
 
     def convolution(self, problem: Problem) -> Convolution:
         return self.tune(
@@ -145,8 +149,15 @@ class TunedOperators(Operators):
         return [variant for variant in variants if self.can_run(variant.program)]
 
     def _compile_expected(self) -> None:
-        nvrtc.compile_ahead(filter(self.can_run, self._uncompiled), self._capability)
+        rehearsals = [partial(self._rehearse, problem) for problem in self._expected]
+        nvrtc.compile_ahead(filter(self.can_run, self._uncompiled), self._capability, meanwhile=rehearsals)
         self._uncompiled.clear()
+        self._expected.clear()
+
+    def _rehearse(self, problem: Problem) -> None:
+        """Run the problem in cuDNN, whose first call for a shape is slow. A failure shows in the trial."""
+        with suppress(RuntimeError):
+            convolution_trial(self.device, problem, LibraryConvolution(problem, Elementwise(), self.dtype))()
 
 
 def _two_passes(problem: Problem) -> tuple[Problem, Problem]:

@@ -1,7 +1,7 @@
 """From a CUDA file to machine code, by the NVRTC that PyTorch's wheels bring. Needs no GPU."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -65,11 +65,19 @@ def binary(program: Program, capability: Capability) -> bytes:
     return cubin
 
 
-def compile_ahead(programs: Iterable[Program], capability: Capability) -> None:
-    """Fill the cache, side by side. A failure shows when that program is used."""
+def compile_ahead(
+    programs: Iterable[Program], capability: Capability, meanwhile: Iterable[Callable[[], None]] = ()
+) -> None:
+    """Fill the cache, side by side. A failure shows when that program is used.
+
+    This thread does the jobs of `meanwhile` for as long as it would have to wait, and leaves the rest.
+    """
     with ThreadPoolExecutor() as pool:
-        for program in programs:
-            pool.submit(binary, program, capability)
+        compiling = [pool.submit(binary, program, capability) for program in programs]
+        for job in meanwhile:
+            if all(future.done() for future in compiling):
+                break
+            job()
 
 
 def compile_for(program: Program, capability: Capability) -> bytes:

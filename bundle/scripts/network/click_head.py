@@ -5,7 +5,6 @@ that each attention passes over those voxels twice. That part runs in FP32.
 """
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +14,8 @@ from trt_wrapper.fusion.operators import Operators
 from trt_wrapper.kernels.convolution import DOWN, SAME, UP, Filter, Geometry, Problem, Size
 from trt_wrapper.kernels.operands import Norm, Operand
 
-from .architecture import HEADS, LAST_SUPPORTED
+from .architecture import HEADS
+from .click_prompt import MASK, PADDING
 from .tensors import Network, Weights
 
 SPLIT_PARTS = 512
@@ -54,27 +54,25 @@ class ClickHead:
         centres = ((torch.arange(side, device=operators.device) + 0.5) / side for side in coarse)
         self._voxel_positions = self._positional_encoding(torch.cartesian_prod(*centres))
         ordinary = torch.cat([head["point_embeddings.0.weight"], head["point_embeddings.1.weight"]])
-        self._label_embeddings = torch.cat([ordinary, ordinary + head["special_class_embed.weight"]])
+        special = ordinary + head["special_class_embed.weight"]
+        others = [head[f"{name}.weight"] for name in ("mask_tokens", "supported_embed", "zeroshot_embed")]
+        self._token_embeddings = torch.cat([ordinary, special, *others, torch.zeros_like(ordinary[:1])])
+        """A row for each kind of token."""
 
     def embed(self, features: Tensor) -> Tensor:
         """A window's (X, Y, Z, C) features, at the half size that the transformer attends to."""
         return self._same(functional.gelu(self._down(features)))
 
-    def predict(
-        self, embedding: Tensor, places: Sequence[Sequence[float]], labels: Sequence[int], prompt_class: int | None
-    ) -> Tensor:
-        """(X, Y, Z) float32 logits. `places` are voxel indices of the window, and `labels` run from 0 to 3."""
+    def predict(self, embedding: Tensor, prompt: Tensor) -> Tensor:
+        """(X, Y, Z) float32 logits, for a prompt from `prompt_table`. Nothing here waits for the device."""
+        prompt = prompt.to(embedding.device, non_blocking=True)
         head = self._head
-        rows = [
-            [*((index + 0.5) / side for index, side in zip(place, self._size, strict=True)), label]
-            for place, label in zip(places, labels, strict=True)
-        ]
-        points = torch.tensor(rows).to(embedding.device, non_blocking=True)
-        point_tokens = self._positional_encoding(points[:, :3]) + self._label_embeddings[points[:, 3].long()]
-        class_kind = "supported" if (prompt_class or 0) <= LAST_SUPPORTED else "zeroshot"
-        tokens = torch.cat([head["mask_tokens.weight"], point_tokens, head[f"{class_kind}_embed.weight"]])
+        kinds = prompt[:, 0].long()
+        is_point = (kinds < MASK)[:, None]
+        tokens = self._token_embeddings[kinds] + is_point * self._positional_encoding(prompt[:, 1:])
+        padding = prompt.new_zeros(len(prompt)).masked_fill_(kinds == PADDING, -math.inf)
 
-        token, voxels = self._two_way_transformer(tokens, embedding.flatten(0, 2).float())
+        token, voxels = self._two_way_transformer(tokens, embedding.flatten(0, 2).float(), padding)
         for layer in range(3):
             token = head.linear(f"output_hypernetworks_mlps.layers.{layer}", token.relu() if layer else token)
         fine = functional.gelu(self._up(voxels.to(embedding.dtype).view(embedding.shape)))
@@ -85,18 +83,19 @@ class ClickHead:
         angles = 2 * math.pi * ((2 * fractions - 1) @ self._head["pe_layer.positional_encoding_gaussian_matrix"])
         return torch.cat([angles.sin(), angles.cos()], dim=1)
 
-    def _two_way_transformer(self, prompt: Tensor, voxels: Tensor) -> tuple[Tensor, Tensor]:
+    def _two_way_transformer(self, prompt: Tensor, voxels: Tensor, padding: Tensor) -> tuple[Tensor, Tensor]:
         """Attend between (tokens, C) and (voxels, C). Returns the mask's token and the voxels.
 
         The prompt's tokens also serve as their own positional encoding, in all but the first attention.
+        `padding` is added to each score for a token: minus infinity hides that token.
         """
         tokens = prompt
         for index, layer in enumerate(self._layers):
             if index == 0:
-                tokens = _attend_from_few(layer, "self_attn", tokens, tokens, tokens)
+                tokens = _attend_from_few(layer, "self_attn", tokens, tokens, tokens, padding)
             else:
                 positioned = tokens + prompt
-                tokens = tokens + _attend_from_few(layer, "self_attn", positioned, positioned, tokens)
+                tokens = tokens + _attend_from_few(layer, "self_attn", positioned, positioned, tokens, padding)
             tokens = _layer_norm(layer, "norm1", tokens)
 
             positioned_voxels = voxels + self._voxel_positions
@@ -106,7 +105,7 @@ class ClickHead:
             tokens = _layer_norm(layer, "norm3", tokens + update)
 
             name = "cross_attn_image_to_token"
-            voxels = _attend_to_few(layer, name, positioned_voxels, tokens + prompt, tokens, skip=voxels)
+            voxels = _attend_to_few(layer, name, positioned_voxels, tokens + prompt, tokens, padding, skip=voxels)
             voxels = _layer_norm(layer, "norm4", voxels)
 
         query = tokens[:1] + prompt[:1]
@@ -141,12 +140,15 @@ def _by_head(weights: Weights, name: str, x: Tensor) -> Tensor:
     return weights.linear(name, x).view(len(x), HEADS, -1).transpose(0, 1)
 
 
-def _attend_from_few(weights: Weights, name: str, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def _attend_from_few(
+    weights: Weights, name: str, queries: Tensor, keys: Tensor, values: Tensor, padding: Tensor | None = None
+) -> Tensor:
     """Attention of few queries to many keys. The keys' bias is the same for all, so the softmax drops it."""
     projected = _by_head(weights, f"{name}.q_proj", queries)
     width = projected.shape[2]
     folded = projected @ weights[f"{name}.k_proj.weight"].view(HEADS, width, -1) / math.sqrt(width)
-    attention = (folded.flatten(0, 1) @ keys.T).softmax(1)
+    scores = folded.flatten(0, 1) @ keys.T
+    attention = (scores if padding is None else scores + padding).softmax(1)
     averages = _split_product(attention, values).view(folded.shape)
     heads = averages @ weights[f"{name}.v_proj.weight"].view(HEADS, width, -1).mT
     return weights.linear(f"{name}.out_proj", heads.transpose(0, 1).flatten(1) + weights[f"{name}.v_proj.bias"])
@@ -159,13 +161,15 @@ def _split_product(attention: Tensor, values: Tensor) -> Tensor:
     return torch.bmm(by_part, values.reshape(parts, -1, values.shape[1])).sum(0)
 
 
-def _attend_to_few(weights: Weights, name: str, queries: Tensor, keys: Tensor, values: Tensor, skip: Tensor) -> Tensor:
+def _attend_to_few(
+    weights: Weights, name: str, queries: Tensor, keys: Tensor, values: Tensor, padding: Tensor, skip: Tensor
+) -> Tensor:
     """Attention of many queries to few keys, plus `skip`."""
     projected = _by_head(weights, f"{name}.k_proj", keys)
     width = projected.shape[2]
     projected = projected / math.sqrt(width)
     folded = projected @ weights[f"{name}.q_proj.weight"].view(HEADS, width, -1)
-    biases = projected @ weights[f"{name}.q_proj.bias"].view(HEADS, width, -1)
+    biases = projected @ weights[f"{name}.q_proj.bias"].view(HEADS, width, -1) + padding[:, None]
     scores = torch.addmm(biases.flatten(0, 1), folded.flatten(0, 1), queries.T)
     attention = scores.view(HEADS, len(keys), -1).softmax(1)
     # Each head's attention adds up to 1, so each head can carry its share of the output's bias.

@@ -88,7 +88,7 @@ class Decoder:
         self._max_bytes = max_bytes
         self._fields: dict[str, Any] = {}
         self._arrays: list[NDArray[Any]] = []
-        self._inflating: list[Future[None]] = []
+        self._inflating: dict[int, Future[None]] = {}  # By the number of bytes before the slab.
         self.nbytes = 0
         """How many bytes of the arrays have arrived."""
         self._spaces = self._read()
@@ -114,9 +114,14 @@ class Decoder:
         """Wait for the last slabs to be inflated, and return the message."""
         if self.space:
             raise WireError("The message is cut short.")
-        for future in self._inflating:
+        for future in self._inflating.values():
             future.result()
         return Message(self._fields, self._arrays)
+
+    def peek(self) -> tuple[Message, int]:
+        """The message so far, and how many bytes at the start of its arrays are set."""
+        inflating = (start for start, future in self._inflating.items() if not future.done())
+        return Message(self._fields, self._arrays), next(inflating, self.nbytes)
 
     def _read(self) -> Iterator[memoryview]:
         """Yield each buffer that is to be filled next."""
@@ -130,7 +135,7 @@ class Decoder:
             if size:
                 deflated = bytearray(size)
                 yield memoryview(deflated)
-                self._inflating.append(_threads.submit(_inflate, deflated, slab))
+                self._inflating[self.nbytes] = _threads.submit(_inflate, deflated, slab)
             else:
                 yield _bytes_of(slab)
             self.nbytes += slab.nbytes

@@ -1,10 +1,10 @@
-"""Starts a scan's first windows on the GPU while the rest of its file is still inflating."""
+"""Starts a scan's first windows on the GPU while the rest of it is still being inflated or received."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..common.errors import Vista3dError
-from ..config.settings import Settings
+from ..config.settings import ModelSettings
 from ..volumes.geometry import RawVolume
 from .worker import Worker
 
@@ -20,10 +20,11 @@ class EarlyStart:
     checked in full, has the very values that they ran on.
     """
 
-    def __init__(self, segmenter: "Segmenter", worker: Worker, settings: Settings) -> None:
+    def __init__(self, segmenter: "Segmenter", worker: Worker, settings: ModelSettings, hu_offset: float) -> None:
         self._segmenter = segmenter
         self._worker = worker
         self._settings = settings
+        self._hu_offset = hu_offset
         self._planes: FirstPlanes | None = None
         self._done = False
 
@@ -40,8 +41,8 @@ class EarlyStart:
         from ..segment.first_planes import FirstPlanes
 
         if self._planes is None:
-            in_hu = replace(raw, intercept=raw.intercept + self._settings.scan.hu_offset)
-            self._planes = FirstPlanes(in_hu, self._settings.model)
+            in_hu = replace(raw, intercept=raw.intercept + self._hu_offset)
+            self._planes = FirstPlanes(in_hu, self._settings)
         planes = self._planes
         if planes.needed is None:
             return True

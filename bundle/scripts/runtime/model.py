@@ -114,9 +114,7 @@ class Model:
             volume, origin, seconds["read"] = reading.result()
         else:
             seconds = {}
-            loaded = self.segmenter()
-            starts_early = source.for_classes and loaded.can_start_early
-            on_planes = EarlyStart(loaded, self._worker, self.settings) if starts_early else None
+            on_planes = self.early_start(self.settings.scan.hu_offset) if source.for_classes else None
             volume, origin, seconds["read"] = read_scan(source, self.settings, on_planes)
 
         with self._lock:  # So that the hash is of the segmenter's own weights.
@@ -129,6 +127,13 @@ class Model:
             prepared = self._worker.run(lambda _: segmenter.prepare(volume))
         seconds["prepare"] = time.perf_counter() - began
         return LocalScan(prepared, origin, seconds, segmenter, self._worker)
+
+    def early_start(self, hu_offset: float = 0) -> EarlyStart | None:
+        """What starts the windows of a scan that is still arriving. None where that would not be quick."""
+        segmenter = self._segmenter
+        if segmenter is None or not segmenter.can_start_early:
+            return None
+        return EarlyStart(segmenter, self._worker, self.settings.model, hu_offset)
 
     def _current_checkpoint(self) -> Checkpoint:
         """The checkpoint that is loaded. Until one is, the file as it is now."""

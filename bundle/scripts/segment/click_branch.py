@@ -9,8 +9,10 @@ from torch import Tensor
 from trt_wrapper.fusion.operators import Operators
 
 from ..config.settings import ModelSettings
+from ..network import click_graph
 from ..network.backend import Backend
 from ..network.click_head import ClickHead
+from ..network.click_prompt import prompt_table
 from ..network.runner import FeatureRunner
 from ..network.tensors import Network
 from ..volumes.slabs import Box
@@ -40,6 +42,8 @@ class ClickBranch:
         self._patch = settings.patch_size
         self._backend = backend
         self._heads: dict[torch.dtype, ClickHead] = {}
+        self._replays = backend.device.type == "cuda" and "graph" in settings.rewrites
+        self._graph: click_graph.ClickGraph | None = None
         self._embeddings: LRUCache[Tensor] = LRUCache(16)  # 25 MB each
         self._logits: LRUCache[tuple[Tensor, bool]] = LRUCache(32)  # 8 MB each
 
@@ -57,6 +61,7 @@ class ClickBranch:
         """Give back the weights' memory on the device."""
         self.runner.release()
         self._heads.clear()
+        self._graph = None
 
     def windows(
         self,
@@ -109,7 +114,12 @@ class ClickBranch:
     def _predict(self, embedding: Tensor, request: _Request) -> Tensor:
         places = [point.place for point in request.points]
         labels = [point.label for point in request.points]
-        return self._head(embedding.dtype).predict(embedding, places, labels, request.prompt_class)
+        prompt = prompt_table(places, labels, request.prompt_class, self._patch)
+        head = self._head(embedding.dtype)
+        if not (self._replays and embedding.dtype == torch.float16 and len(prompt) <= click_graph.TOKENS):
+            return head.predict(embedding, prompt)
+        self._graph = self._graph or click_graph.ClickGraph(head, embedding, prompt)
+        return self._graph.predict(embedding, prompt)
 
     def _head(self, dtype: torch.dtype) -> ClickHead:
         if dtype not in self._heads:

@@ -8,7 +8,7 @@ from ..config.settings import ModelSettings
 from ..volumes.geometry import RawVolume
 from ..volumes.volume import Volume
 from .grid import research_steps, scale_hu
-from .resample import Shape, source_planes, trilinear_start
+from .resample import Shape, source_planes, trilinear
 
 
 class FirstPlanes:
@@ -38,12 +38,16 @@ class FirstPlanes:
 
     def prepare(self, device: torch.device) -> Tensor:
         """Return the planes, on the device."""
-        values = self._raw.values[..., : self.needed]
+        values = self._raw.values
         if values.dtype == np.uint16:  # PyTorch does little with it, and a CT's values fit in 15 bits.
             values = values.view(np.int16)
-        source = self._reorient.apply(torch.from_numpy(values).to(device))
+        stored = torch.from_numpy(values)
+
+        def read(planes: slice) -> Tensor:
+            return self._scaled(self._reorient.apply(stored[..., planes].to(device)).float())
+
         respace = self._respace
-        return trilinear_start(source, respace.source_shape, respace.backward, respace.shape, self._scaled, self._depth)
+        return trilinear(read, respace.source_shape, respace.backward, respace.shape, device, self._depth)
 
     def _scaled(self, stored: Tensor) -> Tensor:
         raw = self._raw

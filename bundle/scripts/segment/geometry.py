@@ -53,6 +53,12 @@ class Reorient:
     def apply(self, image: Tensor) -> Tensor:
         return self._flip(image).permute(self.order)
 
+    def source_of(self, image: Tensor, planes: slice) -> Tensor:
+        """The part of an image that `apply` turns into these planes of the new last axis."""
+        axis = self.order[2]
+        start = image.shape[axis] - planes.stop if axis in self.flips else planes.start
+        return image.narrow(axis, start, planes.stop - planes.start)
+
     def restore(self, labels: Patch) -> Patch:
         axes = np.argsort(self.order).tolist()
         shape = tuple(labels.shape[axis] for axis in axes)

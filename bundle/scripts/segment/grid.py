@@ -114,8 +114,13 @@ def prepare(volume: Volume, settings: ModelSettings, device: torch.device) -> Wo
 def _research(volume: Volume, settings: ModelSettings, device: torch.device) -> WorkingGrid:
     """Scale intensities, reorient, and resample."""
     reorient, respace = research_steps(volume, settings)
-    source = reorient.apply(upload(torch.from_numpy(volume.voxels), device))
-    return WorkingGrid(trilinear(source, respace.backward, respace.shape, scale_hu), (reorient, respace))
+    voxels = torch.from_numpy(volume.voxels)
+
+    def read(planes: slice) -> Tensor:
+        return scale_hu(reorient.apply(upload(reorient.source_of(voxels, planes), device)).float())
+
+    image = trilinear(read, respace.source_shape, respace.backward, respace.shape, device)
+    return WorkingGrid(image, (reorient, respace))
 
 
 def research_steps(volume: Volume, settings: ModelSettings) -> tuple[Reorient, Respace]:
@@ -133,8 +138,12 @@ def scale_hu(hu: Tensor) -> Tensor:
 def _zoo(volume: Volume, settings: ModelSettings, device: torch.device) -> WorkingGrid:
     """Resample, crop to the body, scale intensities, and reorient."""
     respace = _respace(volume, settings, volume.affine, volume.voxels.shape)
-    source = upload(torch.from_numpy(volume.voxels), device)
-    image = trilinear(source, respace.backward, respace.shape, lambda raw: raw)
+    voxels = torch.from_numpy(volume.voxels)
+
+    def read(planes: slice) -> Tensor:
+        return upload(voxels[..., planes], device).float()
+
+    image = trilinear(read, respace.source_shape, respace.backward, respace.shape, device)
     body = image > 0
     if not body.any():
         raise InputError(f"{volume} has no voxel above 0, so cropping leaves nothing. Check its intensities.")

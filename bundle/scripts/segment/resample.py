@@ -67,30 +67,31 @@ def footprint(box: Box, matrix: Matrix, shape: Shape) -> Box:
     return tuple(map(slice, low.tolist(), high.tolist()))
 
 
-def trilinear(source: Tensor, matrix: Matrix, shape: Shape, intensity: Callable[[Tensor], Tensor]) -> Tensor:
-    """Sample `intensity(source)` at `matrix @ index` for each index of `shape`, repeating the border. Float32."""
-    return trilinear_start(source, source.shape, matrix, shape, intensity, planes=shape[2])
-
-
-def trilinear_start(
-    source: Tensor,
+def trilinear(
+    read: Callable[[slice], Tensor],
     source_shape: Shape,
     matrix: Matrix,
     shape: Shape,
-    intensity: Callable[[Tensor], Tensor],
-    planes: int,
+    device: torch.device,
+    planes: int | None = None,
 ) -> Tensor:
-    """The first `planes` of `trilinear`'s result, bit for bit, from the source's first `source_planes`."""
-    slabs = _target_slabs(source_shape, shape, planes)
-    result = torch.empty([span.stop for span in slabs[-1]], device=source.device)
+    """Sample a source at `matrix @ index` for each index of `shape`, repeating the border. Float32.
+
+    Args:
+        read: Returns some planes of the source's last axis, as float32 on `device`. So the source is never there whole.
+        planes: Make only this many planes of the last axis, with the very same values.
+    """
+    slabs = _target_slabs(source_shape, shape, planes or shape[2])
+    result = torch.empty([span.stop for span in slabs[-1]], device=device)
     for box in slabs:
         low, high = _source_bounds(box, matrix, source_shape)
-        values = intensity(source[tuple(map(slice, low, high))].float())
+        *across, along = map(slice, low.tolist(), high.tolist())
+        values = read(along)[tuple(across)]
 
         # grid_sample wants -1..1 across the values, last axis first.
         rows = 2 * matrix[:3] / (high - low)[:, None]
         rows[:, 3] += (1 - 2 * low) / (high - low) - 1
-        x, y, z = (torch.arange(span.start, span.stop, dtype=torch.float64, device=source.device) for span in box)
+        x, y, z = (torch.arange(span.start, span.stop, dtype=torch.float64, device=device) for span in box)
         axes = [x[:, None, None], y[:, None], z]
         grid = torch.stack([_dot(row, axes).float().expand(len(x), len(y), len(z)) for row in rows[::-1]], dim=-1)
         sampled = functional.grid_sample(values[None, None], grid[None], padding_mode="border", align_corners=False)

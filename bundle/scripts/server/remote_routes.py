@@ -18,6 +18,7 @@ from ..common.memory_limit import memory_limit
 from ..remote.connection import ERRORS, PREFIX
 from ..remote.description import Description, describe_model
 from ..remote.wire import MEDIA_TYPE, Decoder, Message, encode
+from .head_start import HeadStart
 from .held_scans import HeldScan
 from .limits import BODY_LIMIT, busy
 from .monitoring import log_failure
@@ -119,12 +120,15 @@ async def _receive(request: Request, service: Service) -> Message:
     options = service.options
     request.scope[BODY_LIMIT] = options.upload_bytes
     decoder = Decoder(max_bytes=options.memory_bytes)
+    head_start = HeadStart(decoder, service)
     service.held.arriving.add(decoder)
     try:
         async for chunk in request.stream():
             decoder.feed(chunk)
             if sum(each.nbytes for each in service.held.arriving) > options.memory_bytes:
                 raise busy()
+            head_start.advance()
+        await head_start.finish()
         return await asyncio.to_thread(decoder.finish)
     finally:
         service.held.arriving.discard(decoder)

@@ -1,0 +1,46 @@
+"""Starts the windows of a `--server` client's scan while the rest of its voxels are still on their way."""
+
+import asyncio
+from contextlib import suppress
+
+from ..common.errors import InputError
+from ..common.memory_limit import memory_limit
+from ..remote.wire import Decoder, Message
+from ..volumes.geometry import RawVolume
+from .remote_tasks import ClassesTask, parse_request, volume_in
+from .service import Service
+
+_STEP_BYTES = 4 << 20
+"""How much of a scan arrives between two looks at it."""
+
+
+class HeadStart:
+    """Follows one request as it is decoded. It gives no result and refuses nothing: the whole request does both."""
+
+    def __init__(self, decoder: Decoder, service: Service) -> None:
+        self._decoder = decoder
+        self._memory_bytes = service.options.memory_bytes
+        self._on_planes = service.model.early_start()
+        self._seen = 0
+        self._looking: asyncio.Task[None] | None = None
+
+    def advance(self) -> None:
+        """Look at the voxels so far in another thread, unless few are new or the last look is not over."""
+        if self._on_planes is None or self._decoder.nbytes < self._seen + _STEP_BYTES:
+            return
+        if self._looking is None or self._looking.done():
+            self._seen = self._decoder.nbytes
+            self._looking = asyncio.create_task(asyncio.to_thread(self._look, *self._decoder.peek()))
+
+    async def finish(self) -> None:
+        """Wait for the last look, so that no windows start after the scan's own."""
+        if self._looking is not None:
+            await self._looking
+
+    def _look(self, message: Message, bytes_set: int) -> None:
+        with suppress(InputError), memory_limit(self._memory_bytes):
+            request = parse_request(message)
+            volume = volume_in(request, list(message.arrays))
+            if self._on_planes and volume and isinstance(request.task, ClassesTask):
+                planes = bytes_set // volume.voxels[..., 0].nbytes
+                self._on_planes(RawVolume(volume.voxels, volume.affine), planes)

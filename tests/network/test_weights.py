@@ -1,3 +1,5 @@
+import zipfile
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -46,6 +48,15 @@ def test_safetensors_load_and_a_damaged_one_is_named(tmp_path, weights):
     (cut := tmp_path / "cut.safetensors").write_bytes(path.read_bytes()[:-9])
     with pytest.raises(Vista3dError, match=r"cut\.safetensors: it is damaged"):
         load_network(SMALL, cut)
+
+
+def test_a_checkpoint_that_was_zipped_again_with_compression_gives_the_same_weights(tmp_path, weights):
+    torch.save(weights, tmp_path / "plain.pt")
+    with zipfile.ZipFile(tmp_path / "plain.pt") as plain, zipfile.ZipFile(tmp_path / "small.pt", "w") as small:
+        for name in plain.namelist():
+            small.writestr(name, plain.read(name), zipfile.ZIP_DEFLATED)
+    loaded = load_network(SMALL, tmp_path / "small.pt")
+    assert all(torch.equal(loaded[name], tensor) for name, tensor in weights.items())
 
 
 def test_half_precision_in_the_older_file_format_loads_as_fp32(tmp_path, weights):

@@ -37,8 +37,16 @@ def _content(copy: Path, suffix: str) -> object:
             return load_file(copy)
         except SafetensorError as error:
             raise ValueError(error) from error
-    # Only torch.save's zip format can be mapped.
-    return torch.load(copy, map_location="cpu", mmap=zipfile.is_zipfile(copy), weights_only=True)
+    return torch.load(copy, map_location="cpu", mmap=_can_be_mapped(copy), weights_only=True)
+
+
+def _can_be_mapped(copy: Path) -> bool:
+    """Whether the file is a zip as `torch.save` writes it. PyTorch would take compressed entries' bytes for weights."""
+    try:
+        with zipfile.ZipFile(copy) as archive:
+            return all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
+    except zipfile.BadZipFile:
+        return False
 
 
 def _read(checkpoint: Path, copy: Path) -> dict[str, torch.Tensor]:

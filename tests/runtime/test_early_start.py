@@ -103,8 +103,8 @@ def test_so_they_do_on_a_server_while_the_voxels_arrive(model, events, tmp_path,
     monkeypatch.setattr(wire, "SLAB_BYTES", 2048)
     monkeypatch.setattr(head_start, "_STEP_BYTES", 1)
     monkeypatch.setattr(connection, "encode", slowly)
-    events.clear()
     with serving(model, tmp_path / "data") as client:
+        events.clear()
         labels = Vista3d(server=client.server.url, check_hu=False).segment(path, CLASSES).labels
     assert np.array_equal(labels, expected) and events.count("w") == ordinary
 

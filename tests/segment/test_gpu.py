@@ -12,6 +12,8 @@ import torch
 from vista3d_trt.scripts.anatomy.prompts import Clicks
 from vista3d_trt.scripts.config.settings import REWRITES, ModelSettings
 from vista3d_trt.scripts.network.advice import describe
+from vista3d_trt.scripts.segment.click_branch import _Request
+from vista3d_trt.scripts.segment.points import Point
 from vista3d_trt.scripts.segment.segmenter import Segmenter
 from vista3d_trt.scripts.segment.windows import Sweep
 from vista3d_trt.scripts.volumes.read import read_volume
@@ -193,10 +195,11 @@ def test_the_full_network_on_a_window_that_is_no_cube(settings, monkeypatch, off
     segmenter, window = Segmenter(settings, shared_network(FULL)), torch.rand(settings.patch_size, device="cuda")
     assert relative_error(segmenter.features(window), segmenter.features.exact(window)) < 0.01
     assert ("fused kernels" in segmenter.backend) == (off != "kernels")
-    branch, places = segmenter._clicks, [(3, 4, 5), (40, 9, 100)]
+    branch, points = segmenter._clicks, (Point((3, 4, 5), 1), Point((40, 9, 100), 0))
     embeddings = [branch._embed(window, exact) for exact in (False, True)]
-    logits = [branch._head(embedding.dtype).predict(embedding, places, [1, 0], None) for embedding in embeddings]
-    assert relative_error(*logits) < 0.02
+    for prompt in (points, points[:1], points * 4):  # The last is too long for the CUDA graph.
+        logits = [branch._predict(embedding, _Request(None, prompt, None, ())) for embedding in embeddings]
+        assert relative_error(*logits) < 0.02
 
 
 def test_out_of_memory_moves_the_blend_to_the_host(settings, volume, monkeypatch):

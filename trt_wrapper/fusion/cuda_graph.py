@@ -1,5 +1,6 @@
 """CUDA graphs: of work that is to be replayed, and of work that is to be timed."""
 
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ class CudaGraph(Generic[T]):
         stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         torch.cuda.current_stream().synchronize()
         torch.cuda.empty_cache()  # The graph takes memory of its own.
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream), _without_garbage_collection():
             # Another thread may use the GPU meanwhile, which the default mode would take for an error.
             self._graph.capture_begin(capture_error_mode="thread_local")
             try:
@@ -31,6 +32,18 @@ class CudaGraph(Generic[T]):
     def __call__(self) -> T:
         self._graph.replay()
         return self.result
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Pause Python's collector. Freeing an old graph or engine during a capture would make that capture fail."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Turns:

@@ -67,10 +67,13 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a large host tensor to `device`, beside the windows that may be running there and not after them."""
     if device.type != "cuda":
         return tensor
+    # Only for a contiguous tensor is the copy complete when `to` returns. For any other, it leaves a kernel running.
+    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    contiguous = tensor.permute(order).contiguous()
     with torch.cuda.stream(_copy_stream(device)):
-        copy = tensor.to(device)  # Returns once the copy is complete.
+        copy = contiguous.to(device)
     copy.record_stream(torch.cuda.current_stream(device))
-    return copy
+    return copy.permute([order.index(axis) for axis in range(tensor.ndim)])
 
 
 @cache

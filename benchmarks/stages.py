@@ -35,7 +35,6 @@ CLICK_STAGES = [
     "segment.grid.WorkingGrid.undo",
     "segment.corrections._relabelled",
     "segment.segmenter.bring_to_host",
-    "runtime.local_scan.copied",
 ]
 
 

@@ -1,7 +1,6 @@
 """An open scan whose network runs in this process."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from threading import Event
 from typing import TYPE_CHECKING
 
@@ -9,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..anatomy.prompts import Clicks
+from ..common.background import in_background
 from ..outputs.record import Origin
 from ..volumes.label_map import LabelMap
-from ..volumes.slabs import copied
 from .scan import Labelling, OpenScan
 from .worker import Progress, Worker
 
@@ -85,7 +84,10 @@ class LocalScan(OpenScan):
         )
 
     def _labelling(self, made: "Segmentation", transient: bool) -> Labelling:
-        label_maps = made.label_maps
-        if made.pinned and not transient:
-            label_maps = tuple(replace(label_map, values=copied(label_map.values)) for label_map in label_maps)
-        return Labelling(label_maps, self._segmenter.backend, made.warnings, made.seconds)
+        """The segmenter's labels, which leave its scarce pinned memory unless they are `transient`."""
+        for label_map in made.label_maps if made.pinned and not transient else ():
+            if label_map.values.shape == label_map.shape:  # The caller gets this very array.
+                label_map.move_to_new_memory()
+            else:
+                in_background(label_map.move_to_new_memory)
+        return Labelling(made.label_maps, self._segmenter.backend, made.warnings, made.seconds)

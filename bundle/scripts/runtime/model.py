@@ -15,6 +15,7 @@ from ..common.logs import log
 from ..config.settings import Settings
 from ..network.checkpoint import Checkpoint
 from ..network.download import check_weights, download
+from ..volumes.volume import Volume
 from .device import device_for_rank, rank_from_environment
 from .early_start import EarlyStart
 from .local_scan import LocalScan
@@ -22,7 +23,7 @@ from .reading import ScanInput, read_scan
 from .worker import Worker
 
 if TYPE_CHECKING:
-    from ..segment.segmenter import Segmenter
+    from ..segment.segmenter import PreparedScan, Segmenter
 
 
 class Model:
@@ -120,13 +121,25 @@ class Model:
         with self._lock:  # So that the hash is of the segmenter's own weights.
             segmenter = self.segmenter()
             origin = replace(origin, weights_sha256=self.sha256().result)
+        if "load" in seconds and source.for_classes and segmenter.device.type == "cuda":
+            # The weights go to the GPU while the first scan is prepared.
+            preparing = in_background(lambda: self._prepare(segmenter, volume))
+            began = time.perf_counter()
+            self._worker.run(lambda _: segmenter.prime_classes())
+            seconds["load"] += time.perf_counter() - began
+            prepared, seconds["prepare"] = preparing.result()
+        else:
+            prepared, seconds["prepare"] = self._prepare(segmenter, volume)
+        return LocalScan(prepared, origin, seconds, segmenter, self._worker)
+
+    def _prepare(self, segmenter: "Segmenter", volume: Volume) -> tuple["PreparedScan", float]:
+        """The scan on its working grid, and the seconds that this took."""
         began = time.perf_counter()
         if self.settings.model.transforms is None:
-            prepared = segmenter.prepare(volume)  # In the caller's thread, beside another scan's windows.
+            prepared = segmenter.prepare(volume)  # In this thread, beside another scan's windows.
         else:  # MONAI's transforms keep state.
             prepared = self._worker.run(lambda _: segmenter.prepare(volume))
-        seconds["prepare"] = time.perf_counter() - began
-        return LocalScan(prepared, origin, seconds, segmenter, self._worker)
+        return prepared, time.perf_counter() - began
 
     def early_start(self, hu_offset: float = 0) -> EarlyStart | None:
         """What starts the windows of a scan that is still arriving. None where that would not be quick."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..anatomy.prompts import Clicks
-from ..common.errors import DeviceError
+from ..common.errors import DeviceError, Vista3dError
 from ..config.settings import ModelSettings
 from ..network.backend import Backend
 from ..network.tensors import Network
@@ -71,6 +72,11 @@ class Segmenter:
     def can_start_early(self) -> bool:
         """Whether `start_early` would be quick: on a GPU that is set up, it only queues work."""
         return self.device.type == "cuda" and self._classes.has_run
+
+    def prime_classes(self) -> None:
+        """Set the class decoder up now, and not in `label`. A failure is left for `label` to meet and to report."""
+        with suppress(Vista3dError):
+            attempt(lambda _: self._classes.prime(), self.device, self._release)
 
     def start_early(self, planes: FirstPlanes) -> None:
         """Start the windows of a scan that is still being read. The next `label` goes on from there if it can."""

@@ -67,7 +67,7 @@ def find_fault(voxels: NDArray[Any], low: float, high: float, size_mm: NDArray[n
             "air and soft tissue lie too high, so the rescale intercept was probably lost",
             "Set hu_offset to what must be added to every value, usually -1024 or -1000",
         )
-    is_wide = np.median(size_mm) > _WIDEST_CROP_MM
+    is_wide = np.count_nonzero(size_mm > _WIDEST_CROP_MM) >= 2
     if low >= 0 and (_has_dark_background(histogram) or is_wide):
         if high <= 255:
             return Fault("the scan was probably windowed to 8 bits, or is a label map")

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..common.errors import InputError
 from .geometry import size_text
-from .slabs import Box, copy_into
+from .slabs import Box, copied, copy_into
 from .volume import Volume
 
 _MAX_OFFSET_VOXELS = 0.25
@@ -42,6 +42,10 @@ class LabelMap:
             copy_into(labels, self.under)
         copy_into(labels[self.box], self.values)
         return labels
+
+    def move_to_new_memory(self) -> None:
+        """Replace `values` by an equal copy. Other threads may read the labels meanwhile."""
+        object.__setattr__(self, "values", copied(self.values))
 
     def is_empty(self) -> bool:
         return self.under is None and not any(plane.any() for plane in self.values.T)

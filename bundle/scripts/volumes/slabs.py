@@ -1,4 +1,4 @@
-"""Copy large arrays in Fortran order, in several threads: what takes the time is touching new memory."""
+"""Copy and scan large arrays in Fortran order, in several threads: what takes the time is touching their memory."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -18,15 +18,24 @@ SLAB_VOXELS = 1 << 20
 
 def copy_into(target: NDArray[Any], source: NDArray[Any]) -> NDArray[Any]:
     """Copy an (X, Y, Z) array into one of the same shape, and return that."""
-    step = max(SLAB_VOXELS * source.shape[2] // max(source.size, 1), 1)
-    slabs = [np.s_[:, :, start : start + step] for start in range(0, source.shape[2], step)]
-    list(thread_pool().map(lambda slab: np.copyto(target[slab], source[slab]), slabs))
+    list(thread_pool().map(lambda slab: np.copyto(target[slab], source[slab]), _slabs(source)))
     return target
 
 
 def copied(source: NDArray[Any]) -> NDArray[Any]:
     """A copy of an (X, Y, Z) array, in Fortran order."""
     return copy_into(np.empty(source.shape, source.dtype, order="F"), source)
+
+
+def extremes(values: NDArray[Any]) -> tuple[Any, Any]:
+    """The least and the greatest value of an (X, Y, Z) array. Both are NaN if any value is."""
+    found = np.array(list(thread_pool().map(lambda slab: (values[slab].min(), values[slab].max()), _slabs(values))))
+    return found.min(), found.max()
+
+
+def _slabs(array: NDArray[Any]) -> list[Box]:
+    step = max(SLAB_VOXELS * array.shape[2] // max(array.size, 1), 1)
+    return [np.s_[:, :, start : start + step] for start in range(0, array.shape[2], step)]
 
 
 def thread_pool() -> ThreadPoolExecutor:

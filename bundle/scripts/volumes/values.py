@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ..common.errors import InputError
 from .geometry import RawVolume
 from .hounsfield import PADDING_BELOW, find_fault
+from .slabs import extremes
 
 AIR = -1024
 _INT16 = np.iinfo(np.int16)
@@ -70,8 +71,7 @@ def _as_int16(values: NDArray[Any], raw: RawVolume) -> _Rescaled | None:
     if values.dtype.kind == "f" or raw.slope != 1 or raw.intercept % 1:
         return None
     shift = int(raw.intercept)
-    low = int(values.min()) + shift
-    high = int(values.max()) + shift
+    low, high = (int(extreme) + shift for extreme in extremes(values))
     if low < _INT16.min or high > _INT16.max:
         return None
     # Both steps may wrap around, but the sum is right modulo 2**16 and known to fit.
@@ -90,4 +90,4 @@ def _as_float32(values: NDArray[Any], raw: RawVolume) -> _Rescaled:
                 target[...] = source.astype(np.float64) * raw.slope + raw.intercept
         elif voxels is not values:
             voxels[...] = values
-    return _Rescaled(voxels, float(voxels.min()), float(voxels.max()))
+    return _Rescaled(voxels, *map(float, extremes(voxels)))

@@ -12,8 +12,9 @@ from torch import nn
 
 from .calls.arguments import Call
 from .copying import ReplacedForward, forward_for_copy, override_copy_methods
+from .engines.pool import Refusal
 from .engines.route import Route
-from .errors import EngineError, LastingError, MismatchError, NotInferenceError, SideEffectError
+from .errors import EngineError, LastingError, MismatchError, NotInferenceError
 from .modules.checksum import all_finite
 from .modules.effects import Cause
 from .modules.eligibility import require_exportable, require_inference, require_no_gradients
@@ -21,7 +22,7 @@ from .modules.fallback import Fallback
 from .modules.reference import wrappers_stand_aside
 from .modules.watch import Finding
 from .options import Options
-from .router import Refusal, Router, overflow_in_engine
+from .router import Router, overflow_in_engine
 from .status import Status
 
 log = logging.getLogger("trt_wrapper")
@@ -119,7 +120,7 @@ class Dispatcher(ReplacedForward):
     def status(self, name: str) -> Status:
         reason = self._reason
         backend = "pytorch" if reason else self._backend
-        return Status(name, backend, reason, self.options.precision, self._router.statuses())
+        return Status(name, backend, reason, self.options.precision, self._router.pool.statuses())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # an enclosing torch.compile breaks its graph here
@@ -201,8 +202,9 @@ class Dispatcher(ReplacedForward):
             call = self._parse(call.args, call.kwargs)
             route: Route | Refusal | _Answered | None = self._router.known(call) if may_pad else None
             route = route or self._find_route(call, may_pad)
+            checked = self._router.take_outputs(route, call)
             if isinstance(route, Route):
-                outputs = route.run(call)
+                outputs = checked or route.run(call)
         if isinstance(route, _Answered):
             self._reason = route.reason
             return route.result
@@ -221,7 +223,7 @@ class Dispatcher(ReplacedForward):
         )
         if observation.effect:
             if not observation.tentative:
-                self._give_way(SideEffectError(observation.effect))
+                self._give_way(observation.error_kind(observation.effect))
             return _Answered(observation.result, observation.effect)
 
         if observation.cause is Cause.NONE and all(map(torch.equal, call.tensors, call_copy.tensors)):
@@ -243,6 +245,7 @@ class Dispatcher(ReplacedForward):
         route = self._router.route(call, runnable, may_pad)
         if isinstance(route, Route):
             self._backend = route.engine.status.backend
+            route.rechecks.due_at = 1  # so far it has met only a run that was recorded, which may take another path
             self._fallback.reset()  # its copy of the module would stay on the GPU
         return route
 
@@ -256,7 +259,7 @@ class Dispatcher(ReplacedForward):
             except MismatchError as error:
                 with self._lock:
                     route = self._router.rebuild(route, call, error)
-                outputs = route.run(call)
+                    outputs = self._router.take_outputs(route, call) or route.run(call)
         return self._finish(route, call, outputs)
 
     def _finish(self, route: Route, call: Call, outputs: list[torch.Tensor]) -> Any:
@@ -275,7 +278,7 @@ class Dispatcher(ReplacedForward):
         watch = self._monitor.watch
         if route is None or not route.proven or (watch and watch.changed_without_waiting()):
             raise EngineError("A CUDA graph cannot hold a first call. Make the same call once before the capture.")
-        self._router.captured.add(route.engine)
+        self._router.pool.captured.add(route.engine)
         return self._finish(route, call, route.run(call))
 
     def _outgrows_padding(self, route: Route) -> bool:

@@ -35,6 +35,10 @@ class SideEffectError(EngineError):
     """The module does something besides return its result, which an engine cannot imitate."""
 
 
+class OutsideError(SideEffectError, LastingError):
+    """The module's call reaches outside Python, as to a clock or a file. Its children may still get engines."""
+
+
 class NotInferenceError(EngineError):
     """The call has to reach the module itself and not a copy of it, as in training."""
 

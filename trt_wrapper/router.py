@@ -1,26 +1,22 @@
-"""The slow path: finding or making the engine for a call unlike any since the module last changed, and checking it."""
+"""The slow path: routing a call unlike any since the module last changed to an engine, and checking that engine."""
 
 import dataclasses
-import logging
-import math
 import time
 import traceback
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
 
-from .backends import BACKENDS
 from .calls import samples
 from .calls.arguments import Call
-from .engines import choice, padding
+from .engines import choice
 from .engines.engine import Engine
 from .engines.key import Request
-from .engines.obtain import discard
+from .engines.pool import EnginePool, Refusal
 from .engines.route import Route
 from .errors import EngineError, InputOverflowError, LastingError, MismatchError
 from .modules import reference
@@ -29,43 +25,13 @@ from .modules.measure import mismatch
 from .modules.monitor import Monitor
 from .modules.reference import Reference
 from .options import Options
-from .status import EngineStatus
 
 T = TypeVar("T")
-log = logging.getLogger("trt_wrapper")
 RETRY_SECONDS = 60  # how long PyTorch serves after a failure that may pass, such as a lack of memory
 
 
-@dataclass(frozen=True)
-class Refusal:
-    """Why a call gets no engine. It is not the error itself, whose traceback would keep the call's tensors alive."""
-
-    kind: type[EngineError]
-    message: str
-    until: float = math.inf
-    status: EngineStatus | None = None  # of an engine that was right, but too slow
-
-    def error(self) -> EngineError:
-        return self.kind(self.message)
-
-
-class _Signature(NamedTuple):
-    """The calls that one engine serves."""
-
-    kind: Hashable  # equal for calls that differ only in their shapes
-    text: str
-
-
-class _Loaded(NamedTuple):
-    """An engine, and the module that it stands for."""
-
-    engine: Engine
-    structure: str
-    weights: object  # equal for equal values of the weights
-
-
 class Router:
-    """One module's engines. Only `known`, `statuses` and `recheck` may be called without a lock."""
+    """One module's routes. Only `known`, `recheck` and `pool.statuses` may be called without a lock."""
 
     def __init__(self, module: nn.Module, options: Options) -> None:
         self._module = module
@@ -73,31 +39,20 @@ class Router:
         router = weakref.proxy(self)  # a cycle would keep the engines on the GPU after their wrapper is gone
         self.monitor = Monitor(module, options.frozen, on_change=lambda: router.invalidate())
         self._routes: dict[Hashable, Route | Refusal] = {}  # by the call's key
-        self._engines: dict[_Signature, _Loaded] = {}
-        self._refusals: dict[_Signature, Refusal] = {}
-        self._earlier: dict[_Signature, _Loaded] = {}  # from before a change, which may turn out not to matter
-        self._retired: set[_Signature] = set()
+        self.pool = EnginePool(module, options)
         self._overflows = 0
+        self._latest_check: tuple[Call, Route, list[torch.Tensor]] | None = None  # until `take_outputs`
         self.generation = 0  #: Counts the changes of the module.
-        self.captured: set[Engine] = set()  #: CUDA graphs read these engines' memory, whatever the module becomes.
 
     def known(self, call: Call) -> Route | Refusal | None:
         """The route or the standing refusal for this exact call, if there is one."""
         route = self._routes.get(call.key)
         return None if isinstance(route, Refusal) and route.until <= time.monotonic() else route
 
-    def statuses(self) -> tuple[EngineStatus, ...]:
-        serving = [loaded.engine.status for loaded in list(self._engines.values())]
-        too_slow = [refusal.status for refusal in list(self._refusals.values()) if refusal.status]
-        return (*serving, *too_slow)
-
     def invalidate(self) -> None:
-        """The module has changed. An engine serves again only once it turns out to be the right one still."""
-        self._earlier |= self._engines
+        """Forget all routes, since the module has changed."""
         self._routes = {}
-        self._engines = {}
-        self._refusals = {}
-        self._retired = set()
+        self.pool.invalidate()
         self.generation += 1  # last, so that no old route is found under the new number
 
     def require(self, call: Call) -> None:
@@ -108,13 +63,13 @@ class Router:
             self._routes[call.key] = Refusal(type(error), str(error), time.monotonic() + RETRY_SECONDS)
             raise
         call.ranges(self._options)
-        if all(signature.kind != call.kind for signature in self._engines) and (obstacle := self.obstacle()):
+        if not self.pool.has_kind(call) and (obstacle := self.obstacle()):
             raise obstacle
 
     def obstacle(self) -> EngineError | None:
         """Why no further engine may be made."""
         limit = self._options.max_engines
-        if len(self.statuses()) >= limit:
+        if len(self.pool.statuses()) >= limit:
             return EngineError(
                 f"The limit of {limit} engines is reached, one for each shape and set of Python arguments. "
                 "Declare ranges in `shapes`, or raise `max_engines`."
@@ -132,11 +87,9 @@ class Router:
 
     def _make_route(self, call: Call, runnable: nn.Module, may_pad: bool) -> Route:
         start = time.perf_counter()
-        signature = self._signature(call)
-        if signature in self._refusals:
-            raise self._refusals[signature].error()
-        padded = self._padded(call) if may_pad and signature not in self._engines else None
-        if not padded and signature not in self._engines and (obstacle := self.obstacle()):
+        engine = self.pool.find(call)
+        padded = self.pool.padded_route(call) if may_pad and not engine else None
+        if not padded and not engine and (obstacle := self.obstacle()):
             raise obstacle
         # This comes before any run on plain tensors, on which a module that reads metadata would fail.
         sources = None
@@ -148,23 +101,16 @@ class Router:
         if padded:
             with suppress(MismatchError):
                 return self._checked(dataclasses.replace(padded, sources=sources), call, sample, expected)
-        if signature not in self._engines:
-            self._load(signature, Request.of(self._module, sample, self._options, expected), start)
-        engine = self._engines[signature].engine
+        if not engine:
+            watch = self.monitor.watch
+            weights = watch.weights_identity if watch else object()  # nothing is known of a frozen module's weights
+            engine = self.pool.load(call, Request.of(self._module, sample, self._options, expected), weights, start)
         try:
             return self._checked(Route(engine, sources=sources), call, sample, expected)
         except MismatchError:
             if not (engine.status.from_cache and self._retire(engine, sample)):
                 raise
         return self._make_route(call, runnable, may_pad=False)
-
-    def _signature(self, call: Call) -> _Signature:
-        """The signature of the call's declared ranges, unless their engine serves only its own shapes."""
-        ranged = _Signature(call.kind, call.describe(call.ranges(self._options)))
-        loaded = self._engines.get(ranged)
-        if loaded and loaded.engine.status.signature != ranged.text and loaded.engine.interface.shapes != call.shapes:
-            return _Signature(call.kind, call.describe({}))
-        return ranged
 
     def _sample(self, call: Call, runnable: nn.Module) -> tuple[Call, Reference]:
         """The call to check an engine on, and the module's result: with noise for flat tensors, if it takes that."""
@@ -186,12 +132,18 @@ class Router:
         route.proven = is_varied and samples.any_varies(expected.outputs)
         if route.proven and sample is call:  # this very call has been checked
             route.rechecks.due_at = 2
+        self._latest_check = (sample, route, outputs)
         return route
 
+    def take_outputs(self, route: object, call: Call) -> list[torch.Tensor] | None:
+        """The outputs of the latest check, if that ran this very call on this route. They are not kept any longer."""
+        latest, self._latest_check = self._latest_check, None
+        return latest[2] if latest and latest[0] is call and latest[1] is route else None
+
     def recheck(self, route: Route, call: Call, outputs: list[torch.Tensor]) -> None:
-        """Compare an engine's outputs with the module's, and raise if they differ."""
+        """Compare an engine's outputs with those of the module, run as the caller would, and raise if they differ."""
         try:
-            expected = reference.compute(self._module, call, self._options)
+            expected = reference.compute(self._module, call, self._options, as_called=True)
             error = route.error(outputs, expected)
         except torch.OutOfMemoryError:
             if not route.proven:
@@ -200,12 +152,24 @@ class Router:
             return
         is_varied = samples.varied(call) is call
         if not error <= expected.tolerance:
+            self._require_same_when_traced(route, call, outputs)
             failure = _mismatch(call, error, expected)
             # A flat input can leave nothing but rounding errors to compare, so it is not held against the engine.
             raise failure if is_varied else EngineError(str(failure))
         route.proven |= is_varied and samples.any_varies(expected.outputs)
         if route.proven:
             route.rechecks.postpone()
+
+    def _require_same_when_traced(self, route: Route, call: Call, outputs: list[torch.Tensor]) -> None:
+        """Refuse such calls if a wrong engine agrees with the module as that is traced, so that no other would do."""
+        traced = reference.compute(self._module, call, self._options)
+        if route.error(outputs, traced) <= traced.tolerance:
+            message = (
+                "The module gives another result when it is traced, as one may that asks about inference mode. "
+                "Make its code take the same path either way."
+            )
+            self._routes[call.key] = Refusal(EngineError, message)
+            raise EngineError(message)
 
     def rebuild(self, route: Route, call: Call, error: MismatchError) -> Route:
         """Replace a route that has failed a recheck. The new engine is checked, and repaired, on this very call."""
@@ -218,76 +182,15 @@ class Router:
         return replacement
 
     def _retire(self, engine: Engine, call: Call) -> bool:
-        """Drop an engine that is wrong for the shapes that it was built on, here and in the cache, but only once."""
-        signature = self._signature(call)
-        if signature in self._retired or engine.interface.shapes != call.shapes:
+        """Drop a wrong engine and its routes, if a new one may do better."""
+        if not self.pool.retire(engine, call):
             return False
-        self._retired.add(signature)
-        self._engines.pop(signature, None)
         self._routes = {
             key: route
             for key, route in self._routes.items()
             if isinstance(route, Refusal) or route.engine is not engine
         }
-        if engine.status.backend in BACKENDS:
-            options = dataclasses.replace(self._options, backend=engine.status.backend)
-            discard(Request.of(self._module, call, options))
         return True
-
-    def _padded(self, call: Call) -> Route | None:
-        """A route to the smallest engine that has this call's shapes, but for a larger batch."""
-        engines = [loaded.engine for signature, loaded in self._engines.items() if signature.kind == call.kind]
-        if any(engine.interface.writes or engine.interface.stores for engine in engines):
-            return None
-        for engine in sorted(engines, key=lambda engine: engine.interface.shapes):
-            if missing := padding.missing_rows(call.shapes, engine.interface.shapes):
-                proven = padding.prove(self._module, call, missing)
-                return Route(engine, proven) if proven else None
-        return None
-
-    def _load(self, signature: _Signature, request: Request, start: float) -> None:
-        """File an engine under the signature: the earlier one if it can still serve, or else a new one."""
-        watch = self.monitor.watch
-        weights = watch.weights_identity if watch else object()  # nothing is known of a frozen module's weights
-        engine = self._revive(signature, request, weights)
-        if engine is None:
-            try:
-                engine = choice.choose_engine(request, start)
-            except LastingError as error:
-                self._refusals[signature] = Refusal(type(error), str(error))
-                raise
-            self._judge_speed(signature, engine)
-        self._engines[signature] = _Loaded(engine, request.structure, weights)
-
-    def _revive(self, signature: _Signature, request: Request, weights: object) -> Engine | None:
-        """The engine from before the module's latest change, if it computes the same and has or takes these weights."""
-        self._earlier = {
-            key: loaded
-            for key, loaded in self._earlier.items()
-            if loaded.weights == weights or (loaded.engine.update_weights and loaded.engine not in self.captured)
-        }
-        earlier = self._earlier.pop(signature, None)
-        if earlier is None or earlier.structure != request.structure:
-            return None
-        if earlier.engine.status.signature not in (request.signature, request.call.describe({})):
-            return None
-        if earlier.weights != weights and earlier.engine.update_weights:
-            earlier.engine.update_weights(self._module)
-        return earlier.engine
-
-    def _judge_speed(self, signature: _Signature, engine: Engine) -> None:
-        if engine.status.speedup >= 1:
-            return
-        finding = f"is slower than the module, at {engine.status.speedup:.2f} times its speed"
-        options = self._options
-        if options.keep == "faster" or (options.backend == "auto" and options.fallback):
-            cause = "keep='faster'" if options.keep == "faster" else "backend='auto' keeps the faster"
-            refusal = Refusal(EngineError, f"Its engine {finding}, and {cause}.", status=engine.status)
-            self._refusals[signature] = refusal
-            raise refusal.error()
-        if self._options.fallback:  # without it, the caller has ruled PyTorch out
-            name = type(self._module).__name__
-            log.warning("The engine for %s %s. Pass keep='faster' to leave such calls in PyTorch.", name, finding)
 
     def _attempt(self, get: Callable[[], T]) -> T | Refusal:
         """Return `get()`, or a refusal that lasts as long as its cause is likely to."""

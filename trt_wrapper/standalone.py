@@ -86,7 +86,11 @@ def _require_no_side_effects(module: nn.Module, call: Call) -> None:
 
     def observe(dtype: torch.dtype | None) -> str | None:
         copy = reference.copy_to(module, call.device, dtype)
-        return Monitor(copy, frozen=True).observe(copy, call.cloned(), call).effect
+        monitor = Monitor(copy, frozen=True)
+        observation = monitor.observe(copy, call.cloned(), call)
+        if observation.tentative:
+            observation = monitor.observe(copy, call.cloned(), call)
+        return observation.effect
 
     with torch.random.fork_rng([call.device] if call.device.type == "cuda" else []):
         effect = reference.run_matching(module, call.tensors, observe)

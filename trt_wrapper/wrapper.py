@@ -10,12 +10,22 @@ from typing import Any, Self
 
 from torch import nn
 
+from .copying import Attributes
 from .dispatch import Dispatcher
 from .options import Options
 from .status import Status
 
 #: Tables that the wrapper shares with its module, so that both list the same names and the same tensors.
 _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "_load_state_dict_post_hooks")
+
+
+class _WrapperAttributes(Attributes):
+    """A wrapper's `__dict__`. A copy that is made from it by hand is one of the module itself."""
+
+    __slots__ = ()
+
+    def for_copy(self) -> dict[str, Any]:
+        return dict(vars(self["_trt_module"]))
 
 
 class TRTWrapper(nn.Module):
@@ -58,18 +68,25 @@ class TRTWrapper(nn.Module):
         dispatcher = Dispatcher(module, checked_options(module, options), in_place=False)
         super().__init__()
         del vars(self)["training"]  # the module's flag is the only one
+        self.__setstate__(vars(self))
         self._attach(module, dispatcher)
 
     def _attach(self, module: nn.Module, dispatcher: Dispatcher) -> None:
         vars(self).update({name: getattr(module, name) for name in _SHARED})
         vars(self).update(_trt_module=module, _trt_dispatcher=dispatcher, forward=dispatcher)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in dict.items(vars(self)) if name != "_compiled_call_impl"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        object.__setattr__(self, "__dict__", _WrapperAttributes(state))
+
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return self._trt_module.__class__ if "_trt_module" in vars(self) else type(self)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (type(self),), self.__getstate__()  # type: ignore[no-untyped-call]
+        return _blank, (type(self),), self.__getstate__()
 
     def __copy__(self) -> Self:
         module = copy.copy(self._trt_module)
@@ -85,7 +102,7 @@ class TRTWrapper(nn.Module):
     def _copy_around(self, module: nn.Module, dispatcher: Dispatcher) -> Self:
         """A wrapper with this one's hooks, for a shallow copy of its module."""
         wrapper: Self = _blank(type(self))
-        vars(wrapper).update(self.__getstate__())  # type: ignore[no-untyped-call]
+        wrapper.__setstate__(self.__getstate__())
         wrapper._attach(module, dispatcher)
         return wrapper
 

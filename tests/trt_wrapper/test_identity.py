@@ -8,6 +8,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from trt_wrapper import TRTWrapper, status, trt_compile, trt_wrap
 
@@ -46,7 +47,7 @@ def test_a_parent_still_knows_its_child_s_class_however_that_is_wrapped(rig, cap
 
     attributes = public_names(film)
     close(trt_wrap(model, ["0"], **rig.options())(x, condition), want)
-    assert (model[0] is film, type(film), public_names(film)) == (True, Film, attributes | {"forward"})
+    assert (model[0] is film, type(film), public_names(film)) == (True, Film, attributes)
     assert record(model).backend == rig.backend
 
 
@@ -105,6 +106,16 @@ def test_vmap_and_forward_derivatives_run_in_pytorch(warm):
     assert "vmap" in record(fast).reason
 
 
+def test_a_mode_sees_the_module_s_own_operators_and_a_default_device_is_no_obstacle(warm):
+    fast, x = warm.wrap(small_net(), fallback=True), warm.randn(2, 4)
+    with torch.device(warm.device):
+        fast(x)
+    assert record(fast).backend == warm.backend
+    with FlopCounterMode(display=False) as counter:
+        fast(x)
+    assert counter.get_total_flops() == 2 * 2 * 4 * 3
+
+
 def test_a_model_with_submodules_wrapped_in_place_can_be_compiled(warm):
     model, x = nn.Sequential(small_net(), Apply(torch.tanh)).eval().to(warm.device), warm.randn(2, 4)
     want = model(x)
@@ -117,12 +128,30 @@ WRAPPINGS = {
     "in place": lambda module, options: trt_compile(module, "unused", options),
     "with output names": lambda module, options: trt_compile(module, "unused", options | {"output_names": ["y"]}),
 }
-COPIES = {
+
+
+def by_hand(copy_attributes):
+    def make(module):
+        other = module.__class__.__new__(module.__class__)
+        other.__dict__.update(copy_attributes(module.__dict__))
+        return other
+
+    return make
+
+
+PLAIN_COPIES = {
+    "replica": lambda module: module._replicate_for_data_parallel(),  # what nn.DataParallel calls
+    "update": by_hand(lambda attributes: attributes),
+    "copy of the dict": by_hand(lambda attributes: attributes.copy()),
+    "unpacked dict": by_hand(lambda attributes: {**attributes}),
+    "deep copy of the dict": by_hand(copy.deepcopy),
+    "item by item": by_hand(lambda attributes: {name: copy.copy(value) for name, value in attributes.items()}),
+}
+COPIES = PLAIN_COPIES | {
     "shallow": copy.copy,
     "deep": copy.deepcopy,
     "pickled": lambda module: pickle.loads(pickle.dumps(module)),
     "shallow twice": lambda module: copy.copy(copy.copy(module)),
-    "replica": lambda module: module._replicate_for_data_parallel(),  # what nn.DataParallel calls
 }
 
 
@@ -139,4 +168,4 @@ def test_each_kind_of_copy_answers_for_itself(wrapping, tmp_path):
         other.negative_slope = 0.25
         assert (answer(other).mean(), answer(original).mean()) == (-0.25, -0.5), kind
         assert isinstance(other, nn.LeakyReLU)
-        assert kind == "replica" or record(other).backend == "onnxruntime"
+        assert kind in PLAIN_COPIES or record(other).backend == "onnxruntime"

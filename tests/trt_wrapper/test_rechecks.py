@@ -54,7 +54,7 @@ def test_rechecks_come_at_growing_intervals(warm, monkeypatch):
     monkeypatch.setattr(reference, "compute", lambda *args, **kw: checked.append(number) or compute(*args, **kw))
     for number in range(1, 100):  # noqa: B007
         fast(warm.randn(2, 4))
-    assert checked == [1, 2, 6, 22, 86]
+    assert checked == [1, 1, 2, 6, 22, 86]  # the first is recorded too
 
 
 def test_a_result_that_is_not_finite_is_computed_again_by_the_module(rig):

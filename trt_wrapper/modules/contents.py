@@ -1,6 +1,7 @@
 """Everything that a module can reach, found as the garbage collector finds it, and copies of a module."""
 
 import array
+import builtins
 import copy
 import dis
 import gc
@@ -16,7 +17,6 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
 from contextvars import ContextVar
-from enum import Enum
 from functools import cache, partial
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -32,9 +32,12 @@ from ..errors import LastingError, summarise
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...), torch.dtype, torch.device})
 #: Objects that keep their state in C, where the garbage collector does not see it.
-_NATIVE = (np.ndarray, bytearray, array.array, itertools.count, random.Random, np.random.BitGenerator, torch.Generator)
+_NATIVE = (
+    *(np.ndarray, np.void, bytearray, array.array, itertools.count),
+    *(random.Random, np.random.BitGenerator, torch.Generator),
+)
 #: Objects that lead to the rest of the program, and hold nothing that a result depends on.
-_OPAQUE = (logging.Logger, io.IOBase, threading.Thread, Executor, FrameType, CodeType, Enum)
+_OPAQUE = (logging.Logger, io.IOBase, threading.Thread, Executor, FrameType, CodeType)
 _OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket, torch.jit.ScriptModule)
 _CORE_LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "onnx", "onnxscript", "triton", "trt_wrapper"})
 _CACHED_FUNCTION = type(cache(int))
@@ -48,6 +51,7 @@ _NEVER_COPIED = (
     ContextVar,
     threading.local,
 )
+_REFLECTION = frozenset({"getattr", "hasattr", "attrgetter", "vars", "__dict__"})  # these read by a computed name
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 
 
@@ -83,29 +87,32 @@ class Contents:
         self._names = {"forward"}.union(*(_mentioned_names(body) for body, _ in code))
         self._seen = {} if seen is None else seen
         self._looked_up: set[tuple[int, str]] = set()
-        self._strings: set[str] = set()
-        self._user_namespaces: list[Mapping[str, Any]] = []  # those that code can read by a name that it is given
+        self._user_names = {name for body, scope in code if not is_installed_package(scope) for name in body.co_names}
         # Settings of PyTorch's that change what the same code computes.
         self.lookups += [torch.get_default_dtype, torch.are_deterministic_algorithms_enabled]
-        pending: list[Any] = []
-        for body, scope in code:
-            if "globals" in body.co_names and not is_installed_package(scope):
-                self._user_namespaces.append(scope)
-            pending += self._look_up(scope, _global_names(body, is_core_library(scope.get("__name__"))))
-            pending += [sys.modules.get(name) for name in body.co_names]  # imports inside the function
+        pending = [value for each in code for value in self._visit_code(each)]
         pending += reversed(list(roots))  # they are visited first, and in order
         self._follow(pending, owned)
-        # A string that the module holds may be such a name, as in `getattr(config, self.key)`.
-        for namespace in self._user_namespaces:
-            self._follow(self._look_up(namespace, self._strings & namespace.keys()), owned)
+
+    def _visit_code(self, code: Code) -> list[Any]:
+        """Note the globals that the code names, and return their values and the Python modules that it may fetch."""
+        body, scope = code
+        names = _global_names(body, is_core_library(scope.get("__name__")))
+        values = self._look_up(scope, names)
+        imported = set(body.co_names)  # inside the function
+        if not is_installed_package(scope):
+            added = [name for name in names if not callable(getattr(builtins, name, len))]  # by the program
+            self.lookups += [partial(getattr, builtins, name, None) for name in added]
+            values += [getattr(builtins, name) for name in added]
+            if "modules" in body.co_names:  # as in `sys.modules[__name__]`
+                imported |= {*_mentioned_names(body), scope.get("__name__", "")}
+        return values + [sys.modules.get(name) for name in imported]
 
     def _follow(self, pending: list[Any], owned: bool) -> None:
         """File these objects, the last one first, and all that they lead to."""
         while pending:
             value = pending.pop()
-            if type(value) is str:
-                self._strings.add(value)
-            elif owned and issubclass(type(value), _NEVER_COPIED):
+            if owned and issubclass(type(value), _NEVER_COPIED):
                 self.shared[id(value)] = value
             elif type(value) not in ATOMS and id(value) not in self._seen:
                 self._seen[id(value)] = value
@@ -116,7 +123,7 @@ class Contents:
         kind = type(value)
         if issubclass(kind, torch.Tensor):
             self.tensors.append(value)
-            return ()
+            return self._visit_tensor(value)
         if issubclass(kind, _NATIVE):
             self.natives.append(value)
             return value.flat if kind is np.ndarray and value.dtype == object else ()
@@ -127,7 +134,9 @@ class Contents:
         if kind is FunctionType:
             return self._visit_function(value)
         if kind is _CACHED_FUNCTION:
-            return [value.__wrapped__]
+            if is_installed_package(getattr(value.__wrapped__, "__globals__", {})):
+                return [value.__wrapped__]
+            return self._visit_object(value)  # with the results that it keeps
         if issubclass(kind, weakref.ref):
             return [value()]
         if kind is ContextVar:  # its value, like a `threading.local`'s, depends on who asks
@@ -138,10 +147,22 @@ class Contents:
             return [vars(value)]
         if "reachable_parts" in vars(kind):  # a nested wrapper, whose engines are no part of the module
             return list(value.reachable_parts())
+        if issubclass(kind, logging.Logger):
+            self.lookups.append(partial(getattr, value, "level"))
         if issubclass(kind, _OPAQUE + _OPERATORS):
             self.shared[id(value)] = value
             return ()
         return self._visit_object(value)
+
+    def _visit_tensor(self, tensor: torch.Tensor) -> list[Any]:
+        """Note those of a tensor's attributes that the user's code names, and return their values."""
+        if not self._user_names:
+            return []
+        names = self._user_names & {"requires_grad", "grad", *vars(tensor)}
+        if not tensor.is_leaf:
+            names.discard("grad")  # it has none, and PyTorch would warn of that
+        self.lookups += [partial(getattr, tensor, name, None) for name in names]
+        return [getattr(tensor, name) for name in names]
 
     def _visit_object(self, value: Any) -> list[Any]:
         kind = type(value)
@@ -159,10 +180,13 @@ class Contents:
         return referents
 
     def _visit_python_module(self, scope: dict[str, Any]) -> list[Any]:
-        if not is_installed_package(scope):  # a library gains names whenever a part of it is imported
-            self._note_absent(scope)
-            self._user_namespaces.append(scope)
-        return self._look_up(scope, self._names & scope.keys())
+        if is_installed_package(scope):  # a library gains names whenever a part of it is imported
+            return self._look_up(scope, self._names & scope.keys())
+        self._note_absent(scope)
+        if self._user_names.isdisjoint(_REFLECTION):
+            return self._look_up(scope, self._names & scope.keys())
+        self.lookups.append(partial(_has_size, scope, len(scope)))
+        return self._look_up(scope, scope.keys())
 
     def _visit_class(self, kind: type) -> list[Any]:
         """Note the members of a class that the code names or that hold data, and return their values."""
@@ -193,7 +217,8 @@ class Contents:
         self.lookups += [partial(scope.get, name) for name in names]
         values = [scope.get(name) for name in names]
         if is_core_library(scope.get("__name__")):
-            return [value for value in values if value is os.environ or type(value) in (ModuleType, FunctionType)]
+            followed = (ModuleType, FunctionType, type(os.environ))
+            return [value for value in values if type(value) in followed or value is sys.argv]
         return values
 
 
@@ -205,6 +230,10 @@ def is_core_library(module_name: object) -> bool:
 def is_installed_package(scope: Mapping[str, Any]) -> bool:
     """Whether these are the globals of an installed package, and not of the user's own code."""
     return is_core_library(scope.get("__name__")) or "-packages" in str(scope.get("__file__"))
+
+
+def _has_size(namespace: Mapping[str, Any], size: int) -> bool:
+    return len(namespace) == size
 
 
 def _is_data(name: str, member: Any) -> bool:
@@ -221,7 +250,8 @@ def _global_names(body: CodeType, roughly: bool) -> tuple[str, ...]:
     """The globals that the code reads or writes. `roughly` is far quicker, and lists its attributes as well."""
     if roughly:
         return body.co_names
-    return tuple({step.argval for step in dis.get_instructions(body) if step.opname.endswith("_GLOBAL")})
+    steps = dis.get_instructions(body)
+    return tuple({step.argval for step in steps if step.opname.endswith("_GLOBAL") or step.opname == "LOAD_NAME"})
 
 
 def named_weights(module: nn.Module) -> dict[str, torch.Tensor]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
+from torch.utils._device import DeviceContext
 
 from ..errors import EngineError, NotInferenceError
 
@@ -12,13 +13,21 @@ _TRAINING = "The module, or a part of it, is in training mode. Call .eval() on i
 
 
 def require_inference(module: nn.Module) -> None:
-    """Refuse training, tracing and function transforms. This is quick enough for every call."""
+    """Refuse training, tracing, function transforms and modes. This is quick enough for every call."""
     if module.training:
         raise NotInferenceError(_TRAINING)
     if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
         raise NotInferenceError("torch.jit.trace cannot record an engine. Trace the module itself.")
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         raise NotInferenceError("torch.vmap and its kin cannot transform an engine. Pass it a whole batch.")
+    if torch._C._len_torch_dispatch_stack() or (torch._C._len_torch_function_stack() and _has_function_mode()):
+        raise NotInferenceError("A mode such as FlopCounterMode is active, and cannot see into an engine.")
+
+
+def _has_function_mode() -> bool:
+    """Whether a `TorchFunctionMode` is active, other than the one that sets the default device."""
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return not all(isinstance(mode, DeviceContext) for mode in modes)
 
 
 def require_no_gradients(tensors: Iterable[torch.Tensor]) -> None:

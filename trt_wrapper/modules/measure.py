@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+_SMALLEST_NORM = 1e-9  # below this, the squares of the differences may vanish in FP32
+
 
 def relative_error(actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> float:
     """The worst output's relative L2 error; for integers, the share that differ. Infinite for NaN or a wrong shape."""
@@ -26,6 +28,9 @@ def _error(got: torch.Tensor, want: torch.Tensor) -> float:
         return int((got != want).sum()) / max(want.numel(), 1)
     got = got.float()
     want = want.float()
+    distance, size = torch.stack([torch.dist(got, want), want.norm()]).tolist()
+    if math.isfinite(distance) and _SMALLEST_NORM < size < math.inf:
+        return float(distance / size)
     difference = (got - want).masked_fill_(got == want, 0)  # equal infinities agree
     want = want.nan_to_num(posinf=0, neginf=0)
     peak = float(want.abs().max()) if want.numel() else 0

@@ -32,6 +32,7 @@ class Monitor:
         self._module = module
         self._frozen = frozen
         self._code: dict[int, Code] = {}  # each function that the observed calls ran, by the id of its code
+        self._settings: dict[object, Callable[[], bool]] = {}  # a lookup for each setting of PyTorch's that they read
         self._stores: set[Place] = set()  # the attributes in which calls store tensors
         self._reads: set[Place] = set()  # the attributes whose tensors calls read
         self.reset()
@@ -40,8 +41,8 @@ class Monitor:
         """Forget the module's state, and which calls are pure."""
         self.watch: Watch | None = None  #: Detects changes. None until a pure call has been observed.
         self._pure: set[Hashable] = set()  # the keys of calls that had no side effect, with the module as it is
-        # For each kind of call that had a side effect: its description, and when to observe such a call again.
-        self._effects: dict[Hashable, tuple[str, Schedule]] = {}
+        # For each kind of call that had a side effect: its error, and when to observe such a call again.
+        self._effects: dict[Hashable, tuple[type[SideEffectError], str, Schedule]] = {}
 
     def update(self) -> None:
         """Check the module for changes, and call `on_change` if there are any."""
@@ -64,9 +65,9 @@ class Monitor:
     def require_no_known_effect(self, call: Call) -> None:
         """Refuse a call like one that had a side effect, unless it is time to observe such a call again."""
         if self._effects and call.kind in self._effects:
-            effect, schedule = self._effects[call.kind]
+            kind, effect, schedule = self._effects[call.kind]
             if not schedule.count_call():
-                raise SideEffectError(effect)
+                raise kind(effect)
 
     def observe(self, runnable: nn.Module, call: Call, call_copy: Call) -> Observation:
         """Run the call in PyTorch, and note whether it is pure.
@@ -77,6 +78,7 @@ class Monitor:
         """
         observation = observe(runnable, call)
         self._code |= observation.code
+        self._settings |= observation.settings
         if observation.cause is Cause.OWN_STATE and self._is_second_call_pure(runnable, call_copy):
             observation = dataclasses.replace(observation, effect=None)
         if observation.cause in (Cause.OWN_STATE, Cause.GLOBAL_STATE):
@@ -88,13 +90,14 @@ class Monitor:
 
         # A first call may only be filling a global cache, so its effect is not reported yet.
         is_first = call.kind not in self._effects
-        self._note_effect(call, observation.effect)
-        return dataclasses.replace(observation, tentative=is_first and observation.cause is Cause.GLOBAL_STATE)
+        self._note_effect(call, observation.error_kind, observation.effect)
+        may_pass = observation.cause in (Cause.GLOBAL_STATE, Cause.OUTSIDE)
+        return dataclasses.replace(observation, tentative=is_first and may_pass)
 
-    def _note_effect(self, call: Call, effect: str) -> None:
-        _, schedule = self._effects.get(call.kind, (effect, Schedule(calls=1)))
+    def _note_effect(self, call: Call, kind: type[SideEffectError], effect: str) -> None:
+        *_, schedule = self._effects.get(call.kind, (kind, effect, Schedule(calls=1)))
         schedule.postpone()
-        self._effects[call.kind] = (effect, schedule)
+        self._effects[call.kind] = (kind, effect, schedule)
 
     def _is_second_call_pure(self, runnable: nn.Module, call_copy: Call) -> bool:
         """Whether a second call would change nothing, as when the first has filled a cache. A copy makes that call."""
@@ -116,7 +119,7 @@ class Monitor:
         if clashes:
             name = min(where.attribute for where in clashes)
             effect = f"The module carries state from call to call, in {name!r}. Wrap the submodules that hold none."
-            self._note_effect(call, effect)
+            self._note_effect(call, SideEffectError, effect)
             raise SideEffectError(effect)
         self._effects.pop(call.kind, None)
         self._reads |= reads
@@ -130,4 +133,6 @@ class Monitor:
         unread = [tensor for where, tensor in kept_tensors(self._module).items() if where in self._stores]
         # The weights come first, so that equal checksums mean equal values under each name.
         roots = [*named_weights(self._module).values(), self._module]
-        self.watch = Watch(Contents(roots, self._code.values()), unread)
+        contents = Contents(roots, self._code.values())
+        contents.lookups += self._settings.values()
+        self.watch = Watch(contents, unread)

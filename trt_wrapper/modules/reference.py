@@ -5,7 +5,7 @@ import math
 import pickletools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -91,29 +91,49 @@ def runnable(module: nn.Module, device: torch.device, dtype: torch.dtype | None)
 
 
 def compute(
-    module: nn.Module, call: Call, options: Options, *, timed: bool = False, with_metadata: bool = False
+    module: nn.Module,
+    call: Call,
+    options: Options,
+    *,
+    timed: bool = False,
+    with_metadata: bool = False,
+    as_called: bool = False,
 ) -> Reference:
-    """Run a module that is known to have no side effects, on copies of the call's tensors."""
+    """Run a module that is known to have no side effects, on copies of the call's tensors.
+
+    The run is recorded, which sends PyTorch down the paths that a trace takes. One `as_called` keeps the caller's modes
+    instead. Neither that nor one `with_metadata` has a `structure` or any `reads`.
+    """
+    modes = (torch.is_inference_mode_enabled(), torch.is_grad_enabled()) if as_called else None
 
     def run(dtype: torch.dtype | None) -> Reference:
-        return _run(runnable(module, call.device, dtype), call, options, timed, with_metadata)
+        return _run(runnable(module, call.device, dtype), call, options, timed, with_metadata, modes)
 
     with probing(), without_tf32(options.precision == "fp32" and call.device.type == "cuda"):
         return run_matching(module, call.tensors, run)
 
 
-def _run(module: nn.Module, call: Call, options: Options, timed: bool, with_metadata: bool) -> Reference:
+@contextmanager
+def _in_modes(inference: bool, gradients: bool) -> Iterator[None]:
+    with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
+        yield
+
+
+def _run(
+    module: nn.Module, call: Call, options: Options, timed: bool, with_metadata: bool, modes: tuple[bool, bool] | None
+) -> Reference:
+    is_recorded = not with_metadata and modes is None
     tracker = metadata.Tracker(call.given if with_metadata else call.tensors)
     inputs = tracker.mark([tensor.detach().clone() for tensor in call.tensors])
     versions = [tensor._version for tensor in inputs]
     recorder = Recorder(inputs, named_weights(module))
-    with stores.intercepted(module) as stored, nullcontext() if with_metadata else recorder:
+    with stores.intercepted(module) as stored, recorder if is_recorded else _in_modes(*modes or (False, False)):
         result = call.apply(module, inputs)
     template, outputs = results.split(result)
     writes = [(index, results.slot(outputs, x)) for index, x in enumerate(inputs) if x._version != versions[index]]
     kept = [(where, results.slot(outputs, tensor)) for where, tensor in stored.items()]
     interface = pickletools.optimize(template), writes, kept
-    structure = "" if with_metadata else recorder.digest(outputs, interface)
+    structure = recorder.digest(outputs, interface) if is_recorded else ""
     held = set(map(id, recorder.held))
     reads = [where for where, tensor in stores.kept_tensors(module).items() if id(tensor) in held]
     outputs, sources = tracker.strip(outputs)

@@ -15,6 +15,7 @@ from pydicom.tag import Tag
 from ...common.errors import InputError
 from ..filesystem import ZIP_ERRORS, FileSystem
 from ..formats import DICOM_START_BYTES
+from .header_values import HeaderValues
 from .series import Contents, Frame, Other, SeriesTags
 from .tags import tag_checksums
 
@@ -49,13 +50,15 @@ def find_frames(files: Iterable[Path], fs: FileSystem) -> Contents:
     """Read the headers of DICOM files, and sort the files into slices, other kinds and damaged ones."""
     found = Contents()
     shared: dict[Any, Any] = {}
+    decoded: dict[Any, Any] = {}
     for file in files:
         try:
             with fs.open(file) as stream:
-                header = read_dataset(stream, pixels=False)
-            if header.file_meta.get("MediaStorageSOPClassUID") == uid.MediaStorageDirectoryStorage:
+                dataset = read_dataset(stream, pixels=False)
+            if dataset.file_meta.get("MediaStorageSOPClassUID") == uid.MediaStorageDirectoryStorage:
                 continue
-            checksums = tag_checksums(header)
+            checksums = tag_checksums(dataset)
+            header = HeaderValues(dataset, decoded)
             kind = _other_kind(header)
             if kind:
                 found.others.append(Other(file, kind, str(header.get("SeriesInstanceUID") or "")))
@@ -83,7 +86,7 @@ def read_dataset(stream: io.BufferedIOBase, *, pixels: bool) -> Dataset:
     return image
 
 
-def frame_tag(header: Dataset, index: int | None, group: str, keyword: str) -> Any:
+def frame_tag(header: HeaderValues, index: int | None, group: str, keyword: str) -> Any:
     """Read a tag of one frame: from its own functional `group`, the shared one, or else the top of the header."""
     if index is not None and group:
         for sequence, item in (("PerFrameFunctionalGroupsSequence", index), ("SharedFunctionalGroupsSequence", 0)):
@@ -94,12 +97,12 @@ def frame_tag(header: Dataset, index: int | None, group: str, keyword: str) -> A
     return header.get(keyword)
 
 
-def frame_count(header: Dataset) -> int:
+def frame_count(header: Dataset | HeaderValues) -> int:
     """The number of frames in a file."""
     return len(header.get("PerFrameFunctionalGroupsSequence") or ()) or int(header.get("NumberOfFrames") or 1)
 
 
-def _indices(header: Dataset) -> list[int | None]:
+def _indices(header: HeaderValues) -> list[int | None]:
     """The index of each frame of a multi-frame file, or just None for a file of one slice."""
     count = frame_count(header)
     if count > _MAX_FRAMES:
@@ -107,7 +110,7 @@ def _indices(header: Dataset) -> list[int | None]:
     return list(range(count)) if count > 1 or header.get("PerFrameFunctionalGroupsSequence") else [None]
 
 
-def _geometry(header: Dataset, index: int | None) -> tuple[Any, Any, Any]:
+def _geometry(header: HeaderValues, index: int | None) -> tuple[Any, Any, Any]:
     """A frame's position, directions and pixel spacing, as its tags give them. Each is None where it is missing."""
     position = frame_tag(header, index, "PlanePositionSequence", "ImagePositionPatient")
     if not position and _is_classic_multi_frame(header) and frame_count(header) > _MOST_PAGES:
@@ -119,12 +122,12 @@ def _geometry(header: Dataset, index: int | None) -> tuple[Any, Any, Any]:
     )
 
 
-def _is_classic_multi_frame(header: Dataset) -> bool:
+def _is_classic_multi_frame(header: HeaderValues) -> bool:
     """Whether a file has several frames and no tags for each of them, as cone-beam scanners write."""
     return not header.get("PerFrameFunctionalGroupsSequence") and frame_count(header) > 1
 
 
-def _frame_offset(header: Dataset, index: int) -> float | None:
+def _frame_offset(header: HeaderValues, index: int) -> float | None:
     """How far a frame of a classic multi-frame file lies from the first along their normal, in millimetres."""
     for keyword in ("GridFrameOffsetVector", "SliceLocationVector"):
         offsets = header.get(keyword)
@@ -137,7 +140,7 @@ def _frame_offset(header: Dataset, index: int) -> float | None:
     return None
 
 
-def _other_kind(header: Dataset) -> str | None:
+def _other_kind(header: HeaderValues) -> str | None:
     """Say what a file is if it holds no slices, with {} for the plural's s. Raise if it is an incomplete scan."""
     if "Rows" not in header:
         sop_class = uid.UID(header.get("SOPClassUID") or "")
@@ -167,11 +170,11 @@ def _other_kind(header: Dataset) -> str | None:
 
 
 def _frame(
-    file: Path, header: Dataset, index: int | None, checksums: tuple[bytes, bytes], shared: dict[Any, Any]
+    file: Path, header: HeaderValues, index: int | None, checksums: tuple[bytes, bytes], shared: dict[Any, Any]
 ) -> Frame:
     """Describe one frame. Equal values are taken from `shared`, since a cohort holds the frames of all its scans."""
     if index is not None and not _is_classic_multi_frame(header):
-        checksums = tag_checksums(header.PerFrameFunctionalGroupsSequence[index], checksums)
+        checksums = tag_checksums(header.get("PerFrameFunctionalGroupsSequence")[index], checksums)
     position, directions, (between_rows, between_columns) = _geometry(header, index)
     directions = np.array(list(directions), np.float64).reshape(2, 3)
     steps = directions * [[float(between_columns)], [float(between_rows)]]
@@ -201,7 +204,7 @@ def _frame(
     )
 
 
-def _series_tags(header: Dataset, index: int | None) -> SeriesTags:
+def _series_tags(header: HeaderValues, index: int | None) -> SeriesTags:
     """Read the tags that a frame usually shares with its series. Of the patient, only a digest is kept."""
 
     def text(keyword: str) -> str:
@@ -219,11 +222,11 @@ def _series_tags(header: Dataset, index: int | None) -> SeriesTags:
         modality=text("Modality") or "unknown",
         units=_units(header, index) if text("Modality") == "CT" else "",
         kernel=text("ConvolutionKernel"),
-        size=(int(header.Columns), int(header.Rows)),
+        size=(int(header.get("Columns")), int(header.get("Rows"))),
     )
 
 
-def _units(header: Dataset, index: int | None) -> str:
+def _units(header: HeaderValues, index: int | None) -> str:
     """The units of a CT's values, or an empty string for HU."""
     # US means unspecified, and many programs write it for HU. HU_MOD, as in a virtual native scan, is HU too.
     units = str(frame_tag(header, index, "PixelValueTransformationSequence", "RescaleType") or "US").strip()
@@ -232,7 +235,7 @@ def _units(header: Dataset, index: int | None) -> str:
     return min(_NOT_HU_IMAGE_TYPES.intersection(header.get("ImageType") or ()), default="")
 
 
-def _time(header: Dataset, index: int | None) -> float | None:
+def _time(header: HeaderValues, index: int | None) -> float | None:
     """When a frame was acquired, in seconds since midnight, or None if no tag says."""
     for group, keyword in _TIME_TAGS:
         found = _TIME_OF_DAY.match(str(frame_tag(header, index, group, keyword)))
@@ -242,7 +245,7 @@ def _time(header: Dataset, index: int | None) -> float | None:
     return None
 
 
-def _optional_number(header: Dataset, index: int | None, group: str, keyword: str) -> float | None:
+def _optional_number(header: HeaderValues, index: int | None, group: str, keyword: str) -> float | None:
     """Read a number that the voxels do not depend on. A faulty one is None, and no reason to leave the image out."""
     try:
         number = float(frame_tag(header, index, group, keyword))
@@ -251,7 +254,7 @@ def _optional_number(header: Dataset, index: int | None, group: str, keyword: st
     return number if math.isfinite(number) else None
 
 
-def _whole(header: Dataset, keyword: str) -> int | None:
+def _whole(header: HeaderValues, keyword: str) -> int | None:
     """Read a number that only names the image or its series."""
     number = _optional_number(header, None, "", keyword)
     return None if number is None else int(number)

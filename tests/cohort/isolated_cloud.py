@@ -25,7 +25,7 @@ OPTIONS = ["--classes", "liver,spleen", "--outputs", "report"]
 
 
 class S3:
-    """moto's server, which pages its listings after five keys. `hook` sees each request first, and may answer it."""
+    """moto's server. `hook` sees each request first, and may answer it."""
 
     def __init__(self):
         import s3fs
@@ -43,7 +43,6 @@ class S3:
             AWS_DEFAULT_REGION="us-east-1",
             AWS_CONFIG_FILE=os.devnull,
             AWS_SHARED_CREDENTIALS_FILE=os.devnull,
-            MOTO_S3_DEFAULT_MAX_KEYS="5",
         )
         self.client = s3fs.S3FileSystem(use_listings_cache=False)
 
@@ -101,8 +100,9 @@ def wait_for(condition, driver=None):
         time.sleep(0.1)
 
 
-def test_storage_is_listed_in_pages_outlasts_passing_errors_and_is_not_downloaded_again(study, s3):
-    for seed in range(6):
+def test_storage_is_listed_in_pages_outlasts_passing_errors_and_is_not_downloaded_again(study, s3, monkeypatch):
+    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "3")
+    for seed in (2, 3):
         study.scan(f"in/{seed} +é.nii.gz", seed)
     save_series("in/P1", "A"), save_series("in/P1", "A", 3, mark=1)
     s3.upload("in", "scans")
@@ -119,14 +119,14 @@ def test_storage_is_listed_in_pages_outlasts_passing_errors_and_is_not_downloade
 
     s3.hook = slow_down_once
     line = "segment s3://scans/in -o s3://scans/out --json"
-    assert [row["outcome"] for row in json.loads(study.run(line, *OPTIONS))["scans"]] == ["done"] * 8
+    assert [row["outcome"] for row in json.loads(study.run(line, *OPTIONS))["scans"]] == ["done"] * 4
     assert {method for method, _ in spared} >= {"GET", "PUT"} and SECRET not in study.err
     assert any("continuation-token" in query for _, _, query in s3.requests)
     assert s3.files("scans/out")["P1_2/P1_2_seg.kept-1.nii.gz"] == b"the user's"
     assert_like_a_local_run(study, s3, "scans")
 
     s3.requests.clear()
-    assert [row["outcome"] for row in json.loads(study.run(line, *OPTIONS))["scans"]] == ["skipped"] * 8
+    assert [row["outcome"] for row in json.loads(study.run(line, *OPTIONS))["scans"]] == ["skipped"] * 4
     fetched = [path for method, path, _ in s3.requests if method == "GET"]
     assert not [path for path in fetched if "/in/" in path or path.endswith(".nii.gz")]
 
@@ -150,20 +150,21 @@ def test_storage_that_is_absent_or_forbidden_gets_one_message(study, s3):
 def test_cluster_loses_a_node_gains_one_loses_its_driver_and_ends_like_a_local_run(study, s3):
     from ray.cluster_utils import Cluster
 
-    for seed in range(16):
+    for seed in range(11):
         study.scan(f"in/{seed:02}.nii.gz", seed)
     save_series("in/P1", "A")
     s3.upload("in", "cluster")
-    asked, gate = [], threading.Event()
-    free = {"00.nii.gz", "01.nii.gz"}
+    held, gate = set(), threading.Event()
+    to_hold = {f"{seed:02}.nii.gz" for seed in range(2, 11)}
 
     def hold_scans(request, _):
-        if (name := downloaded_scan(request)) and name.endswith(".nii.gz") and name not in free:
-            asked.append(name)
+        if (name := downloaded_scan(request)) in to_hold:
+            held.add(name)
             gate.wait(300)
 
-    def records():
-        return {name for name in s3.client.find("cluster/out") if name.endswith("_seg.json")}
+    def sent_records():
+        uploads = [path for method, path, _ in list(s3.requests) if method == "PUT"]
+        return {path for path in uploads if path.startswith("/cluster/out/") and path.endswith("_seg.json")}
 
     s3.hook = hold_scans
     small = {"num_cpus": 1, "object_store_memory": 80 << 20}
@@ -171,20 +172,20 @@ def test_cluster_loses_a_node_gains_one_loses_its_driver_and_ends_like_a_local_r
     try:
         doomed = cluster.add_node(**small)
         driver = start_driver(study, "cluster", cluster.address)
-        wait_for(lambda: len(set(asked)) == 8 and len(records()) == 2, driver)  # Four on each node.
-        before = set(asked)
+        wait_for(lambda: len(held) == 8 and len(sent_records()) >= 2, driver)  # Four on each node.
         cluster.remove_node(doomed, allow_graceful=False)
         wait_for(lambda: "was lost" in Path("driver.log").read_text(), driver)
 
         # The head's worker is still held, so only the node that joins can finish the lost node's scans.
-        free.update(before)
-        cluster.add_node(**small)
-        wait_for(lambda: len(records()) >= 6, driver)
+        to_hold.clear()
+        joined = cluster.add_node(**small)
+        wait_for(lambda: len(sent_records()) >= 7, driver)  # All but the five that the head's worker may have.
         driver.kill(), driver.wait()
         wait_for(lambda: not actors())
+        cluster.remove_node(joined, allow_graceful=False)  # One worker is enough for the rest.
         gate.set()
 
-        finished = len(records())
+        finished = sum(name.endswith("_seg.json") for name in s3.client.find("cluster/out"))
         driver = start_driver(study, "cluster", cluster.address)
         summary = json.loads(driver.communicate(timeout=600)[0])
         assert driver.returncode == 0, Path("driver.log").read_text()
@@ -192,7 +193,7 @@ def test_cluster_loses_a_node_gains_one_loses_its_driver_and_ends_like_a_local_r
         gate.set()
         cluster.shutdown()
     outcomes = [row["outcome"] for row in summary["scans"]]
-    assert (outcomes.count("skipped"), outcomes.count("done")) == (finished, 17 - finished) and finished < 17
+    assert (outcomes.count("skipped"), outcomes.count("done")) == (finished, 12 - finished) and 0 < finished < 12
     assert_like_a_local_run(study, s3, "cluster")
 
 

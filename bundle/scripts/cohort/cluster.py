@@ -1,5 +1,6 @@
 """Run a cohort's jobs on a Ray cluster, with one actor for each GPU. The driver holds no voxels."""
 
+import gc
 import logging
 import os
 import socket
@@ -32,13 +33,17 @@ _PATIENCE_SECONDS = 60.0
 class CohortActor:
     """The Ray actor. It loads the model once, and runs several jobs at a time, as a plain cohort does."""
 
-    def __init__(self, settings: Settings, prompt: Prompt) -> None:
+    def __init__(self, settings: Settings, prompt: Prompt, threads: int | None) -> None:
+        """`threads` is how many PyTorch may use on the host, in place of the number that Ray has set."""
         logging.disable(logging.WARNING)  # A scan's warnings go to the driver with its outcome.
+        if threads is not None:
+            os.environ["OMP_NUM_THREADS"] = str(threads)
         self._model = Model(settings)
         self._prompt = prompt
 
     def load(self) -> None:
         self._model.load()
+        gc.freeze()  # A walk over all that torch has imported would hold up the thread that feeds the GPU.
 
     def segment(self, entry: Entry) -> tuple[Outcome, str]:
         """Return the entry's outcome, and the backend that ran it."""
@@ -73,6 +78,7 @@ def _connected(address: str) -> Iterator[Any]:
     if address == "local":
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system, this keeps Ray to a single machine.
+        os.environ.setdefault("RAY_worker_niceness", "0")  # Ray's 15 would make way for every other program.
         options = {"include_dashboard": False, "object_store_memory": 100 << 20, "_node_ip_address": "127.0.0.1"}
     try:
         import ray
@@ -160,8 +166,18 @@ class _Pool:
         """An actor takes a GPU, or else as many cores as the smallest node has."""
         if self._on_gpus:
             return {"num_gpus": 1, "num_cpus": 0}
-        cores = [node["Resources"]["CPU"] for node in self._ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
-        return {"num_cpus": min(cores, default=1)}
+        return {"num_cpus": min((node["CPU"] for node in self._nodes_with("CPU")), default=1)}
+
+    def _threads(self) -> int | None:
+        """The cores for each GPU, on the node that has the fewest. Ray gives one thread to an actor that takes none."""
+        if not self._on_gpus or "OMP_NUM_THREADS" in os.environ:
+            return None
+        shares = [int(node.get("CPU", 0) // node["GPU"]) for node in self._nodes_with("GPU")]
+        return min(shares, default=0) or None
+
+    def _nodes_with(self, resource: str) -> list[dict[str, float]]:
+        """The resources of each live node that has this one."""
+        return [node["Resources"] for node in self._ray.nodes() if node["Alive"] and node["Resources"].get(resource)]
 
     def _hire(self) -> None:
         """Ask for an actor for each free place, and for one more, which Ray starts when a node joins or scales up."""
@@ -171,7 +187,7 @@ class _Pool:
         unfinished = len(self._waiting) + len(self._suspects) + sum(len(worker.entries) for worker in self._workers)
         for _ in range(min(places + 1, unfinished) - len(self._workers)):
             actors = self._ray.remote(CohortActor).options(max_concurrency=IN_FLIGHT, **needs)
-            worker = _Worker(actors.remote(self._settings, self._prompt))
+            worker = _Worker(actors.remote(self._settings, self._prompt, self._threads()))
             self._workers.append(worker)
             self._calls[worker.actor.load.remote()] = (worker, None)
 

@@ -1,13 +1,14 @@
 """How listing and resuming a finished cohort grows with its size: `python -m benchmarks.listing`.
 
 The NIfTI scans lie in one folder. The DICOM ones have two slices each, and lie in a folder each or all in one.
-Each resume runs in a new process, and must skip every scan.
+Each run has a new process, and a resume must skip every scan.
 """
 
 import argparse
 import io
 import json
 import logging
+import os
 import resource
 import statistics
 import tempfile
@@ -30,6 +31,8 @@ from vista3d_trt.scripts.outputs.destination import record_path
 from vista3d_trt.scripts.outputs.record_file import format_record, stamp_files
 
 _Result = TypeVar("_Result")
+Step = Callable[[Path, int], float]
+"""Takes a cohort's folder and its number of scans, and returns the CPU seconds that count."""
 
 KINDS = ("NIfTI", "DICOM", "flat DICOM")
 SETTINGS: dict[str, Any] = {"model": "vista3d_demo", "trt": False, "device": "cpu", "patch_size": 32}
@@ -89,12 +92,10 @@ def segment_sample(folder: Path) -> Path:
     return model.infer_everything(folder / "scans" / "P0.nii", "liver")
 
 
-def finish_cohort(folder: Path, sample: Path) -> float:
-    """Give each scan a copy of the sample's result, with a record of its own. Returns the listing's CPU seconds."""
+def finish_cohort(folder: Path, sample: Path) -> None:
+    """Give each scan a copy of the sample's result, with a record of its own."""
     settings = load_settings(None, SETTINGS | {"infer#output_path": folder / "results"})
-    start = time.process_time()
     listing = list_paths([folder / "scans"], settings)
-    seconds = time.process_time() - start
     listing.index.save()
 
     labels = sample.read_bytes()
@@ -107,57 +108,77 @@ def finish_cohort(folder: Path, sample: Path) -> float:
         record["input"] = listed_identity(entry.scan, record_path(entry.label_map)).describe()
         record["files_stamp"] = stamp_files(entry.label_map.parent, [name])
         record_path(entry.label_map).write_text(format_record(record))
+
+
+def first_listing(folder: Path, count: int) -> float:
+    """The CPU seconds that it takes to list the cohort for an empty output folder."""
+    settings = load_settings(None, SETTINGS | {"infer#output_path": folder / "no results"})
+    start = time.process_time()
+    listing = list_paths([folder / "scans"], settings)
+    seconds = time.process_time() - start
+    if len(listing.entries) != count:
+        raise SystemExit(f"Not exactly {count} scans were listed.")
     return seconds
 
 
-def resume(folder: Path, count: int) -> tuple[float, float]:
-    """The CPU seconds from the call to the written summary, and the process's peak memory in MB."""
-    logging.disable(logging.WARNING)
+def resume(folder: Path, count: int) -> float:
+    """The CPU seconds from the call to the written summary."""
     model = InferClass(**SETTINGS, infer={"output_path": folder / "results"})
     start = time.process_time()
     summary = model.batch_infer_everything(input_dir=folder / "scans", label_prompt="liver")
     seconds = time.process_time() - start
-    megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
     if [row["outcome"] for row in json.loads(summary.read_text())["scans"]] != ["skipped"] * count:
         raise SystemExit(f"Not exactly {count} scans were skipped.")
-    return seconds, megabytes
+    return seconds
+
+
+def measure(step: Step, folder: Path, count: int) -> tuple[float, float]:
+    """A step's CPU seconds and this process's peak memory in MB, with the cohort's files in the page cache."""
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            Path(parent, name).read_bytes()
+    seconds = step(folder, count)
+    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
 
 
 def in_new_process(function: Callable[..., _Result], *arguments: object) -> _Result:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, get_context("spawn"), logging.disable, (logging.WARNING,)) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def compare(step: Step, folders: dict[int, Path], rounds: int) -> list[str]:
+    """A table's cells for a step: the median seconds of both cohorts, their ratio, and the peak memory.
+
+    The small cohort runs before and after each run of the large one, so that both meet the same load on the machine.
+    """
+    small, large = folders
+    runs: dict[int, list[tuple[float, float]]] = {small: [], large: []}
+    for count in [small, large, small] * rounds:
+        runs[count].append(in_new_process(measure, step, folders[count], count))
+    few, many = (statistics.median(seconds for seconds, _ in runs[count]) for count in folders)
+    peak = max(megabytes for _, megabytes in runs[large])
+    return [f"{few:.2f}", f"{many:.1f}", f"{many / few:.1f}", f"{peak:.0f}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.listing", description=__doc__)
-    parser.add_argument("--scans", type=int, nargs="+", default=[5000, 50000], help="the cohorts' sizes")
+    parser.add_argument("--scans", type=int, default=50_000, help="the large cohort's size; the small one has a tenth")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    counts = (args.scans // 10, args.scans)
 
-    with tempfile.TemporaryDirectory() as scratch:
-        sample = in_new_process(segment_sample, Path(scratch, "sample"))
-        print("| Format | Scans | First listing, CPU s | Resume, CPU s | Resume / smallest resume | Peak MB |")
-        print("|---|---|---|---|---|---|")
-        for kind in args.kinds:
-            smallest = None
-            for count in args.scans:
-                folder = Path(scratch, f"{kind} {count}")
+    print(f"| Format | Step | {counts[0]:,} scans, CPU s | {counts[1]:,} scans, CPU s | Ratio | Peak memory, MB |")
+    print("|---|---|---|---|---|---|")
+    for kind in args.kinds:
+        with tempfile.TemporaryDirectory() as scratch:
+            sample = in_new_process(segment_sample, Path(scratch, "sample"))
+            folders = {count: Path(scratch, str(count)) for count in counts}
+            for count, folder in folders.items():
                 write_scans(folder / "scans", kind, count)
-                first = in_new_process(finish_cohort, folder, sample)
-                rounds = [in_new_process(resume, folder, count) for _ in range(args.rounds)]
-                seconds = statistics.median(seconds for seconds, _ in rounds)
-                peak = max(megabytes for _, megabytes in rounds)
-                smallest = smallest or seconds
-                cells = [
-                    kind,
-                    f"{count:,}",
-                    f"{first:.1f}",
-                    f"{seconds:.1f}",
-                    f"{seconds / smallest:.1f}",
-                    f"{peak:.0f}",
-                ]
-                print(f"| {' | '.join(cells)} |", flush=True)
+                in_new_process(finish_cohort, folder, sample)
+            for title, step in (("First listing", first_listing), ("Resume", resume)):
+                print(f"| {' | '.join([kind, title, *compare(step, folders, args.rounds)])} |", flush=True)
 
 
 if __name__ == "__main__":

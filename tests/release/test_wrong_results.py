@@ -6,9 +6,12 @@ from pathlib import Path
 import nibabel as nib
 import numpy as np
 import pytest
+from vista3d_trt.scripts.cohort import jobs
+from vista3d_trt.scripts.demo.phantom import make_phantom
+from vista3d_trt.scripts.volumes.read import read_volume
 
 from tests.cohort.studies import save_series
-from tests.study import record
+from tests.study import files, record
 
 
 def make_old(name, **fields):
@@ -34,6 +37,53 @@ def test_an_old_warning_that_shows_a_fault_has_the_scan_run_again(study):
     outcomes = study.outcomes("in --classes liver")
     assert outcomes == {f"in/{name}.nii.gz": "skipped" if name == "sound" else "done" for name in warnings}
     assert set(study.outcomes("in --classes liver").values()) == {"skipped"}
+
+
+def save_unwarned_cohort(study):
+    """Old results with no warning: of a sound CT, of one that is 1024 too high beside its padding, and of a window."""
+    hu, _, affine = make_phantom(0, (24, 20, 16), (3, 3, 3))
+    shifted = hu + 1024
+    shifted[0, 0] = -2000
+    Path("in").mkdir()
+    for name, voxels in {"sound": hu, "shifted": shifted, "windowed": hu.clip(-160, 60)}.items():
+        nib.save(nib.Nifti1Image(voxels, affine), f"in/{name}.nii")
+    save_series("in/series", "A")
+    study.outcomes("in --classes liver --set check_hu=false")
+    for name in ("sound", "shifted", "windowed", "series"):
+        make_old(name)
+
+
+def test_an_old_result_without_a_warning_stands_only_once_its_scan_has_been_read_and_is_in_hu(study, monkeypatch):
+    save_unwarned_cohort(study)
+    old = [files(f"prediction/{name}") for name in ("sound", "series", "shifted")]
+    read = []
+
+    def noting(path, **options):
+        read.append(path.stem)
+        return read_volume(path, **options)
+
+    monkeypatch.setattr(jobs, "read_volume", noting)
+    assert set(study.outcomes("in --classes liver --dry-run").values()) == {"to do"} and not read
+    sound = {"in/sound.nii": "skipped", "in/series 2": "skipped"}
+    for expected in (["series", "shifted", "sound", "windowed"], ["shifted", "windowed"]):
+        outcomes = study.outcomes("in --classes liver", status=1)
+        assert outcomes == sound | {"in/shifted.nii": "failed", "in/windowed.nii": "failed"}
+        assert study.err.count("does not look like Hounsfield units") == 2
+        assert sorted(read) == expected
+        read.clear()
+    assert [files(f"prediction/{name}") for name in ("sound", "series", "shifted")] == old
+
+    outcomes = study.outcomes("in --classes liver --set check_hu=false")
+    assert outcomes == sound | {"in/shifted.nii": "done", "in/windowed.nii": "done"}
+    assert "Hounsfield" in record("prediction/shifted/shifted_seg.json")["warnings"][0]
+
+
+def test_another_runs_unchecked_result_is_in_no_summary(study):
+    save_unwarned_cohort(study)
+    Path("in/shifted.nii").unlink()  # It is out of reach.
+    Path("in/list.txt").write_text("sound.nii")
+    study.outcomes("in/list.txt --classes liver")
+    assert [Path(row["image"]).name for row in record("prediction/summary.json")["scans"]] == ["sound.nii"]
 
 
 @pytest.mark.parametrize(("pipeline", "outcome"), [("zoo", "done"), ("research", "skipped")])

@@ -39,7 +39,8 @@ def foresee_cohort(listing: Listing, prompt: Prompt, model: ModelLike, *, resume
             return Outcome("failed", str(error))
         return outcome
 
-    outcomes = decide(listing.entries, Wanted(describe_settings(settings, prompt), cache(weights_sha256)))
+    wanted = Wanted(describe_settings(settings, prompt), cache(weights_sha256), settings.output.path)
+    outcomes = decide(listing.entries, wanted)
     foreseen = map_at([entry.scan.path for entry in outcomes], foresee, outcomes)
     summary = Summary(summarise(dict(zip(outcomes, foreseen, strict=True)), listing.passed_over))
     log.info("Scans: %s. Nothing was written.", summary.counts)

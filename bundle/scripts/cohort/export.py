@@ -46,7 +46,8 @@ def export_cohort(listing: Listing, folder: Path, names: Mapping[int, str] | Non
             outcomes[entry] = Outcome("failed", str(error))
         log_outcome(f"[{next(counter)}/{len(outcomes)}]", entry, outcomes[entry])
 
-    wanted = Wanted(describe_settings(settings, _NO_PROMPT), lambda: None, frozenset({"classes", "layers", "base"}))
+    own_settings = frozenset({"classes", "layers", "base"})
+    wanted = Wanted(describe_settings(settings, _NO_PROMPT), lambda: None, settings.output.path, own_settings)
     tables = Tables(listing, settings, wanted, _JOB)
     with claiming(settings.output.path, _JOB, tables.access):
         try:

@@ -9,6 +9,7 @@ from pathlib import Path
 from ..anatomy.prompts import Prompt
 from ..common.errors import Cancelled, DeviceError, InputError, Vista3dError
 from ..common.identity import Snapshot
+from ..common.logs import log
 from ..common.urls import Url, in_parallel
 from ..config.settings import OutputSettings
 from ..outputs.cohort_tables import set_aside_tables
@@ -16,10 +17,11 @@ from ..outputs.destination import record_path
 from ..outputs.record_file import is_listed, read_record
 from ..outputs.result import Result
 from ..runtime.job import Job, ModelLike, run_logged
+from ..volumes.dicom.series import Series
 from ..volumes.identity import ScanIdentity, identify_scan
-from ..volumes.read import data_files
+from ..volumes.read import data_files, read_volume
 from .mirror import ChangedMeanwhileError, mirrored
-from .scans import CohortScan, Entry, Outcome
+from .scans import CohortScan, Entry, Outcome, UncheckedResult
 from .scratch import scratch_for, with_urls
 from .summary import TABLE_PREFIXES
 
@@ -29,6 +31,8 @@ _TABLES_LOCK = threading.Lock()
 def segment_entry(model: ModelLike, entry: Entry, prompt: Prompt, cancel: threading.Event | None = None) -> Outcome:
     """Segment and save one entry. Whatever goes wrong with the scan is its outcome; a failed GPU is raised."""
     try:
+        if entry.unchecked and _passes_check(entry.scan, entry.unchecked):
+            return entry.unchecked.outcome
         with staged_job(entry, prompt, model.settings.output) as job:
             result = run_logged(model, job, cancel)
             return outcome_of(result)
@@ -50,15 +54,36 @@ def outcome_of(result: Result) -> Outcome:
 @contextmanager
 def staged_job(entry: Entry, prompt: Prompt, output: OutputSettings) -> Iterator[Job]:
     """Yield an entry's job, with local paths only. What it saves is uploaded afterwards, if the output is a URL."""
-    scan = entry.scan
-    with _local_scan(scan) as (path, identity):
-        series = scan.series_setting
-        job = Job(path, prompt, entry.label_map, entry.stem, series, identity=identity)
-        if scan.dicom:
-            own_path = path.joinpath(*scan.dicom.path.parts[len(scan.path.parts) :])
-            job = replace(job, series=scan.dicom.read_series(own_path, str(identity.stamp)))
+    with _local_scan(entry.scan) as (path, identity):
+        series = _series(entry.scan, path, identity)
         with local_destination(entry, output) as (label_map, local_output):
-            yield replace(job, label_map=label_map, output=local_output)
+            yield Job(path, prompt, label_map, entry.stem, series, identity=identity, output=local_output)
+
+
+def _passes_check(scan: CohortScan, result: UncheckedResult) -> bool:
+    """Read the scan of an earlier release's result, and leave its mark if it is unchanged and is not refused."""
+    try:
+        with _local_scan(scan) as (path, identity):
+            read_volume(path, series=_series(scan, path, identity), check_hu=True)
+    except InputError:
+        return False  # Its job gives the cause, or goes on with a warning if `check_hu` is false.
+    if identity.stamp != result.stamp:
+        return False
+    try:
+        if not isinstance(result.mark, Url):
+            result.mark.parent.mkdir(exist_ok=True)
+        result.mark.write_bytes(b"")
+    except OSError as error:
+        log.warning("Cannot write %s, so a rerun will read %s again. %s", result.mark, scan.path, error)
+    return True
+
+
+def _series(scan: CohortScan, path: Path, identity: ScanIdentity) -> Series | str | None:
+    """The DICOM series to read at the scan's local `path`, or else the setting that picks one."""
+    if scan.dicom is None:
+        return scan.series_setting
+    own_path = path.joinpath(*scan.dicom.path.parts[len(scan.path.parts) :])
+    return scan.dicom.read_series(own_path, str(identity.stamp))
 
 
 @contextmanager

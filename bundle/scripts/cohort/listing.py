@@ -11,6 +11,7 @@ from ..common.logs import log
 from ..common.urls import Url
 from ..config.settings import Settings
 from .dicom_index import DicomIndex
+from .garbage import rare_collections
 from .lists import LIST_SUFFIXES, read_list
 from .places import place_scans
 from .scans import Entry, PassedOver
@@ -49,6 +50,7 @@ class Listing:
             log.warning("Passed over %d more. --dry-run lists them all.", len(shown) - _MOST_ANNOUNCED)
 
 
+@rare_collections()
 def list_cohort(datalist: object, basedir: object, input_dir: object, glob: object, settings: Settings) -> Listing:
     """List the cohort that the arguments of `batch_infer_everything` name."""
     if values.is_unset(datalist) == values.is_unset(input_dir):
@@ -66,6 +68,7 @@ def list_cohort(datalist: object, basedir: object, input_dir: object, glob: obje
     return _listing(search, _add_list(search, source, basedir), [source], may_be_one_scan=False)
 
 
+@rare_collections()
 def list_paths(
     paths: Sequence[Path], settings: Settings, basedir: Path | None = None, glob: str | None = None
 ) -> Listing:

@@ -42,6 +42,7 @@ def other_results(listing: Listing, settings: Settings, wanted: Wanted) -> dict[
                 and label_map.name in record["files"]
                 and not differences(record, wanted.settings)
                 and not known_fault(record)
+                and not wanted.missing_mark(record)
                 and record["weights"]["sha256"] == wanted.weights_sha256()
             ):
                 return dict(record["input"], setting=record["settings"].get("series"))

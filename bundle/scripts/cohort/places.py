@@ -59,6 +59,7 @@ class _ResultFolder:
         self._output = output
         self._existing = self._list_stems()
         volumes_at = Counter(scan.path for scan in scans)
+        self._stem_of_path = {path: stem_of(path) for path in volumes_at}
         self._choices = {scan: self._stems_for(scan, volumes_at[scan.path], alone) for scan in scans}
         self._stems: dict[CohortScan, str] = {}
         self._taken: set[str] = set()
@@ -87,7 +88,7 @@ class _ResultFolder:
 
     def _stems_for(self, scan: CohortScan, volume_count: int, alone: bool) -> list[str]:
         """The stems that a scan without a result may get, the best first."""
-        stem = stem_of(scan.path)
+        stem = self._stem_of_path[scan.path]
         suffix = f"_{scan.key}" if volume_count > 1 and scan.key else ""
         plain = [stem + suffix, (scan.path.name or stem) + suffix]
         volume = scan.dicom
@@ -115,7 +116,7 @@ class _ResultFolder:
     def _existing_for(self, scan: CohortScan) -> set[str]:
         """The stems in the folder that may ever have been given to a scan at this path."""
         stems = set()
-        for base in {stem_of(scan.path), scan.path.name}:
+        for base in {self._stem_of_path[scan.path], scan.path.name}:
             stems.update(self._between(base, base + "\0"))
             if scan.dicom:
                 stems.update(self._between(base + "_", base + chr(ord("_") + 1)))

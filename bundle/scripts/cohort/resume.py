@@ -2,24 +2,31 @@
 
 import bisect
 import glob
+import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from ..common.errors import Vista3dError
 from ..common.identity import Snapshot, files_at
 from ..common.urls import Url
 from ..outputs.destination import record_path
+from ..outputs.outdated import is_outdated
 from ..outputs.record import check_result
+from ..outputs.record_file import Record
 from ..volumes.filesystem import FileSystem
 from ..volumes.identity import ScanIdentity, identify_scan
 from ..volumes.nifti import check_nifti_header
 from .dicom_volume import DicomVolume, unpack
 from .folders import map_at
-from .scans import CohortScan, Entry, Outcome
+from .scans import CohortScan, Entry, Outcome, UncheckedResult
+
+_MARKS = ".checked-scans"
 
 
 @dataclass(frozen=True)
@@ -29,16 +36,34 @@ class Wanted:
     settings: Mapping[str, Any]
     """The settings in the form that a record holds, from `describe_settings`."""
     weights_sha256: Callable[[], str | None]
+    output_folder: Path
     own_settings: frozenset[str] = frozenset()
     """The settings that may differ from scan to scan, as the classes of exported labels do."""
 
+    def missing_mark(self, record: Record) -> Path | None:
+        """For an earlier release's record whose scan is not checked yet, the file that will say that it passed.
+
+        The mark lies apart from the result, since the time of an old record tells which DICOM files it covers.
+        """
+        if not is_outdated(record):
+            return None
+        name = xxhash.xxh128_hexdigest(json.dumps([record["input"], record["settings"]]).encode())
+        mark = self.output_folder / _MARKS / name
+        with suppress(OSError):
+            if mark.is_file():
+                return None
+        return mark
+
 
 def decide(entries: Sequence[Entry], wanted: Wanted) -> dict[Entry, Outcome]:
-    """For each entry: `skipped` if its result is complete, `failed` if it cannot run, or else `to do`."""
+    """For each entry: `skipped` if its result is complete, `failed` if it cannot run, or else `to do`.
+
+    Run the entries that this returns: they carry the results that only await a check.
+    """
     places = [path for entry in entries for path in (entry.scan.path, entry.label_map)]
-    outcomes = map_at(places, lambda entry: _decide(entry, wanted), entries)
+    outcomes = dict(map_at(places, lambda entry: _decide(entry, wanted), entries))
     _folder_history.cache_clear()
-    return dict(zip(entries, outcomes, strict=True))
+    return outcomes
 
 
 def listed_identity(scan: CohortScan, record: Path) -> ScanIdentity:
@@ -50,20 +75,26 @@ def listed_identity(scan: CohortScan, record: Path) -> ScanIdentity:
     )
 
 
-def _decide(entry: Entry, wanted: Wanted) -> Outcome:
+def _decide(entry: Entry, wanted: Wanted) -> tuple[Entry, Outcome]:
     scan = entry.scan
     if scan.error:
-        return Outcome("failed", scan.error)
+        return entry, Outcome("failed", scan.error)
     try:
         identity = listed_identity(scan, record_path(entry.label_map))
     except Vista3dError:
-        return Outcome("to do", "the scan cannot be read")
+        return entry, Outcome("to do", "the scan cannot be read")
     settings = {**wanted.settings, "series": scan.series_setting}
     checked = check_result(entry.label_map, identity, settings, wanted.weights_sha256)
     if isinstance(checked, str):
-        return Outcome("to do", checked)
+        return entry, Outcome("to do", checked)
     warnings = checked.get("warnings", ())
-    return Outcome("skipped", "its result is complete", warnings=warnings, scan_sha256=checked["input"].get("sha256"))
+    scan_sha256 = checked["input"].get("sha256")
+    skipped = Outcome("skipped", "its result is complete", warnings=warnings, scan_sha256=scan_sha256)
+    mark = wanted.missing_mark(checked)
+    if mark is None:
+        return entry, skipped
+    reason = "an earlier release made its result, so the scan is to be checked"
+    return replace(entry, unchecked=UncheckedResult(skipped, identity.stamp, mark)), Outcome("to do", reason)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from ..outputs.save import set_aside_stale
 from ..runtime.job import ModelLike, run_pipelined
 from ..volumes.identity import identify_scan
 from .claim import claiming
+from .garbage import rare_collections
 from .jobs import local_destination, segment_entry
 from .listing import Listing
 from .ranks import Ranks, joined_ranks
@@ -86,7 +87,7 @@ class _Run:
         settings = model.settings
         described = describe_settings(settings, prompt)
         job = [described, settings.output.postfix, settings.output.ext, str(settings.model.checkpoint)]
-        self._wanted = Wanted(described, cache(lambda: model.sha256().result()))
+        self._wanted = Wanted(described, cache(lambda: model.sha256().result()), settings.output.path)
         self._tables = Tables(listing, settings, self._wanted, xxhash.xxh64_hexdigest(json.dumps(job).encode()))
         self.summary_path = summary_place(settings.output).record
         self.outcomes: dict[Entry, Outcome] = {}
@@ -94,6 +95,7 @@ class _Run:
         self.finished: dict[Entry, Outcome] = {}
         self._backends: list[str] = []
 
+    @rare_collections()
     def prepare(self, stack: ExitStack) -> None:
         """Claim the output folder until `stack` closes, and decide what is to do."""
         self._listing.announce()
@@ -131,7 +133,7 @@ class _Run:
 
     def segment_as_task(self, task: SlurmTask) -> None:
         """Segment an `srun` task's share, and then what is left of the shares that no task is at work on."""
-        entries = self._listing.entries
+        entries = list(self.outcomes)
         folder = self._model.settings.output.path
         with task.announced(entries, folder):
             self.segment(self.unfinished(task.share(entries)))
@@ -141,6 +143,7 @@ class _Run:
         for entry in self.unfinished(entries):
             self.finished.setdefault(entry, Outcome("left"))
 
+    @rare_collections()
     def conclude(self) -> Summary:
         """Write the summary and the tables, and log where they are."""
         final = {}
@@ -192,7 +195,9 @@ def _segment_here(
 
 
 def log_outcome(position: str, entry: Entry, outcome: Outcome) -> None:
-    if outcome.has_result:
+    if outcome.status == "skipped":
+        log.info("%s %s is kept: its scan has passed today's checks.", position, entry.label_map)
+    elif outcome.has_result:
         log.info("%s %s, %.2f s", position, entry.label_map, outcome.seconds["total"])
     elif str(entry.scan.path) in outcome.reason:
         log.error("%s %s", position, outcome.reason)

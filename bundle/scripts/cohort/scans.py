@@ -45,6 +45,8 @@ class Entry:
     stem: str
     """What the names of the result's files start with."""
     label_map: Path
+    unchecked: "UncheckedResult | None" = field(default=None, compare=False)
+    """Its result, if that is complete but for a check of the scan's values."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,3 +65,15 @@ class Outcome:
     @property
     def has_result(self) -> bool:
         return self.status in ("done", "skipped")
+
+
+@dataclass(frozen=True, slots=True)
+class UncheckedResult:
+    """An earlier release's result. It stands if its scan passes today's checks, such as that for Hounsfield units."""
+
+    outcome: Outcome
+    """The scan's outcome in that case."""
+    stamp: str | None
+    """The stamp that the scan had when it was found to be this result's."""
+    mark: Path
+    """The file to create in that case, so that no later run reads the scan again."""

@@ -15,9 +15,14 @@ _FAULT_BY_WARNING = {
 }
 
 
+def is_outdated(record: Record) -> bool:
+    """Whether release 87bddeb or an earlier one wrote the record. Those let most shifted and windowed CTs pass."""
+    return "findings" not in record
+
+
 def known_fault(record: Record) -> str | None:
     """Say why a result must be made again, or return None if nothing in its record calls for that."""
-    if "findings" in record:  # Only later releases write this field.
+    if not is_outdated(record):
         return None
     # Whether the body was shorter than a window is in neither the record nor the header, so all of these are redone.
     if record["settings"].get("pipeline") in ("zoo", "ctmr"):

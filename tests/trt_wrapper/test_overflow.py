@@ -19,6 +19,7 @@ from trt_wrapper.export.flat import Flat
 from trt_wrapper.export.trace import to_onnx, tracing
 from trt_wrapper.modules import reference
 from trt_wrapper.modules.contents import named_weights
+from trt_wrapper.modules.measure import relative_error
 from trt_wrapper.options import Options
 
 from .conftest import close, record
@@ -50,6 +51,7 @@ HIDING = [
     lambda x: x.softmax(1),
     lambda x: x.relu().amax(1),
     lambda x: F.max_pool2d(x[None], 2),
+    lambda x: F.max_pool2d(x[None].relu(), 3, 2, 1, ceil_mode=True) @ torch.eye(3).to(x),
     lambda x: x.masked_fill(~LOWER, -torch.inf).amax(1),
     lambda x: x.masked_fill(~LOWER, -torch.inf).softmax(1),
     lambda x: F.scaled_dot_product_attention(x[None, None], x[None, None], torch.eye(4)[None, None].to(x), LOWER),
@@ -63,6 +65,14 @@ class Relu(OpRun):
         return (np.fmax(x, 0),)
 
 
+class AveragePool(OpRun):
+    """ONNX's own pads with NaNs, and so drops them."""
+
+    def _run(self, x, kernel_shape, strides, pads, ceil_mode, **_):
+        means = F.avg_pool2d(torch.from_numpy(x).float(), kernel_shape, strides, pads[:2], bool(ceil_mode))
+        return (means.half().numpy(),)
+
+
 def in_fp16(module, x, folder):
     """A function that runs the module's guarded graph in real FP16, which ONNX Runtime on a CPU does not."""
     call = Call(inspect.signature(module.eval().forward), (x,), {})
@@ -73,7 +83,7 @@ def in_fp16(module, x, folder):
         graph.fill(outline, weights, overflow.guard, folder / "model.onnx")
     model = onnx.load(folder / "model.onnx")
     onnx.checker.check_model(model, full_check=True)
-    evaluator = ReferenceEvaluator(model, new_ops=[Relu])
+    evaluator = ReferenceEvaluator(model, new_ops=[Relu, AveragePool])
     return lambda x: [torch.from_numpy(np.array(y)) for y in evaluator.run(None, {"input_0": x.numpy()})]
 
 
@@ -87,7 +97,7 @@ def test_no_operator_hides_an_overflow_and_none_sees_one_that_is_not_there(tmp_p
     run, expected = in_fp16(module, x, tmp_path), torch.utils._pytree.tree_leaves(module(x))
     *outputs, flag = run(x)
     close(outputs, expected, 0.01)
-    assert flag.isfinite()
+    assert flag.isfinite().all()
     for index in range(len(HIDING)):
         for value in 1e6, -1e6, torch.nan:
             large = x.clone()
@@ -114,7 +124,7 @@ def test_a_random_network_s_result_is_right_or_not_finite_at_any_scale(seed, tmp
 
 @torch.library.custom_op("tests::saturate", mutates_args=())
 def saturate(x: torch.Tensor) -> torch.Tensor:
-    return x.clamp(-1e7, 1e7) / 1e7
+    return x.clamp(-1, 1)
 
 
 saturate.register_fake(torch.empty_like)
@@ -126,11 +136,12 @@ def network(end, convolution=nn.Conv2d):
     return nn.Sequential(*layers, convolution(8, 8, 1), Apply(end))
 
 
-def assert_computed_again(fast, module, x, backend):
+def assert_answers(fast, module, x, backend, must_give_way):
     for scale in 1, 1, 1, 1e4, 1:  # no recheck is due on the fourth call
         result = fast(x * scale)
-        assert record(fast).backend == (backend if scale == 1 else "pytorch")
-        assert scale == 1 or result.equal(module(x * scale))
+        assert relative_error([result], [module(x * scale)]) < 0.05
+        if scale == 1 or must_give_way:  # a library that computes in FP32 may get the right answer itself
+            assert record(fast).backend == (backend if scale == 1 else "pytorch")
     assert len(record(fast).engines) == 1
 
 
@@ -138,17 +149,19 @@ def assert_computed_again(fast, module, x, backend):
     "end",
     [
         pytest.param(torch.neg, id="ReLU"),
-        pytest.param(lambda x: F.max_pool2d(x, 2).sigmoid().softmax(1).argmax(1), id="flag"),
-        pytest.param(saturate, id="partition"),
+        pytest.param(lambda x: F.max_pool2d(x, 2).mul(1e-4).tanh(), id="saturating"),
+        pytest.param(lambda x: x.softmax(1).argmax(1), id="flag"),
+        pytest.param(lambda x: saturate(x.tanh()), id="partition"),
     ],
 )
 def test_the_module_computes_a_call_that_overflows_between_rechecks(rig, end, monkeypatch):
-    if rig.device == "cpu" and end is not torch.neg:
+    is_guarded_on_cpu = rig.device == "cpu" and end is not torch.neg
+    if is_guarded_on_cpu:
         also_build_with_rtx(monkeypatch)
     module, x = network(end), rig.randn(4, 8, 16, 16)
     fast = rig.wrap(module, precision="fp16", fallback=True, partition=True)
     for batch in x, x[:3]:  # the short one is padded
-        assert_computed_again(fast, module, batch, rig.backend)
+        assert_answers(fast, module, batch, rig.backend, must_give_way=is_guarded_on_cpu)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -156,4 +169,6 @@ def test_the_module_computes_a_call_that_overflows_between_rechecks(rig, end, mo
 def test_the_operators_beside_our_kernels_hide_no_overflow(end, device, tmp_path):
     module, x = network(end, nn.Conv3d).to(device), torch.randn(1, 8, 8, 8, 8, device=device)
     x[..., :7, :, :] *= 1e-4  # only the far end overflows
-    assert_computed_again(TRTWrapper(module.eval(), backend="kernels", cache_dir=tmp_path), module, x * 3, "kernels")
+    assert_answers(
+        TRTWrapper(module.eval(), backend="kernels", cache_dir=tmp_path), module, x * 3, "kernels", must_give_way=True
+    )

@@ -28,7 +28,7 @@ from .progress import Progress
 from .route import Route
 
 Values = dict[str, Any]
-_FLAGS = "<flags>"  # among the values, the list of the overflow flags so far
+_FLAGS = "<flags>"  # among the values, the list of the sums that make the overflow flag
 _SIGNATURE = inspect.signature(lambda *inputs: None)
 
 
@@ -186,7 +186,7 @@ class Chain:
         def run(values: Values) -> None:
             outputs, flags = engine.run(values)
             values.update(zip(piece.outputs, outputs, strict=True))
-            values[_FLAGS] += [*flags, *(overflow.total(values[name]) for name in suspects)]
+            values[_FLAGS] += [*(flag[0] for flag in flags), *(overflow.total(values[name]) for name in suspects)]
 
         return run
 
@@ -197,7 +197,7 @@ class Chain:
         values = self._bind(inputs)
         for stage, spent in self._stages:
             _advance(values, stage, spent)
-        flags = [torch.cat([flag.view(1) for flag in values[_FLAGS]])] if values[_FLAGS] else []
+        flags = [overflow.flag(*values[_FLAGS])] if values[_FLAGS] else []
         return [*(values[name] for name in self._trace.outputs), *flags]
 
 

@@ -18,6 +18,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
 from ..errors import UnsupportedError
+from ..modules.measure import FLAG_SIZE
 
 
 def _names(text: str) -> frozenset[str]:
@@ -34,9 +35,13 @@ _KEEPING = _REARRANGING | _names(
     "PRelu ReduceL1 ReduceL2 ReduceMean ReduceProd ReduceSum ReduceSumSquare Resize Round Sin Sqrt Sub Sum"
 )
 #: These keep a positive infinity, so any other overflow in their operands is turned into one.
-_RISING = _names("Celu Elu Exp GlobalMaxPool HardSwish Max MaxPool ReduceMax Relu Selu Softplus")
+_RISING = _names("Celu Elu Exp HardSwish Max ReduceMax Relu Selu Softplus")
 #: These work element by element, so their result is replaced where an operand is not finite.
 _SATURATING = _names("Atan Clip Div Erf HardSigmoid Min Mish Pow Reciprocal Sigmoid Sign Softsign Tanh")
+#: These add up many elements or activate them anew, so that it makes no difference if one is -1e-30 and not 0.
+_MIXING = _names("BatchNormalization Conv ConvTranspose Gemm InstanceNormalization LayerNormalization MatMul Relu")
+_BETWEEN_RELU_AND_MIXING = _names("Add AveragePool Cast Concat MaxPool Pad ReduceMean Reshape Resize Transpose")
+_LEAK = 1e-30  # times any finite FP16 value, it rounds to zero
 _SOFTMAXES = _names("LogSoftmax Softmax")
 _BETWEEN_SCORES_AND_SOFTMAX = _names("Add Cast Expand Reshape Unsqueeze Where")
 _READING_NO_VALUES = _names("Shape Size")
@@ -61,14 +66,23 @@ class _Guard:
         self._lifted: set[Any] = set()  # those in which any overflow is a positive infinity
         self._masked: set[Any] = set()  # those that hold infinities on purpose
         self._flagged: dict[Any, Any] = {}  # each value that enters the flag, with a node that would hide its overflow
+        self._mixed: set[Any] = set()  # those that reach the outputs only through `_MIXING` operators
 
     def run(self) -> None:
+        for node in reversed(self._graph):
+            self._mixed.update(filter(self._is_mixed, node.outputs))
         for node in list(self._graph.all_nodes()):
             self._classify(node)
             if edges := self._suspect_edges(node):
                 self._protect(node, edges)
         if self._flagged:
             self._add_flag()
+
+    def _is_mixed(self, value: Any) -> bool:
+        return not value.is_graph_output() and all(
+            use.op_type in _MIXING or (use.op_type in _BETWEEN_RELU_AND_MIXING and use.outputs[0] in self._mixed)
+            for use in value.consumers()
+        )
 
     def _classify(self, node: Any) -> None:
         """Note what the node's results may hold."""
@@ -104,14 +118,24 @@ class _Guard:
         are_plain = self._masked.isdisjoint(map(_operand, edges)) and not any(v.uses() for v in node.outputs[1:])
         if kind in _SOFTMAXES:
             for edge in list(self._sources_of_scores(edges[0])):
-                self._replace_operand(edge, self._where_finite(edge, _operand(edge), math.nan))
+                value = _operand(edge)
+                self._replace_operand(edge, _where_finite(edge[0], value, value, math.nan))
+        elif kind == "Relu" and are_plain and node.outputs[0] in self._mixed:  # a convolution can still fuse this
+            node.op_type = "LeakyRelu"
+            node.attributes["alpha"] = ir.AttrFloat32("alpha", _LEAK)
+        elif kind == "MaxPool" and are_plain:  # a library's may drop any overflow, but the windows' means show it
+            settings = {name: value for name, value in node.attributes.items() if name != "storage_order"}
+            means = ir.node("AveragePool", node.inputs, settings, metadata_props=dict(node.metadata_props))
+            means.outputs[0].type = node.inputs[0].type
+            node.append(means)
+            self._replace_result(node, means.outputs[0], after=means)
         elif kind in _RISING and are_plain:
             for edge in edges:
                 self._lift(edge)
             self._lifted.add(node.outputs[0])
         elif kind in _SATURATING and are_plain:
             for edge in edges:
-                self._replace_result(edge)
+                self._replace_result(node, _operand(edge), after=node)
         else:
             for edge in edges:
                 self._flagged |= dict.fromkeys(self._before_masks(edge), node)
@@ -149,38 +173,29 @@ class _Guard:
         """Turn a NaN or a negative infinity in the operand into a positive infinity."""
         node, value = edge[0], _operand(edge)
         if value not in self._lifted:
-            is_number = _insert(node, "GreaterOrEqual", value, _scalar(node, -_largest(value), value))
+            is_number = _insert(node, "Greater", value, _scalar(node, -_largest(value), value))
             self._replace_operand(edge, _insert(node, "Where", is_number, value, _scalar(node, math.inf, value)))
-
-    def _where_finite(self, edge: _Edge, chosen: Any, otherwise: float, anchor: Any = None) -> Any:
-        """`chosen` where the operand is finite, and a number elsewhere; computed before the anchor or the node."""
-        anchor = anchor or edge[0]
-        value = _operand(edge)
-        magnitude = _insert(anchor, "Abs", value)
-        is_finite = _insert(anchor, "LessOrEqual", magnitude, _scalar(anchor, _largest(value), value))
-        return _insert(anchor, "Where", is_finite, chosen, _scalar(anchor, otherwise, chosen))
 
     def _replace_operand(self, edge: _Edge, value: Any) -> None:
         value.type = _operand(edge).type
         self._suspect.add(value)
         edge[0].replace_input_with(edge[1], value)
 
-    def _replace_result(self, edge: _Edge) -> None:
-        """Make the node's result infinite where this operand is not finite."""
-        node = edge[0]
-        (result,) = node.outputs
+    def _replace_result(self, node: Any, tested: Any, after: Any) -> None:
+        """Make the node's result infinite where `tested` is not finite, by new nodes that follow `after`."""
+        result = node.outputs[0]
         follower = ir.node("Identity", [None], metadata_props=dict(node.metadata_props))
-        node.append(follower)
+        after.append(follower)
         (guarded,) = follower.outputs
         guarded.type = result.type
         guarded.shape = result.shape
         ir.convenience.replace_all_uses_with(result, guarded, replace_graph_outputs=True)
-        follower.replace_input_with(0, self._where_finite(edge, result, math.inf, follower))
+        follower.replace_input_with(0, _where_finite(follower, tested, result, math.inf))
         self._varying.add(guarded)
         self._suspect.add(guarded)
 
     def _add_flag(self) -> None:
-        """Add an output of one element, the sum of all flagged values. In FP32 it is finite if they are."""
+        """Add an output that holds the sum of all flagged values. In FP32 it is finite if they are."""
         nodes = []
         total = None
         for value, reader in self._flagged.items():
@@ -194,12 +209,12 @@ class _Guard:
             if total is not None:
                 nodes.append(ir.node("Add", [total, *nodes[-1].outputs]))
             (total,) = nodes[-1].outputs
-        nodes.append(ir.node("Constant", [], {"value": ir.tensor(np.array([1], np.int64))}))
-        nodes.append(ir.node("Reshape", [total, *nodes[-1].outputs]))
+        nodes.append(ir.node("Constant", [], {"value": ir.tensor(np.array([FLAG_SIZE], np.int64))}))
+        nodes.append(ir.node("Expand", [total, *nodes[-1].outputs]))
         self._graph.extend(nodes)
         (flag,) = nodes[-1].outputs
         flag.type = ir.TensorType(ir.DataType.FLOAT)
-        flag.shape = ir.Shape([1])
+        flag.shape = ir.Shape([FLAG_SIZE])
         self._graph.outputs.append(flag)
 
 
@@ -245,8 +260,14 @@ def _may_be_float(value: Any) -> bool:
 
 
 def _largest(value: Any) -> float:
-    """A bound on the value's finite elements. A compiler might drop a comparison with infinity itself."""
+    """The magnitude from which an element counts as an overflow, since a kernel may saturate there."""
     return 65504 if value.dtype == ir.DataType.FLOAT16 else 3e38
+
+
+def _where_finite(before: Any, tested: Any, chosen: Any, otherwise: float) -> Any:
+    """`chosen` where `tested` is finite and a number elsewhere, computed before a node."""
+    is_finite = _insert(before, "Less", _insert(before, "Abs", tested), _scalar(before, _largest(tested), tested))
+    return _insert(before, "Where", is_finite, chosen, _scalar(before, otherwise, chosen))
 
 
 def _insert(before: Any, kind: str, *operands: Any, **attributes: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..export.operations import Operation
+from ..modules.measure import FLAG_SIZE
 
 _KEEPING = {
     *("getitem", "alias", "cat", "chunk", "clone", "concat", "contiguous", "detach", "dropout", "expand", "flatten"),
@@ -51,4 +52,5 @@ def total(value: Any) -> torch.Tensor:
 
 
 def flag(*totals: torch.Tensor) -> torch.Tensor:
-    return torch.stack(totals)
+    """An overflow flag that is finite if these sums are."""
+    return sum(totals[1:], totals[0]).repeat(FLAG_SIZE)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+FLAG_SIZE = 4  #: The FP32 elements of an overflow flag, all equal. Our kernel checks whole cells of 16 bytes.
 _SMALLEST_NORM = 1e-9  # below this, the squares of the differences may vanish in FP32
 
 

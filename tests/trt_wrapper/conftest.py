@@ -42,11 +42,15 @@ TVM = pytest.param(
 )
 
 
+def with_tvm(test):
+    """Run the test on TVM too. Its builds are slow, so this is for the tests in which the library plays a part."""
+    test.with_tvm = True
+    return test
+
+
 def pytest_generate_tests(metafunc):
-    """The files that test the four promises set `WITH_TVM`."""
     if "target" in metafunc.fixturenames:
-        with_tvm = getattr(metafunc.module, "WITH_TVM", False)
-        metafunc.parametrize("target", [*TARGETS, TVM] if with_tvm else TARGETS)
+        metafunc.parametrize("target", [*TARGETS, TVM] if hasattr(metafunc.function, "with_tvm") else TARGETS)
 
 
 @pytest.fixture(scope="session", autouse=True)

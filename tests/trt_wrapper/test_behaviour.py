@@ -12,10 +12,9 @@ from torch import nn
 
 from trt_wrapper import EngineError, TRTWrapper, status, trt_wrap
 
-from .conftest import close, record
+from .conftest import close, record, with_tvm
 from .networks import Apply, small_net
 
-WITH_TVM = True
 pytestmark = pytest.mark.usefixtures("shared_traces")
 Pair = namedtuple("Pair", "values flags")
 
@@ -33,6 +32,7 @@ class Nested(nn.Module):
         }
 
 
+@with_tvm
 def test_nested_arguments_and_results_keep_their_structure_and_dtypes(rig):
     module = Nested()
     fast = rig.wrap(module)
@@ -57,6 +57,7 @@ def test_a_python_argument_gets_its_own_engine_and_does_not_leak_into_later_call
     assert len(record(fast).engines) == 2
 
 
+@with_tvm
 def test_strided_and_offset_inputs_are_read_correctly(warm):
     module = small_net()
     fast = warm.wrap(module)
@@ -64,6 +65,7 @@ def test_strided_and_offset_inputs_are_read_correctly(warm):
         close(fast(x), module(x))
 
 
+@with_tvm
 def test_a_later_call_never_overwrites_an_earlier_result(warm):
     module = small_net()
     fast, inputs = warm.wrap(module), warm.randn(20, 2, 4)
@@ -71,6 +73,7 @@ def test_a_later_call_never_overwrites_an_earlier_result(warm):
         close(torch.stack([fast(x) for x in inputs]), module(inputs))
 
 
+@with_tvm
 def test_an_input_that_the_module_changes_in_place_is_changed(rig):
     fast, x = rig.wrap(Apply(lambda x: (x.relu_(), x.sum())), precision="fp16"), rig.randn(2, 4)
     want = x.relu()
@@ -146,6 +149,7 @@ def test_hooks_always_run(warm):
     assert seen == ["wrapper", "inner", "wrapper"]
 
 
+@with_tvm
 def test_threads_and_streams_get_their_own_results_while_another_engine_is_built(warm, children):
     module = small_net()
     fast = warm.wrap(module)

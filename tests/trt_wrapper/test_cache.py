@@ -14,10 +14,9 @@ import pytest
 
 from trt_wrapper.engines.cache import Cache
 
-from .conftest import close, record
+from .conftest import close, record, with_tvm
 from .networks import small_net
 
-WITH_TVM = True
 #: A user's script, with no `__main__` guard.
 SCRIPT = """
 import json, sys, torch, trt_wrapper
@@ -48,6 +47,7 @@ def finish(process):
     return [json.loads(line) for line in output.splitlines() if line.startswith((b"[true", b"[false"))]
 
 
+@with_tvm
 def test_another_process_hits_the_cache_and_imports_no_exporter(warm):
     assert finish(start(warm)) == [[True, []]]
 
@@ -110,6 +110,7 @@ def test_a_killed_caller_takes_its_child_its_lock_and_its_files_with_it(traced):
     pytest.fail("the child outlived its parent")
 
 
+@with_tvm
 def test_a_damaged_engine_is_rebuilt(warm):
     (path,) = warm.cache.glob("*.engine")
     data = bytearray(path.read_bytes())

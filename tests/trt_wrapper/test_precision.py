@@ -20,6 +20,7 @@ from trt_wrapper.options import Options
 
 from .conftest import close, record
 from .networks import Apply, small_net
+from .rtx import also_build_with_rtx
 
 
 def in_place_epsilon(x):
@@ -146,3 +147,17 @@ def test_tables_stay_exact_in_an_fp16_engine(rig):
         t = torch.tensor([step, 999], device=rig.device)
         assert relative_error(fast(x, t), module(x, t)) < 0.005
     assert record(fast).report is None
+
+
+class Attention(nn.Module):
+    def forward(self, x, mask):
+        return F.scaled_dot_product_attention(x, x, x, attn_mask=mask)
+
+
+def test_a_query_that_may_see_no_key_gets_zeros_as_after_padding_on_the_left(tmp_path, monkeypatch):
+    also_build_with_rtx(monkeypatch)
+    module, x = Attention().eval(), torch.randn(1, 2, 4, 8)
+    fast = TRTWrapper(module, backend="onnxruntime", cache_dir=tmp_path, fallback=False)
+    for padding in 0, 0, 0, 2:
+        mask = (torch.ones(4, 4).tril() > 0) & (torch.arange(4) >= padding)
+        close(fast(x, mask), module(x, mask), 0.01)

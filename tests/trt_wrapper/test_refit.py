@@ -6,10 +6,8 @@ from torch import nn
 
 from trt_wrapper.engines import build
 
-from .conftest import close, record
+from .conftest import close, record, with_tvm
 from .networks import small_net
-
-WITH_TVM = True
 
 
 def fold(seed):
@@ -28,6 +26,7 @@ def forbid_tracing(monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@with_tvm
 def test_each_fold_is_refitted_where_the_library_can_and_checked_again(rig, monkeypatch, children, precision):
     module, x = fold(0), rig.randn(2, 2, 8, 8)
     fast = rig.wrap(module, precision=precision)

@@ -26,10 +26,8 @@ from trt_wrapper.modules.monitor import Monitor
 from trt_wrapper.modules.watch import Finding
 from trt_wrapper.options import Options
 
-from .conftest import close, record
+from .conftest import close, record, with_tvm
 from .networks import Apply, SmallNet, small_net
-
-WITH_TVM = True
 
 
 def step(kind, module, **options):
@@ -204,6 +202,7 @@ def test_weights_whose_memory_was_freed_are_not_read():
     assert watch.check() is Finding.STRUCTURE
 
 
+@with_tvm
 def test_changed_weights_are_served_from_the_next_call_on(warm):
     module, x = small_net(), warm.randn(2, 4)
     fast = warm.wrap(module)

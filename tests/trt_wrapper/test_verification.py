@@ -14,14 +14,14 @@ from trt_wrapper.engines import process, progress
 from trt_wrapper.modules import reference
 from trt_wrapper.modules.measure import relative_error
 
-from .conftest import close, record
+from .conftest import close, record, with_tvm
 from .networks import Apply, small_net
 
-WITH_TVM = True
 pytestmark = pytest.mark.usefixtures("shared_traces")
 COS = torch.ops.aten.cos.default
 
 
+@with_tvm
 def test_a_build_is_logged_and_its_figures_are_reported(rig, caplog):
     caplog.set_level(logging.INFO, "trt_wrapper")
     fast = rig.wrap(small_net(), precision="tf32")
@@ -37,6 +37,7 @@ def test_a_build_is_logged_and_its_figures_are_reported(rig, caplog):
 @pytest.mark.parametrize(
     ("wrong", "reason"), [(lambda x: op.Sin(x), "above the tolerance"), (lambda x: op.Sqrt(op.Neg(op.Abs(x))), "NaN")]
 )
+@with_tvm
 def test_a_wrong_engine_never_serves_and_is_remembered(rig, children, caplog, wrong, reason):
     x = rig.randn(2, 4)
     fast = rig.wrap(Apply(torch.cos), translations={COS: wrong}, fallback=True)

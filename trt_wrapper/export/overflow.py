@@ -161,12 +161,10 @@ class _Guard:
     def _before_masks(self, edge: _Edge) -> Iterator[Any]:
         """The operand; or if it holds infinities on purpose, the values from which its other elements come."""
         value = _operand(edge)
-        producer = value.producer()
-        finds_masked_rows = edge[0].op_type == "IsNaN" and producer is not None and producer.op_type in _SOFTMAXES
-        if value not in self._masked and not finds_masked_rows:
+        if value not in self._masked:
             yield value
             return
-        for earlier in self._suspect_edges(producer):
+        for earlier in self._suspect_edges(value.producer()):
             yield from self._before_masks(earlier)
 
     def _lift(self, edge: _Edge) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -106,6 +107,11 @@ class MixedPrecision(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if self._dtype and getattr(func, "__name__", "").startswith("scaled_dot_product_attention"):
+            return _attention(partial(self._run, func), *args, **kwargs)
+        return self._run(func, *args, **kwargs)
+
+    def _run(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._fp32_depth:
             return _SPELLED_OUT.get(func, func)(*args, **kwargs)
         if self._dtype in (None, torch.float32) or kwargs.get("out") is not None:
@@ -175,6 +181,22 @@ class _Operation:
         """Call the function, or another, with each tensor converted."""
         args, kwargs = tree_map_only(torch.Tensor, convert, self._arguments) if convert else self._arguments
         return (function or self._function)(*args, **kwargs)
+
+
+def _attention(
+    attend: Callable[..., torch.Tensor],
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> torch.Tensor:
+    """Attention that gives zeros for a query that may see no key, as PyTorch's does and its ONNX form does not."""
+    if attn_mask is None or attn_mask.dtype != torch.bool:
+        return attend(query, key, value, attn_mask, *args, **kwargs)
+    bias = torch.where(attn_mask, 0.0, -math.inf).to(query.dtype)
+    return attend(query, key, value, bias, *args, **kwargs).masked_fill(~attn_mask.any(-1, keepdim=True), 0)
 
 
 def _group_norm(

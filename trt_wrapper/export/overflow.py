@@ -30,7 +30,7 @@ _REARRANGING = _names(
     "Squeeze Tile Transpose Trilu Unsqueeze Where SplitToSequence SequenceAt"
 )
 _KEEPING = _REARRANGING | _names(
-    "Abs Add AveragePool BatchNormalization Ceil Conv ConvTranspose Cos CumSum Einsum Floor Gelu Gemm If Loop "
+    "Abs Add BatchNormalization Ceil Conv ConvTranspose Cos CumSum Einsum Floor Gelu Gemm If Loop "
     "GlobalAveragePool GroupNormalization InstanceNormalization LayerNormalization LeakyRelu Log MatMul Mean Mul Neg "
     "PRelu ReduceL1 ReduceL2 ReduceMean ReduceProd ReduceSum ReduceSumSquare Resize Round Sin Sqrt Sub Sum"
 )
@@ -129,6 +129,8 @@ class _Guard:
             means.outputs[0].type = node.inputs[0].type
             node.append(means)
             self._replace_result(node, means.outputs[0], after=means)
+        elif kind == "AveragePool":  # a library's may saturate
+            self._replace_result(node, node.outputs[0], after=node)
         elif kind in _RISING and are_plain:
             for edge in edges:
                 self._lift(edge)

@@ -155,7 +155,7 @@ class Dispatcher(ReplacedForward):
         if not self.options.fallback:
             self._fallback.reset()
             raise error
-        topic = re.sub(r"[\d, ]+", "", self._reason)  # whatever the shapes in it
+        topic = re.sub(r" This failure is remembered.*|[\d, ]+", "", self._reason)  # whatever the shapes in it
         if topic not in self._warned:
             self._warned.add(topic)
             log.warning("%s runs on PyTorch. %s", type(self._module).__name__, self._reason)

@@ -18,7 +18,7 @@ from .engines.engine import Engine
 from .engines.key import Request
 from .engines.pool import EnginePool, Refusal
 from .engines.route import Route
-from .errors import EngineError, InputOverflowError, LastingError, MismatchError
+from .errors import EngineError, InputOverflowError, LastingError, MismatchError, summarise
 from .modules import reference
 from .modules.checksum import all_finite
 from .modules.measure import mismatch
@@ -118,7 +118,14 @@ class Router:
         if sample is not call:
             with suppress(Exception):
                 return sample, reference.compute(runnable, sample, self._options)
-        return call, reference.compute(runnable, call, self._options)
+        try:
+            return call, reference.compute(runnable, call, self._options)
+        except (EngineError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # the call has run before, unrecorded, and PyTorch will raise any error of its own
+            raise LastingError(
+                f"The module fails while it is recorded ({summarise(error)}). Pass descend=True to convert the rest."
+            ) from None
 
     def _checked(self, route: Route, call: Call, sample: Call, expected: Reference) -> Route:
         """Return the route if it gives the module's result on the sample."""

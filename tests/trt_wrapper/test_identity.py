@@ -97,6 +97,14 @@ def test_torchscript_runs_in_pytorch_with_one_warning(rig, caplog, convert):
     assert caplog.text.count("TorchScript cannot be exported") == 1
 
 
+def test_a_branch_that_pytorch_compiles_on_the_fly_runs_there_with_one_warning(rig, caplog):
+    module, x = Apply(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))), rig.randn(2, 4)
+    fast = rig.wrap(module, fallback=True)
+    for sign in 1, -1, 1, -1:
+        close(fast(sign * x), module(sign * x))
+    assert caplog.text.count("runs on PyTorch") == 1
+
+
 def test_vmap_and_forward_derivatives_run_in_pytorch(warm):
     module, x = small_net(), warm.randn(3, 2, 4)
     fast = warm.wrap(module, fallback=True)

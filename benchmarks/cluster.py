@@ -26,6 +26,7 @@ from .workload import StandardScan, load, save
 BUNDLE = Path(__file__).parents[1] / "bundle"
 MODES = {"plain": [], "--ray local": ["--ray", "local"]}
 DEMO = [f"--weights={DEMO_CHECKPOINT}", "--set=model=vista3d_demo", "--set=patch_size=64", "--classes=liver,spleen"]
+DEMO += ["--set=resample_to_spacing=3"]  # One window, so that a CPU is about as quick as a GPU on the standard scan.
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from trt_wrapper.kernels.nvrtc import SOURCES
 from trt_wrapper.kernels.structs import to_c
 
 HEADER = Path(__file__).with_name("ptx_on_cpu.h")
+COMPILE = ["g++", "-O1", "-march=native", "-std=c++17", "-w", "-fno-strict-aliasing", "-fPIC"]
 
 
 def pytest_itemcollected(item):
@@ -25,16 +26,30 @@ def pytest_itemcollected(item):
 @pytest.fixture(scope="session")
 def emulated(tmp_path_factory):
     @cache
-    def library(program):
+    def common_parts():
+        """The emulator as a library, and its header precompiled. Most of each kernel's build would go into them."""
         if not shutil.which("g++"):
             pytest.skip("needs a CUDA GPU, or g++")
+        folder = tmp_path_factory.mktemp("emulator")
+        emulator = folder / "emulator.so"
+        header = shutil.copy(HEADER, folder)
+        subprocess.run(
+            [*COMPILE, "-shared", "-Wl,-Bsymbolic-functions", HEADER.with_suffix(".cpp"), "-o", emulator], check=True
+        )
+        subprocess.run([*COMPILE, "-xc++-header", header], check=True)
+        return emulator, header
+
+    @cache
+    def library(program):
+        emulator, header = common_parts()
         source = program.source().replace((SOURCES / "ptx.cuh").read_text(), "")
-        source = f'#include "{HEADER}"\n{source}\nextern "C" {{ const void* arguments; }}\n'
+        source = f'#include "{header}"\n{source}\nextern "C" {{ const void* arguments; }}\n'
         for name, kind in re.findall(r"__global__ .* void (\w+)\(const (\w+) a\)", source):
             source += f'extern "C" void start_{name}() {{ {name}(*static_cast<const {kind}*>(arguments)); }}\n'
         path = tmp_path_factory.mktemp("kernel") / "kernel.so"
-        flags = ["-O1", "-march=native", "-std=c++17", "-w", "-fno-strict-aliasing", "-shared", "-fPIC"]
-        subprocess.run(["g++", *flags, "-xc++", "-", "-o", path], input=source.encode(), check=True)
+        subprocess.run(
+            [*COMPILE, "-shared", "-xc++", "-", "-xnone", emulator, "-o", path], input=source.encode(), check=True
+        )
         return ctypes.CDLL(path)
 
     def load(program, name, device):

@@ -91,10 +91,10 @@ def inside_the_mask(stock, image, points, labels):
     raise AssertionError("no click gave a mask")
 
 
-@pytest.mark.parametrize(("pipeline", "labels"), [("research", (1, 0, 1)), ("zoo", (3, 2, 3))])
-def test_clicks(crop, pipeline, labels):
+@pytest.mark.parametrize(("pipeline", "labels", "x"), [("research", (1, 0, 1), 23), ("zoo", (3, 2, 3), 24)])
+def test_clicks(crop, pipeline, labels, x):
     ours, scan, stock, image = both(crop("unequal spacing"), pipeline)
-    points, expected = inside_the_mask(stock, image, ((21, 17, 5), (41, 22, 8), (33, 9, 10)), labels)
+    points, expected = inside_the_mask(stock, image, ((x, 17, 5), (41, 22, 8), (33, 9, 10)), labels)
     assert_agrees(ours.click(scan, Clicks(points, labels)), expected)
 
 

@@ -182,9 +182,8 @@ class Dispatcher(ReplacedForward):
             return self._deliver(route, call, route.run(call), finite=True)
 
         if watch:
-            mark = watch.mark(call.device)
             outputs = route.run(call)
-            finding = watch.check(outputs, mark)
+            finding = watch.check(outputs)
             if finding in (Finding.NOTHING, Finding.NOT_FINITE) and generation == self._router.generation:
                 return self._deliver(route, call, outputs, finite=finding is Finding.NOTHING)
             del outputs

@@ -5,7 +5,6 @@ import itertools
 import pickle
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
-from functools import cache
 from operator import attrgetter, call, is_
 from typing import Any
 
@@ -74,9 +73,7 @@ class Watch:
         self._counted = [tensor for tensor in self._dense if not tensor.is_inference()]
         self._layout = self._list_layout()
         devices = sorted({tensor.device for tensor in self._dense}, key=str)  # the CPU first
-        by_device = {device: Checksum([t for t in self._dense if t.device == device]) for device in devices}
-        self._checksums = list(by_device.values())
-        self._checksums_on_gpus = {device: checksum for device, checksum in by_device.items() if device.type == "cuda"}
+        self._checksums = [Checksum([t for t in self._dense if t.device == device]) for device in devices]
         self.accept_weights()
 
     def accept_weights(self) -> None:
@@ -89,23 +86,12 @@ class Watch:
         """A value that is equal for equal tensors. The checksums alone miss a transposition, which moves no bytes."""
         return self.sums, [tensor.stride() for tensor in self._dense]
 
-    def mark(self, device: torch.device) -> torch.cuda.Event | None:
-        """Note the point in the device's stream at which an engine is about to start. Pass the result to `check`."""
-        if device not in self._checksums_on_gpus:
-            return None
-        event: torch.cuda.Event = torch.cuda.current_stream(device).record_event()
-        return event
-
-    def check(self, outputs: Sequence[torch.Tensor] = (), mark: torch.cuda.Event | None = None) -> Finding:
+    def check(self, outputs: Sequence[torch.Tensor] = ()) -> Finding:
         """Look for changes, and at the outputs of an engine that may still be running. This waits for a GPU once."""
         if self._structure_changed():  # first, since the checksums must not read memory that was freed
             return Finding.STRUCTURE
         versions = list(map(_version, self._counted))
-        overlapped = self._checksums_on_gpus[outputs[0].device] if mark else None
-        pending = [
-            _beside_engine(checksum, outputs[0].device, mark) if checksum is overlapped else checksum()
-            for checksum in self._checksums
-        ]
+        pending = [checksum() for checksum in self._checksums]
         if outputs:
             pending.append(all_finite(outputs))
         values = _read_back(pending)
@@ -144,21 +130,6 @@ def _has_memory(tensor: torch.Tensor) -> bool:
         return tensor.untyped_storage().nbytes() > 0 and tensor.data_ptr() != 0
     except RuntimeError:  # a subclass that only wraps other tensors
         return False
-
-
-def _beside_engine(checksum: Checksum, device: torch.device, mark: Any) -> torch.Tensor:
-    """Compute a checksum on a side stream, from the mark on, so that the engine's time hides it."""
-    side = _side_stream(device)
-    side.wait_event(mark)
-    with torch.cuda.stream(side):
-        result = checksum()
-    torch.cuda.current_stream(device).wait_stream(side)
-    return result
-
-
-@cache
-def _side_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 def _read_back(pending: list[torch.Tensor]) -> list[int]:

@@ -1,5 +1,7 @@
 """Save the demo's weights as an ordinary PyTorch checkpoint, in as few bytes as they need."""
 
+import io
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,8 +21,12 @@ def save_checkpoint(state: Mapping[str, torch.Tensor], path: Path) -> None:
     large = {name: tensor for name, tensor in own.items() if tensor.numel() > _MOST_FP16_WEIGHTS}
     small = {name: tensor for name, tensor in own.items() if name not in large}
     packed = _in_one_buffer(large, torch.float8_e4m3fn) | _in_one_buffer(small, torch.float16)
-    with replacing(path) as temporary, temporary.open("wb") as file:
-        torch.save({name: packed[name.replace(_CLICK_DECODER, _CLASS_DECODER)] for name in state}, file)
+    saved = io.BytesIO()
+    torch.save({name: packed[name.replace(_CLICK_DECODER, _CLASS_DECODER)] for name in state}, saved)
+    # torch.save writes a zip without compression, and torch.load reads one with it too.
+    with zipfile.ZipFile(saved) as plain, replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as compressed:
+        for member in plain.infolist():
+            compressed.writestr(member, plain.read(member), zipfile.ZIP_DEFLATED, compresslevel=9)
 
 
 def _in_one_buffer(tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> dict[str, torch.Tensor]:

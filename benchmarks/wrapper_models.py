@@ -83,7 +83,7 @@ class Figures:
     """What was measured of one contender on one network."""
 
     milliseconds: float
-    waited_ms: float
+    waited_ms: float | None
     """The time of a call whose result the caller waits for, so that no call is queued behind another."""
     error: float
     """The relative L2 distance from FP32 without TF32."""
@@ -125,8 +125,8 @@ class Contender:
 
     def measure(self) -> Figures:
         error = relative_error([self()], [self._truth])
-        took = milliseconds(self)
-        waited = milliseconds(lambda: seconds(self), rounds=3)
+        took = milliseconds(self, calls=4 if self._name in (COMPILED, ENGINE) else 10)
+        waited = milliseconds(lambda: seconds(self)) if self._name in (DEFAULT, FROZEN) else None
         backend = ", ".join(sorted({record.backend for record in status(self._network)}))
         new_weights_ms = self._time_new_weights() if self._name == DEFAULT else None
         return Figures(took, waited, error, backend, new_weights_ms)
@@ -170,7 +170,7 @@ def _row(workload: str, name: str, figures: Figures, eager: Figures) -> str:
         name,
         f"{figures.milliseconds:.2f}",
         f"{eager.milliseconds / figures.milliseconds:.2f}",
-        f"{figures.waited_ms:.2f}",
+        "" if figures.waited_ms is None else f"{figures.waited_ms:.2f}",
         f"{figures.error:.3%}",
         f"{figures.error / eager.error:.2f}",
         figures.backend,

@@ -7,6 +7,7 @@ import ctypes
 import datetime
 import enum
 import functools
+import gc
 import inspect
 import json
 import logging
@@ -14,6 +15,7 @@ import math
 import mmap
 import os
 import re
+import sqlite3
 import sys
 import threading
 import time
@@ -29,8 +31,10 @@ from torch import nn
 
 from trt_wrapper import status
 from trt_wrapper.calls.arguments import Call
-from trt_wrapper.modules.contents import Contents
+from trt_wrapper.modules.contents import Code, Contents
+from trt_wrapper.modules.effects import observe
 from trt_wrapper.modules.monitor import Monitor
+from trt_wrapper.modules.outside import unreadable_object
 from trt_wrapper.modules.watch import Finding, Watch
 
 from .conftest import close, record
@@ -206,3 +210,29 @@ def test_a_module_that_answers_otherwise_when_it_is_traced_stays_in_pytorch(rig)
     assert "when it is traced" in record(fast).reason
     close(fast(x), x * 2)
     assert record(fast).backend == rig.backend
+
+
+def test_the_finaliser_of_old_garbage_is_not_taken_for_the_module_s_doing(request):
+    class Garbage:
+        def __del__(self):
+            os.getpid()
+
+    request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
+    gc.set_threshold(gc.get_count()[0] + 100_000)
+    garbage = Garbage()
+    garbage.cycle = garbage
+    del garbage
+    module = Apply(lambda x: x + len([[] for _ in range(200_000)]))
+    assert observe(module, Call(inspect.signature(module.forward), (torch.ones(2),), {})).effect is None
+
+
+def test_a_library_s_mention_of_another_one_is_no_use_of_its_native_objects():
+    other = ModuleType("other")
+    other.sum = sqlite3.connect(":memory:")
+    body = compile("other and x.sum()", "library.py", "eval")
+    found = [
+        unreadable_object(nn.Identity(), [Code(body, {"__file__": f"/{folder}/library.py", "other": other})])
+        for folder in ("site-packages", "project")
+    ]
+    assert found == [None, other.sum]
+    other.sum.close()

@@ -1,6 +1,5 @@
 """CUDA graphs: of work that is to be replayed, and of work that is to be timed."""
 
-import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +7,8 @@ from itertools import pairwise
 from typing import Generic, TypeVar
 
 import torch
+
+from ..garbage import collector_paused
 
 T = TypeVar("T")
 
@@ -21,7 +22,7 @@ class CudaGraph(Generic[T]):
         stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
         torch.cuda.current_stream().synchronize()
         torch.cuda.empty_cache()  # The graph takes memory of its own.
-        with torch.cuda.stream(stream), _without_garbage_collection():
+        with torch.cuda.stream(stream), collector_paused():  # Freeing an old graph would end the capture.
             # Another thread may use the GPU meanwhile, which the default mode would take for an error.
             self._graph.capture_begin(capture_error_mode="thread_local")
             try:
@@ -32,18 +33,6 @@ class CudaGraph(Generic[T]):
     def __call__(self) -> T:
         self._graph.replay()
         return self.result
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Pause Python's collector. Freeing an old graph or engine during a capture would make that capture fail."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Turns:

@@ -13,6 +13,7 @@ from torch import nn
 
 from ..calls.arguments import Call
 from ..errors import OutsideError, SideEffectError
+from ..garbage import collector_paused
 from . import stores
 from .contents import Code, Contents
 from .outside import unreadable_object
@@ -48,6 +49,7 @@ class Observation:
         return OutsideError if self.cause is Cause.OUTSIDE else SideEffectError
 
 
+@collector_paused()  # what an old object's finaliser does would be taken for the module's doing
 def observe(module: nn.Module, call: Call) -> Observation:
     """Run the module's `forward` on the caller's own arguments, so that all its effects happen, and happen once."""
     seen: dict[int, Any] = {id(tensor): tensor for tensor in call.given}

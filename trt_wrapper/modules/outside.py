@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .contents import Code, Contents
+from .contents import Code, Contents, is_installed_package
 
 #: Packages whose native code computes on its arguments alone, and whose objects are constant or can be watched.
 _SELF_CONTAINED = {
@@ -77,6 +77,13 @@ class _Used(Contents):
     def __init__(self, roots: Iterable[Any], code: Iterable[Code]) -> None:
         self.unreadable: list[Any] = []
         super().__init__(roots, code)
+
+    def _visit_code(self, code: Code) -> list[Any]:
+        """Leave out the Python modules that a library names. MONAI names CuPy only to ask what type an array has."""
+        values = super()._visit_code(code)
+        if is_installed_package(code.scope):
+            return [value for value in values if not issubclass(type(value), ModuleType)]
+        return values
 
     def _visit_object(self, value: Any) -> list[Any]:
         if not _is_readable(value):

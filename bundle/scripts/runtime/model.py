@@ -1,6 +1,5 @@
 """The model in this process: its weights, and the thread that runs them."""
 
-import gc
 import sys
 import threading
 import time
@@ -8,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from trt_wrapper.garbage import collector_paused
 from trt_wrapper.kernels import driver
 
 from ..common.background import in_background
@@ -67,14 +67,11 @@ class Model:
         """The loaded network, with all that runs it."""
         with self._lock:
             if self._segmenter is None:
-                collecting = gc.isenabled()
-                gc.disable()  # Importing torch makes objects by the million and next to no garbage.
                 try:
-                    self._segmenter = self._load()
+                    with collector_paused():  # Importing torch makes objects by the million and next to no garbage.
+                        self._segmenter = self._load()
                 finally:
                     self._rank = None
-                    if collecting:
-                        gc.enable()
             return self._segmenter
 
     def use_gpu(self, rank: int) -> None:

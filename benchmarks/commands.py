@@ -29,6 +29,12 @@ def later_commands(work: Work, name: str) -> dict[str, float]:
     return {"command_s": statistics.median(_segment(work, name) for _ in range(RUNS))}
 
 
+def bare_start(work: Work) -> dict[str, float]:
+    """A process that only imports PyTorch and wakes the device. No local command can take less on this host."""
+    command: list[object] = [sys.executable, "-c", f"import torch; torch.zeros(1, device={work.device!r})"]
+    return {"bare_start_s": statistics.median(_time(command) for _ in range(RUNS))}
+
+
 def stock_command(work: Work) -> dict[str, float]:
     """A script that runs the stock pipeline."""
     arguments = [work.checkpoint, work.new_copy(), work.new_output()]

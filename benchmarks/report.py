@@ -69,6 +69,7 @@ def _rows(baseline: Figures) -> dict[str, Row]:
         "File to file, model loaded, s": with_ratio(lambda f: f["seconds"]["total"], 2),
         "The first command on a machine, s": lambda f: f"{f['first_command_s']:.2f}",
         "Each later command, s": with_ratio(lambda f: f["command_s"], 2),
+        "Starting PyTorch and the device alone, s": lambda f: f"{f['bare_start_s']:.2f}",
         "A command through a server, s": lambda f: f"{f['server_command_s']:.2f}",
         "Peak GPU memory, GiB": lambda f: f"{f['memory_gib']:.2f}",
         "Voxels equal to stock FP32's": lambda f: f"{f['agreement']:.3%}",

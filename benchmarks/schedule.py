@@ -104,6 +104,7 @@ class Benchmark:
         if options.interactive and name == STOCK:
             self._record(name, partial(commands.stock_command, work))
         if options.interactive and name == DEFAULT:
+            self._record(name, partial(commands.bare_start, work))
             self._record(name, partial(commands.commands_through_a_server, work))
 
     def _agreement(self, name: str, truth: Figures) -> Figures:

@@ -131,6 +131,25 @@ def test_storage_is_listed_in_pages_outlasts_passing_errors_and_is_not_downloade
     assert not [path for path in fetched if "/in/" in path or path.endswith(".nii.gz")]
 
 
+def test_a_key_that_no_path_can_spell_fails_by_name_and_is_never_taken_for_its_neighbour(study, s3):
+    scan = Path(study.scan("a.nii")).read_bytes()
+    odd = ["/a.nii", "./a.nii", "../a.nii", "x//y/a.nii", "a.nii?versionId=1.nii", "P1//last.dcm"]
+    save_series("P1", "A")
+    slices = {f"P1/{name}": content for name, content in files("P1").items()}
+    s3.client.mkdir("odd")
+    for key, content in (dict.fromkeys([*odd, "a.nii", "/notes.txt"], scan) | slices | {"empty//": b""}).items():
+        s3.client.call_s3("put_object", Bucket="odd", Key=f"in/{key}", Body=content)
+    summary = json.loads(study.run("segment s3://odd/in --outputs report --json", status=1))
+    outcomes = {row["image"].removeprefix("s3://odd/in/"): row["outcome"] for row in summary["scans"]}
+    assert outcomes == dict.fromkeys(odd, "failed") | {"a.nii": "done", "P1": "done"}
+    assert [row["image"] for row in summary["passed_over"]] == ["s3://odd/in//notes.txt"]
+    assert study.err.count("must be renamed") == len(odd)
+
+    put("list.txt", b"s3://odd/in/P1")
+    study.run("segment list.txt -o listed", status=1)
+    assert "s3://odd/in/P1//last.dcm" in study.err
+
+
 def test_storage_that_is_absent_or_forbidden_gets_one_message(study, s3):
     study.scan("in/a.nii"), study.scan("in/b.nii")
     study.run("segment in -o s3://absent/out", status=1)

@@ -64,7 +64,7 @@ def outcomes(study, line, status=0):
 
 
 def test_a_bucket_gives_the_results_of_a_folder_and_a_rerun_downloads_no_scan(study, bucket):
-    study.scan("in/a b#1.nii.gz"), study.scan("in/site/b.nii", seed=1), put("in/notes.txt", b"text")
+    study.scan("in/a b#1?x=1.nii.gz"), study.scan("in/site/b.nii", seed=1), put("in/notes.txt", b"text")
     save_nrrd(Path("in/c.nhdr"), SMALL, compress=False)
     save_series("in/P1", "A"), save_series("in/P1", "A", 3, mark=1)
     shutil.make_archive("in/P2", "zip", save_series("loose", "B", mark=2))
@@ -152,6 +152,8 @@ def test_wherever_the_connection_is_lost_no_users_byte_is_lost_and_no_record_is_
         ("segment gs://bucket/in", "gcsfs"),
         ("segment in -o memory://", "names no bucket"),
         ("segment memory://key:SECRET@bucket/in", "password"),
+        ("segment memory://key:a@b/SECRET@bucket/in", "The URL memory://bucket/in was"),
+        ("segment memory://bucket/12:30/a@b.nii", "does not exist"),
         ("segment in -o memory://bucket/out?signature=SECRET", "password or a query"),
         ("segment list.txt", "password"),
         ("segment in --weights memory://key:SECRET@bucket/model.pt", "a local path"),

@@ -169,4 +169,4 @@ def _reading(path: Path) -> Iterator[None]:
     except FileNotFoundError as error:
         raise InputError(f"{error.filename} does not exist. Check the path of the scan.") from error
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error

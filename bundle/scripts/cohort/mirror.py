@@ -41,7 +41,7 @@ def mirrored(folder: Path, prefixes: Sequence[str]) -> Iterator[Path]:
 
 def _versions(folder: Url, prefixes: Sequence[str]) -> dict[str, int]:
     """For each file with one of the prefixes, a number that changes whenever it is written."""
-    files = [file for prefix in prefixes for file in folder.files(prefix) if ".." not in file.parts]
+    files = [file for prefix in prefixes for file in folder.files(prefix) if file.is_reachable]
     return {str(file.relative_to(folder)): file.stat().st_ino for file in files}
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..common.errors import Vista3dError
-from ..common.urls import Url, is_url, parse_url
+from ..common.urls import Url, recorded_path
 from ..config.settings import OutputSettings, Settings
 from ..outputs.destination import label_map_ending, record_path
 from ..outputs.outdated import known_fault
@@ -58,7 +58,7 @@ def other_results(listing: Listing, settings: Settings, wanted: Wanted) -> dict[
     outcomes = {}
     for label_map, made in sorted(inputs.items(), key=lambda item: str(item[1]["path"])):
         stem = label_map.name.removesuffix(label_map_ending(output))
-        path = _as_path(made["path"])
+        path = recorded_path(made["path"])
         if _exists(path):
             scan = scans.find(path, made)
             if scan and (scan.path, scan.key) not in own_scans:
@@ -130,15 +130,8 @@ def _visible_children(folder: Path) -> list[tuple[str, bool]]:
     ]
 
 
-def _as_path(location: str) -> Path:
-    with suppress(Vista3dError):
-        if is_url(location):
-            return parse_url(location)
-    return Path(location)
-
-
 def _exists(path: Path) -> bool:
     try:
         return path.exists()
-    except OSError:
+    except (OSError, Vista3dError):
         return False

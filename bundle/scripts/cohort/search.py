@@ -10,7 +10,7 @@ from pathlib import Path
 from ..common import values
 from ..common.errors import InputError, Vista3dError
 from ..common.identity import files_under
-from ..common.urls import Url
+from ..common.urls import UNREACHABLE, Url
 from ..config.settings import Settings
 from ..outputs.record_file import read_record
 from ..volumes.dicom.series import select
@@ -153,7 +153,9 @@ class Search:
             name = path.name
             if path in parts or (is_folder and name == self._output.name and path.resolve() == self._output):
                 continue
-            if name.startswith(".") and (is_folder or name.lower().endswith(ZIP) or not _may_hold_dicom(path)):
+            if isinstance(path, Url) and not path.is_reachable:
+                self._add_unreachable(path)
+            elif name.startswith(".") and (is_folder or name.lower().endswith(ZIP) or not _may_hold_dicom(path)):
                 is_scan = name.lower().endswith(SCAN_SUFFIXES) and not name.startswith("._")  # macOS adds those.
                 self.pass_over(path, "it is hidden", notable=is_scan)
             elif name in results or SET_ASIDE.search(name):
@@ -164,6 +166,12 @@ class Search:
                 self.pass_over(path, "it is a segmentation")
             else:
                 yield path, is_folder
+
+    def _add_unreachable(self, file: Url) -> None:
+        if file.name.lower().endswith(_SURELY_NO_SCAN):
+            self.pass_over(file, "it is in no format of scans that can be read")
+        else:
+            self._fail(file, f"Cannot read {file}: {UNREACHABLE}.")
 
     def _add_loose(self, folder: Path, files: Sequence[Path]) -> None:
         """Survey a folder's files that have no scan's suffix, and pass over those that are not DICOM either."""

@@ -22,10 +22,15 @@ _Result = TypeVar("_Result")
 
 # One slash is enough, because `pathlib` turns `s3://bucket` into `s3:/bucket`. One letter is a Windows drive.
 _URL = re.compile(r"(?P<scheme>[a-z][a-z0-9+.-]+(::[a-z0-9+.-]+)*):(/+|$)(?P<rest>.*)", re.IGNORECASE | re.DOTALL)
-_SECRETS = re.compile(r"(?<=/)[^/\s:]*:[^@\s]*@|\?\S*=\S*")
+_SECRETS = re.compile(r"(?P<keep>:/+)[^/\s:]*:\S*@|\?\S*=\S*")
 """A user's name with a password, or a query, which may be a signature."""
+_SPECIAL_PARTS = ("", ".", "..")
+"""A key may have these between its slashes, but in a path they would lead to another object."""
+_ESCAPE = "\uffff"
+"""Marks such a part in a `Url`, so that `pathlib` keeps it."""
 _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "last_modified", "created")
 """What storage services call the field that changes whenever an object is written."""
+UNREACHABLE = "its key holds //, /./, /../ or ?versionId=, so it must be renamed"
 _PARALLEL_REQUESTS = 16
 _RANGE_BYTES = 1 << 15
 
@@ -41,12 +46,18 @@ class Url(PosixPath):
     """What its folder's listing said of it, which spares a request."""
 
     def __str__(self) -> str:
-        return re.sub(r"^/([^/]+):/?", r"\1://", super().__str__())
+        return re.sub(r"^/([^/]+):/?", r"\1://", super().__str__()).replace(_ESCAPE, "")
 
     def __fspath__(self) -> str:
         if self.is_absolute():
             raise InputError(f"{self} is a URL, which only `segment` and cohorts can use. Give a local path.")
         return str(self)
+
+    @property
+    def is_reachable(self) -> bool:
+        """False for a listed key such as `scans//ct.nii`, which would be taken for another. Requests for it fail."""
+        text = super().__str__()
+        return _ESCAPE not in text and "?versionId=" not in text
 
     def resolve(self, strict: bool = False) -> Self:
         return self
@@ -67,8 +78,14 @@ class Url(PosixPath):
         return self._has_type(stat.S_ISREG)
 
     def iterdir(self) -> Any:
+        """The files and folders in this one. A folder that is not reachable gives all the files below it instead."""
         with self._request() as storage:
-            return iter(self._from_listing(storage.ls(str(self), detail=True)))
+            children = self._from_listing(storage.ls(str(self), detail=True))
+        for child in children:
+            if child.is_dir() and not child.is_reachable:
+                yield from self.files(f"{child.relative_to(self)}/")
+            else:
+                yield child
 
     def glob(self, pattern: str, **_: Any) -> Any:
         with self._request() as storage:
@@ -125,8 +142,9 @@ class Url(PosixPath):
         for entry in listing:
             name = entry["name"].removeprefix(own)
             is_marker = name.endswith("/") and entry["type"] != "directory"
-            if entry["name"].startswith(own) and name.strip("/") and not is_marker:
-                url = self / name.lstrip("/")
+            if entry["name"].startswith(own) and (name or entry["type"] == "directory") and not is_marker:
+                parts = name.removesuffix("/").split("/")
+                url = self.joinpath(*(_ESCAPE + part if part in _SPECIAL_PARTS else part for part in parts))
                 url._listed = _as_stat(entry)
                 urls.append(url)
         return sorted(urls)
@@ -134,13 +152,15 @@ class Url(PosixPath):
     @contextmanager
     def _request(self) -> Iterator[Any]:
         """Yield the URL's fsspec file system. Whatever that raises becomes an `OSError` that holds no credentials."""
+        if not self.is_reachable:
+            raise OSError(errno.EINVAL, UNREACHABLE, str(self))
         storage = _storage(self.parts[1][:-1])
         try:
             yield storage
         except FileNotFoundError:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
         except Exception as error:  # Each service's client has errors of its own.
-            cause = _SECRETS.sub("", str(error)).rstrip(".") or type(error).__name__
+            cause = _SECRETS.sub(r"\g<keep>", " ".join(str(error).split())).rstrip(".") or type(error).__name__
             raise OSError(errno.EIO, cause, str(self)) from None
 
 
@@ -184,7 +204,7 @@ def is_url(value: object) -> bool:
 
 def without_secrets(url: object) -> str:
     """A URL as a message may show it."""
-    return _SECRETS.sub("", re.sub(r":/+", "://", str(url), count=1))
+    return _SECRETS.sub(r"\g<keep>", re.sub(r":/+", "://", str(url), count=1))
 
 
 def parse_url(text: str) -> Path:
@@ -205,6 +225,11 @@ def parse_url(text: str) -> Path:
     if url.parts[1:2] != (f"{scheme}:",) or len(url.parts) < 3:
         raise InputError(f"The URL {text} names no bucket. Write it like {scheme}://bucket/folder.")
     return url
+
+
+def recorded_path(location: str) -> Path:
+    """The path or `Url` that a record names. Its key may hold what `parse_url` would refuse as a query."""
+    return Url("/", location) if is_url(location) else Path(location)
 
 
 def in_parallel(request: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 from ..common import values
 from ..common.background import in_background
 from ..common.errors import InputError
-from ..common.urls import is_url, parse_url
+from ..common.urls import is_url, recorded_path
 from ..config.settings import Settings
 from ..outputs.record import Origin
 from ..volumes.dicom.series import Series
@@ -89,7 +89,7 @@ def read_scan(source: ScanInput, settings: Settings, on_planes: OnPlanes | None 
         identity = source.identity.of_series(volume.series)
         in_background(identity.sha256)
         if is_url(identity.location):  # The path is only a local copy's.
-            volume = replace(volume, source=replace(volume.source, path=parse_url(str(identity.location))))
+            volume = replace(volume, source=replace(volume.source, path=recorded_path(str(identity.location))))
     else:
         volume = source.image
         if not isinstance(volume, Volume):

@@ -5,17 +5,18 @@ import inspect
 import io
 import itertools
 import random
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from monai.data import MetaTensor
 from monai.networks.nets import DynUNet
 from torch import nn
 
 from trt_wrapper import EngineError, TRTWrapper
 from trt_wrapper.calls.arguments import Call
-from trt_wrapper.modules.effects import observe
+from trt_wrapper.modules import effects
 from trt_wrapper.modules.measure import relative_error
 
 from .conftest import close, record
@@ -61,22 +62,38 @@ def test_a_build_draws_none_of_the_caller_s_numbers(rig):
     assert (random.getstate(), np.random.get_state()[1].tolist()) == states[1:]
 
 
-def test_another_thread_s_random_numbers_are_not_held_against_the_module(rig):
-    def load():
-        while not done.wait(0.001):
-            torch.rand(1), random.random(), np.random.rand()
+def attend(*more, **options):
+    return Apply(lambda x: nn.functional.scaled_dot_product_attention(x, x, x, *more, **options))
 
-    done, x = threading.Event(), rig.randn(2, 4)
-    loader = threading.Thread(target=load)
-    loader.start()
-    try:
-        slow = nn.Sequential(*[nn.Sequential(nn.Linear(4, 4), nn.Dropout()) for _ in range(20)])
-        for module, is_random in (slow, False), (Apply(lambda x: x + torch.rand_like(x)), True):
-            call = Call(inspect.signature(module.forward), (x,), {})
-            assert (observe(module.eval().to(rig.device), call).effect is not None) == is_random
-    finally:
-        done.set()
-        loader.join()
+
+@pytest.mark.parametrize(
+    ("module", "is_random"),
+    [
+        (nn.Dropout(), False),
+        (nn.LSTM(4, 4, 2, dropout=0.5), False),
+        (attend(), False),
+        (attend(None, 0.0), False),
+        (attend(dropout_p=0.0), False),
+        (attend(None, 0.1), True),
+        (attend(dropout_p=0.1), True),
+        (Apply(lambda x: x + torch.rand_like(x)), True),
+    ],
+)
+@pytest.mark.parametrize("kind", [torch.clone, MetaTensor])
+def test_another_thread_s_random_numbers_are_not_held_against_the_module(rig, monkeypatch, module, is_random, kind):
+    def load():
+        return torch.rand(1), random.random(), np.random.rand()
+
+    def states_after_a_load(device):
+        loader.submit(load).result()
+        return generator_states(device)
+
+    generator_states = effects._generator_states
+    monkeypatch.setattr(effects, "_generator_states", states_after_a_load)
+    call = Call(inspect.signature(module.forward), (kind(rig.randn(2, 3, 4)),), {})
+    with ThreadPoolExecutor(1) as loader:
+        assert (effects.observe(module.eval().to(rig.device), call).effect is not None) == is_random
+    assert not torch.overrides.has_torch_function((torch.ones(1),))  # no mode is left behind
 
 
 class Stateful(nn.Module):

@@ -1,15 +1,13 @@
 """Listing the Python and the native functions that one call runs."""
 
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-import torch
-
 from .contents import Code, Contents, is_core_library
+from .draws import Draws
 from .outside import reaches_outside, setting_lookup
 from .watch import Watch
 
@@ -17,12 +15,8 @@ from .watch import Watch
 _TRUSTED = ("torch.", "trt_wrapper.", "warnings.", "inspect.", "linecache.", "tokenize.", "importlib.")
 #: The parts of PyTorch that only ask on behalf of their caller.
 _ASKING_FOR_CALLER = ("torch.backends.", "torch.random.", "torch.serialization.")
-
-
-def _is_random_operator(name: str) -> bool:
-    packet: Any = getattr(torch.ops.aten, name, None)
-    overloads = packet.overloads() if hasattr(packet, "overloads") else ()
-    return any(torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags for overload in overloads)
+#: What `nn.TransformerEncoder` calls on its path that leaves out padding.
+_SKIPPING_PADDING = ("_nested_tensor_from_mask_left_aligned", "_nested_tensor_from_mask")
 
 
 class Profiler:
@@ -34,8 +28,9 @@ class Profiler:
         self.outside: str | None = None  #: A native function that was called, and may reach outside Python.
         self.settings: dict[Any, Callable[[], bool]] = {}  #: A lookup for each setting of PyTorch's that was read.
         self.own_code: list[Code] = []  #: The code that is neither a core library's nor part of an operator.
+        self.skips_padding = False  #: Whether an encoder has considered leaving out padding, which no trace does.
         self._operator: FrameType | None = None  # an operator is one step, whatever its kernel does
-        self._builtins: set[str] = set()  # the names of the C functions that were called
+        self._draws = Draws()
         self._seen = seen  # the objects that are watched already
         self._import: FrameType | None = None  # an import inside the call is no part of what the module does
 
@@ -47,6 +42,7 @@ class Profiler:
             yield
         finally:
             sys.setprofile(previous if callable(previous) else None)
+            self._draws.close()
             if hasattr(previous, "enable"):  # cProfile
                 previous.enable()  # type: ignore[union-attr]
 
@@ -63,31 +59,21 @@ class Profiler:
             self._operator = None
         elif event == "c_call":
             self._on_builtin(argument, frame)
+        elif event in ("c_return", "c_exception"):
+            self._draws.on_return(frame)
 
     def _on_builtin(self, function: Any, frame: FrameType) -> None:
-        caller = str(frame.f_globals.get("__name__"))
         if self._operator is None and _is_for_the_module(frame):
             if reaches_outside(function):
                 self.outside = self.outside or function.__name__
             elif lookup := setting_lookup(function):
                 self.settings[function] = lookup
-        if caller != "torch.nn.functional" or frame.f_locals.get("training") is not False:  # an idle dropout
-            self._builtins.add(function.__name__)
-
-    @property
-    def skips_padding(self) -> bool:
-        """Whether `nn.TransformerEncoder` has considered its path that leaves out padding, which no trace takes."""
-        return "_nested_tensor_from_mask_left_aligned" in self._builtins or "_nested_tensor_from_mask" in self._builtins
+        self.skips_padding |= function.__name__ in _SKIPPING_PADDING
+        self._draws.on_call(function, frame)
 
     def may_have_drawn(self) -> bool:
-        """Whether this call can be what moved a random generator. Another thread, such as a loader's, may have."""
-        if threading.active_count() == 1 or any(map(_is_random_operator, self._builtins)):
-            return True
-        for body, scope in self.code.values():
-            name = scope.get("__name__")
-            if name in ("random", "torch._ops") or (not is_core_library(name) and "random" in body.co_names):
-                return True
-        return False
+        """Whether this call, and not only another thread, can be what moved a random generator."""
+        return self._draws.are_possible(self.code.values())
 
     def _on_first_call(self, frame: FrameType) -> None:
         if frame.f_code.co_name == "_find_and_load":

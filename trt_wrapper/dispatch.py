@@ -172,7 +172,7 @@ class Dispatcher(ReplacedForward):
         if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return self._capture(call, route)
         if isinstance(route, Refusal):
-            # Another module may get an engine. One that was too slow would still be, so that needs no watching.
+            # A changed module gets another try, unless the refusal has a status: that engine worked but was too slow.
             if watch and not route.status and watch.changed_without_waiting():
                 return self._serve_slowly(call, may_pad=True)
             raise route.error()
@@ -244,7 +244,8 @@ class Dispatcher(ReplacedForward):
         route = self._router.route(call, runnable, may_pad)
         if isinstance(route, Route):
             self._backend = route.engine.status.backend
-            route.rechecks.due_at = 1  # so far it has met only a run that was recorded, which may take another path
+            # Recheck at once: the engine was compared with a recorded run, and an ordinary one may take another path.
+            route.rechecks.due_at = 1
             self._fallback.reset()  # its copy of the module would stay on the GPU
         return route
 

@@ -19,6 +19,10 @@ class UnsupportedError(LastingError):
         self.path = path  #: The dotted path of the submodule at fault.
 
 
+class CopyError(LastingError):
+    """The module cannot be copied. The cache forgets that, since its keys leave out the attribute at fault."""
+
+
 class MismatchError(LastingError):
     """An engine's result differs from the module's by more than the tolerance."""
 

@@ -128,7 +128,10 @@ class Router:
             ) from None
 
     def _checked(self, route: Route, call: Call, sample: Call, expected: Reference) -> Route:
-        """Return the route if it gives the module's result on the sample."""
+        """Return the route if it gives the module's result on the sample.
+
+        It is then proven, unless the sample or the result is flat: a wrong engine could agree on those too.
+        """
         outputs = route.run(sample)
         error = route.error(outputs, expected)
         if not error <= expected.tolerance:

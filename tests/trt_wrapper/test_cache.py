@@ -2,6 +2,7 @@
 
 import json
 import os
+import queue
 import random
 import signal
 import subprocess
@@ -161,3 +162,14 @@ def test_the_default_folder_is_private_to_the_user(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with Cache(None).lock("key"):
         assert (tmp_path / "trt_wrapper").stat().st_mode & 0o777 == 0o700
+
+
+def test_a_module_gets_its_engine_once_it_can_be_copied(rig):
+    module, x = small_net(), rig.randn(2, 4)
+    module.jobs = queue.SimpleQueue()
+    fast = rig.wrap(module, fallback=True)
+    close(fast(x), module(x))
+    assert "cannot be copied" in record(fast).reason
+    del module.jobs
+    close(fast(x), module(x))
+    assert record(fast).backend == rig.backend

@@ -80,7 +80,7 @@ def attend(*more, **options):
     ],
 )
 @pytest.mark.parametrize("kind", [torch.clone, MetaTensor])
-def test_another_thread_s_random_numbers_are_not_held_against_the_module(rig, monkeypatch, module, is_random, kind):
+def test_another_thread_s_random_numbers_are_not_held_against_the_module(monkeypatch, module, is_random, kind):
     def load():
         return torch.rand(1), random.random(), np.random.rand()
 
@@ -90,9 +90,9 @@ def test_another_thread_s_random_numbers_are_not_held_against_the_module(rig, mo
 
     generator_states = effects._generator_states
     monkeypatch.setattr(effects, "_generator_states", states_after_a_load)
-    call = Call(inspect.signature(module.forward), (kind(rig.randn(2, 3, 4)),), {})
+    call = Call(inspect.signature(module.forward), (kind(torch.randn(2, 3, 4)),), {})
     with ThreadPoolExecutor(1) as loader:
-        assert (effects.observe(module.eval().to(rig.device), call).effect is not None) == is_random
+        assert (effects.observe(module.eval(), call).effect is not None) == is_random
     assert not torch.overrides.has_torch_function((torch.ones(1),))  # no mode is left behind
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..backends.protocol import Runner
-from ..errors import EngineError, LastingError, MismatchError, UnsupportedError, summarise
+from ..errors import CopyError, EngineError, LastingError, MismatchError, UnsupportedError, summarise
 from ..modules.fingerprint import weights_digest
 from ..status import EngineStatus
 from .build import Built, build
@@ -99,6 +99,8 @@ def _make(request: Request, progress: Progress) -> Built:
     _raise_remembered(request)
     try:
         built = build(request, progress)
+    except CopyError:
+        raise
     except LastingError as error:
         require_unchanged(request)
         _remember(request, error)

@@ -5,7 +5,7 @@ others are made to keep it, by elementwise arithmetic that a library can fuse wi
 of a call's outputs stands for a check of every layer. Only where that cannot be done, as for an argmax, is the operand
 summed into a further output, the overflow flag.
 
-A ReLU or a maximum needs this too: a library may return 0 for a NaN, and a negative infinity may stand for a
+A ReLU or a maximum needs a guard too: a library may return 0 for a NaN, and a negative infinity may stand for a
 positive sum that had one infinite term.
 """
 

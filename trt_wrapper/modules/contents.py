@@ -26,7 +26,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from ..errors import LastingError, summarise
+from ..errors import CopyError, summarise
 
 #: The entries of a module's `__dict__` that cannot affect an inference call that has no forward hooks.
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
@@ -280,6 +280,6 @@ def replicate(module: nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]
         try:
             return copy.deepcopy(module, memo)
         except Exception as error:
-            raise LastingError(
+            raise CopyError(
                 f"The module cannot be copied ({summarise(error)}). Make it work with copy.deepcopy."
             ) from error

@@ -222,6 +222,17 @@ def test_cluster_that_is_not_there_gets_one_message(study, address):
     assert f"Cannot reach a Ray cluster at {address}" in study.err and study.err.count("\n") == 1
 
 
+def test_local_cluster_starts_under_a_long_tmpdir_and_does_not_wait_for_a_gpu(study):
+    scratch = study.folder / ("scratch" * 10)
+    scratch.mkdir()
+    words = ["segment", study.folder / study.scan("a.nii"), "-o", study.folder / "out", "--ray", "local"]
+    command = [sys.executable, "-m", "scripts.infer", *words, "--device", "cuda"]
+    command += ["--config", study.folder / "small.json"]
+    environment = ENVIRONMENT | os.environ | {"TMPDIR": str(scratch), "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, cwd=BUNDLE, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1 and "Ray finds no GPU" in done.stderr and done.stderr.count("\n") == 1
+
+
 def actors():
     return [process for process in psutil.process_iter(["name"]) if process.info["name"].startswith("ray::Cohort")]
 
@@ -244,6 +255,7 @@ def test_local_cluster_listens_on_loopback_only_and_outlasts_a_scan_that_kills_i
                 actor.kill()
 
     s3.hook = kill_the_worker
+    Path("scratch").mkdir(), monkeypatch.setenv("TMPDIR", str(study.folder / "scratch"))
     driver = start_driver(study, "local", "local")
     rows = json.loads(driver.communicate(timeout=600)[0])["scans"]
     assert driver.returncode == 1
@@ -252,3 +264,4 @@ def test_local_cluster_listens_on_loopback_only_and_outlasts_a_scan_that_kills_i
     addresses = [ipaddress.ip_address(text.removeprefix("::ffff:")) for text in listening]
     assert addresses and all(address.is_loopback for address in addresses), listening
     assert not any("libtorch" in maps for maps in driver_maps)
+    assert not list(Path("scratch").glob("vista3d-*"))

@@ -47,6 +47,7 @@ def test_shards_give_tables_of_all_the_folders_scans_and_each_answers_for_its_ow
     study.run(f"segment 0.txt {REPORT}", status=1)
     assert list(study.outcomes(f"1.txt {REPORT}").values()) == ["done"] * 3
     assert reported() == [(f"{scan}.nii", "failed" if scan == "c" else "done") for scan in "abcdef"]
+    assert [Path(row["scan"]).stem for row in table("prediction/report.csv")] == list("abdefc")
     assert len(table("prediction/statistics.csv")) == 10 and len(record("prediction/summary.json")["scans"]) == 6
 
     shard(study, "0.txt", "ab"), study.scan("in/a.nii", seed=1)

@@ -4,10 +4,11 @@ import gc
 import logging
 import os
 import socket
+import tempfile
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,8 +34,9 @@ _PATIENCE_SECONDS = 60.0
 class CohortActor:
     """The Ray actor. It loads the model once, and runs several jobs at a time, as a plain cohort does."""
 
-    def __init__(self, settings: Settings, prompt: Prompt, threads: int | None) -> None:
-        """`threads` is how many PyTorch may use on the host, in place of the number that Ray has set."""
+    def __init__(self, settings: Settings, prompt: Prompt, threads: int | None, scratch: str | None) -> None:
+        """`threads` replaces the number that Ray has set for PyTorch on the host, and `scratch` replaces `TMPDIR`."""
+        tempfile.tempdir = scratch
         logging.disable(logging.WARNING)  # A scan's warnings go to the driver with its outcome.
         if threads is not None:
             os.environ["OMP_NUM_THREADS"] = str(threads)
@@ -58,7 +60,11 @@ def segment_on_ray(
     finish: Callable[[Entry, Outcome], None],
 ) -> list[str]:
     """Segment the entries on the cluster at `address`, or on a new `local` one. Returns each worker's backend."""
-    with _connected(address) as ray, tqdm(total=len(entries), unit="scan", leave=False, disable=None) as bar:
+    with (
+        _scratch(address) as scratch,
+        _connected(address) as ray,
+        tqdm(total=len(entries), unit="scan", leave=False, disable=None) as bar,
+    ):
 
         def report(entry: Entry, outcome: Outcome) -> None:
             with tqdm.external_write_mode():
@@ -68,7 +74,16 @@ def segment_on_ray(
                 finish(entry, outcome)
             bar.update()
 
-        return _Pool(ray, settings, prompt, report).run(entries)
+        if address == "local" and settings.model.device == "cuda" and "GPU" not in ray.cluster_resources():
+            raise ResourceError("device is cuda, but Ray finds no GPU on this machine. Use auto or cpu.")
+        return _Pool(ray, settings, prompt, report, scratch).run(entries)
+
+
+def _scratch(address: str) -> AbstractContextManager[str | None]:
+    """A folder for a local cluster's workers. One that is killed, as by Ctrl-C, cannot delete its copies of scans."""
+    if address != "local":
+        return nullcontext()
+    return tempfile.TemporaryDirectory(prefix="vista3d-", ignore_cleanup_errors=True)
 
 
 @contextmanager
@@ -79,6 +94,7 @@ def _connected(address: str) -> Iterator[Any]:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system, this keeps Ray to a single machine.
         os.environ.setdefault("RAY_worker_niceness", "0")  # Ray's 15 would make way for every other program.
+        os.environ.setdefault("RAY_TMPDIR", "/tmp")  # A job's TMPDIR may be too long for the paths of Ray's sockets.
         options = {"include_dashboard": False, "object_store_memory": 100 << 20, "_node_ip_address": "127.0.0.1"}
     try:
         import ray
@@ -88,8 +104,11 @@ def _connected(address: str) -> Iterator[Any]:
         _check_listening(address)
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
     except (OSError, ValueError, RuntimeError, ImportError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        if address == "local":
+            raise ResourceError(f"Cannot start Ray: {cause}. Check RAY_TMPDIR, or leave out --ray.") from error
         raise ResourceError(
-            f"Cannot reach a Ray cluster at {address}: {str(error).partition(chr(10))[0].rstrip('.')}. "
+            f"Cannot reach a Ray cluster at {address}: {cause}. "
             "Give the address that `ray start --head` printed, auto or local."
         ) from error
     try:
@@ -122,8 +141,16 @@ class _Pool:
     with the same neighbours each time, and so fail those too. Here, the scans of a dead worker run again one by one.
     """
 
-    def __init__(self, ray: Any, settings: Settings, prompt: Prompt, finish: Callable[[Entry, Outcome], None]) -> None:
+    def __init__(
+        self,
+        ray: Any,
+        settings: Settings,
+        prompt: Prompt,
+        finish: Callable[[Entry, Outcome], None],
+        scratch: str | None,
+    ) -> None:
         self._ray = ray
+        self._scratch = scratch
         self._finish = finish
         self._prompt = prompt
         device = settings.model.device
@@ -187,7 +214,7 @@ class _Pool:
         unfinished = len(self._waiting) + len(self._suspects) + sum(len(worker.entries) for worker in self._workers)
         for _ in range(min(places + 1, unfinished) - len(self._workers)):
             actors = self._ray.remote(CohortActor).options(max_concurrency=IN_FLIGHT, **needs)
-            worker = _Worker(actors.remote(self._settings, self._prompt, self._threads()))
+            worker = _Worker(actors.remote(self._settings, self._prompt, self._threads(), self._scratch))
             self._workers.append(worker)
             self._calls[worker.actor.load.remote()] = (worker, None)
 

@@ -78,6 +78,8 @@ class Tables:
                 own |= self._finished_by_others(own, failures)
                 others = other_results(self.listing, self.settings, self.wanted)
                 outcomes = own | others
+                if others:  # The order of the rows must not depend on which run finishes last.
+                    outcomes = dict(sorted(outcomes.items(), key=lambda item: item[0].scan.path.parts))
                 known = {_scan_id(entry) for entry in outcomes}
                 foreign = [item for scan, item in failures.items() if scan not in known and item.cohort != self._cohort]
                 names = self._write_tables(outcomes, foreign, staged)

@@ -236,3 +236,10 @@ def test_a_library_s_mention_of_another_one_is_no_use_of_its_native_objects():
     ]
     assert found == [None, other.sum]
     other.sum.close()
+
+
+def test_a_log_level_that_is_inherited_is_watched(caplog):
+    watch = Watch(Contents([logging.getLogger("model.block")]))
+    assert watch.check() is Finding.NOTHING
+    caplog.set_level(logging.DEBUG, "model")
+    assert watch.check() is Finding.STRUCTURE

@@ -148,7 +148,7 @@ class Contents:
         if "reachable_parts" in vars(kind):  # a nested wrapper, whose engines are no part of the module
             return list(value.reachable_parts())
         if issubclass(kind, logging.Logger):
-            self.lookups.append(partial(getattr, value, "level"))
+            self.lookups.append(value.getEffectiveLevel)
         if issubclass(kind, _OPAQUE + _OPERATORS):
             self.shared[id(value)] = value
             return ()

@@ -20,7 +20,7 @@ class ClickGraph:
         self._embedding = embedding.clone()
         self._prompt = padded(prompt, TOKENS).to(embedding.device)
         predict = partial(head.predict, self._embedding, self._prompt)
-        predict()
+        predict()  # Libraries load on their first call, which a graph cannot hold.
         self._graph = CudaGraph(predict)
 
     def predict(self, embedding: Tensor, prompt: Tensor) -> Tensor:

@@ -15,7 +15,10 @@ _NOWHERE = (0, 0, 0)
 def prompt_table(
     places: Sequence[Sequence[float]], labels: Sequence[int], prompt_class: int | None, size: Sequence[int]
 ) -> Tensor:
-    """(tokens, 4) on the host, with the mask's token first. `places` are voxel indices of a window of `size`."""
+    """(tokens, 4) on the host, with the mask's token first: each kind, and x, y and z as fractions of the window.
+
+    `places` are voxel indices of a window of `size`. No `prompt_class` counts as a supported one.
+    """
     class_kind = SUPPORTED if (prompt_class or 0) <= LAST_SUPPORTED else ZERO_SHOT
     rows: list[Sequence[float]] = [(MASK, *_NOWHERE), (class_kind, *_NOWHERE)]
     for place, label in zip(places, labels, strict=True):

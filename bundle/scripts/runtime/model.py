@@ -15,11 +15,12 @@ from ..common.logs import log
 from ..config.settings import Settings
 from ..network.checkpoint import Checkpoint
 from ..network.download import check_weights, download
+from ..outputs.record import Origin
 from ..volumes.volume import Volume
 from .device import device_for_rank, rank_from_environment
 from .early_start import EarlyStart
 from .local_scan import LocalScan
-from .reading import ScanInput, read_scan
+from .reading import Reading, ScanInput, read_scan
 from .worker import Worker
 
 if TYPE_CHECKING:
@@ -102,32 +103,41 @@ class Model:
         """Read and prepare a scan, with the `options` of `ScanInput`. A model that is not loaded loads meanwhile."""
         source = ScanInput(image, **options).identified()
         if self._segmenter is None:
-            began = time.perf_counter()
-            self.check()
-            reading = in_background(lambda: read_scan(source, self.settings))
-            if not self.settings.model.checkpoint.exists():
-                reading.result()  # A bad scan is refused before a long download.
-            self.load()
-            seconds = {"load": time.perf_counter() - began}
-            volume, origin, seconds["read"] = reading.result()
-        else:
-            seconds = {}
-            on_planes = self.early_start(self.settings.scan.hu_offset) if source.for_classes else None
-            volume, origin, seconds["read"] = read_scan(source, self.settings, on_planes)
-
-        with self._lock:  # So that the hash is of the segmenter's own weights.
-            segmenter = self.segmenter()
-            origin = replace(origin, weights_sha256=self.sha256().result)
-        if "load" in seconds and source.for_classes and segmenter.device.type == "cuda":
-            # The weights go to the GPU while the first scan is prepared.
-            preparing = in_background(lambda: self._prepare(segmenter, volume))
-            began = time.perf_counter()
-            self._worker.run(lambda _: segmenter.prime_classes())
-            seconds["load"] += time.perf_counter() - began
-            prepared, seconds["prepare"] = preparing.result()
-        else:
-            prepared, seconds["prepare"] = self._prepare(segmenter, volume)
+            return self._open_while_loading(source)
+        on_planes = self.early_start(self.settings.scan.hu_offset) if source.for_classes else None
+        reading = read_scan(source, self.settings, on_planes)
+        segmenter, origin = self._segmenter_for(reading)
+        prepared, prepare_seconds = self._prepare(segmenter, reading.volume)
+        seconds = {"read": reading.seconds, "prepare": prepare_seconds}
         return LocalScan(prepared, origin, seconds, segmenter, self._worker)
+
+    def _open_while_loading(self, source: ScanInput) -> LocalScan:
+        """Read the scan while the model loads, and prepare it while the weights go to the GPU."""
+        began = time.perf_counter()
+        self.check()
+        being_read = in_background(lambda: read_scan(source, self.settings))
+        if not self.settings.model.checkpoint.exists():
+            being_read.result()  # A bad scan is refused before a long download.
+        self.load()
+        load_seconds = time.perf_counter() - began
+
+        reading = being_read.result()
+        segmenter, origin = self._segmenter_for(reading)
+        if source.for_classes and segmenter.device.type == "cuda":
+            began = time.perf_counter()
+            being_prepared = in_background(lambda: self._prepare(segmenter, reading.volume))
+            self._worker.run(lambda _: segmenter.prime_classes())
+            load_seconds += time.perf_counter() - began
+            prepared, prepare_seconds = being_prepared.result()
+        else:
+            prepared, prepare_seconds = self._prepare(segmenter, reading.volume)
+        seconds = {"load": load_seconds, "read": reading.seconds, "prepare": prepare_seconds}
+        return LocalScan(prepared, origin, seconds, segmenter, self._worker)
+
+    def _segmenter_for(self, reading: Reading) -> tuple["Segmenter", Origin]:
+        """The segmenter that will label a scan, and the scan's origin with the hash of that very one's weights."""
+        with self._lock:
+            return self.segmenter(), replace(reading.origin, weights_sha256=self.sha256().result)
 
     def _prepare(self, segmenter: "Segmenter", volume: Volume) -> tuple["PreparedScan", float]:
         """The scan on its working grid, and the seconds that this took."""

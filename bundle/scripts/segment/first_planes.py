@@ -21,7 +21,7 @@ class FirstPlanes:
         self._raw = raw
         self._depth = settings.patch_size[2]
         self.needed: int | None = None
-        """How many of the file's planes it takes. None if no window could start before the whole file is read."""
+        """How many of the file's planes it takes. None if no window can start early, and then nothing else is set."""
         # The other pipelines crop to the body, which takes the whole scan.
         if settings.crops or settings.transforms is not None or not raw.values.dtype.isnative:
             return

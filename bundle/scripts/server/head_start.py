@@ -15,7 +15,7 @@ _STEP_BYTES = 4 << 20
 
 
 class HeadStart:
-    """Follows one request as it is decoded. It gives no result and refuses nothing: the whole request does both."""
+    """Follows one request as it is decoded. Results, and the refusal of bad input, wait for the whole request."""
 
     def __init__(self, decoder: Decoder, service: Service) -> None:
         self._decoder = decoder

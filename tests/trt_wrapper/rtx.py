@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from trt_wrapper.backends import onnxruntime, tensorrt
 from trt_wrapper.engines import process
 
@@ -16,5 +18,6 @@ child.main()
 
 def also_build_with_rtx(monkeypatch):
     """The backend "onnxruntime" gets TensorRT's rewrites of the graph, and fails unless TensorRT-RTX builds it."""
+    pytest.importorskip("tensorrt_rtx")
     monkeypatch.setattr(process, "CHILD", [sys.executable, "-c", CHILD])
     monkeypatch.setattr(onnxruntime, "adapt", tensorrt.adapt)

@@ -33,6 +33,7 @@ from trt_wrapper import status
 from trt_wrapper.calls.arguments import Call
 from trt_wrapper.modules.contents import Code, Contents
 from trt_wrapper.modules.effects import observe
+from trt_wrapper.modules.libraries import is_installed_package
 from trt_wrapper.modules.monitor import Monitor
 from trt_wrapper.modules.outside import unreadable_object
 from trt_wrapper.modules.watch import Finding, Watch
@@ -243,3 +244,11 @@ def test_a_log_level_that_is_inherited_is_watched(caplog):
     assert watch.check() is Finding.NOTHING
     caplog.set_level(logging.DEBUG, "model")
     assert watch.check() is Finding.STRUCTURE
+
+
+def test_a_library_is_known_by_its_record_wherever_it_was_installed(tmp_path):
+    (tmp_path / "library-1.0.dist-info").mkdir()
+    (tmp_path / "library-1.0.dist-info/RECORD").write_text("library/layers.py,sha256=0,1\n")
+    for name, installed in ("library.layers", True), ("library.patch", False), ("project.layers", False):
+        file = tmp_path / f"{name.replace('.', '/')}.py"
+        assert is_installed_package({"__name__": name, "__file__": str(file)}) == installed

@@ -80,7 +80,6 @@ def test_the_box_regressor_runs_round_its_own_normalisation(rig):
 
 def test_dilated_max_pooling_which_tensorrt_refuses_runs_between_two_engines(rig, monkeypatch):
     if rig.backend == "onnxruntime":
-        pytest.importorskip("tensorrt_rtx")
         also_build_with_rtx(monkeypatch)
     module = nn.Sequential(nn.Conv2d(2, 2, 3), nn.MaxPool2d(2), nn.MaxPool2d(3, 1, dilation=2), nn.Conv2d(2, 2, 3))
     fast, x = rig.wrap(module, partition=True, precision="fp16"), rig.randn(1, 2, 24, 24)

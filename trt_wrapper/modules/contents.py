@@ -27,6 +27,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from ..errors import CopyError, summarise
+from .libraries import is_core_library, is_installed_package
 
 #: The entries of a module's `__dict__` that cannot affect an inference call that has no forward hooks.
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
@@ -39,7 +40,6 @@ _NATIVE = (
 #: Objects that lead to the rest of the program, and hold nothing that a result depends on.
 _OPAQUE = (logging.Logger, io.IOBase, threading.Thread, Executor, FrameType, CodeType)
 _OPERATORS = (torch._ops.OperatorBase, torch._ops.OpOverloadPacket, torch.jit.ScriptModule)
-_CORE_LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "onnx", "onnxscript", "triton", "trt_wrapper"})
 _CACHED_FUNCTION = type(cache(int))
 _NEVER_COPIED = (
     type,
@@ -220,16 +220,6 @@ class Contents:
             followed = (ModuleType, FunctionType, type(os.environ))
             return [value for value in values if type(value) in followed or value is sys.argv]
         return values
-
-
-def is_core_library(module_name: object) -> bool:
-    """Whether a Python module is of the standard library or PyTorch, whose private state is not followed."""
-    return str(module_name).partition(".")[0] in _CORE_LIBRARIES
-
-
-def is_installed_package(scope: Mapping[str, Any]) -> bool:
-    """Whether these are the globals of an installed package, and not of the user's own code."""
-    return is_core_library(scope.get("__name__")) or "-packages" in str(scope.get("__file__"))
 
 
 def _has_size(namespace: Mapping[str, Any], size: int) -> bool:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .contents import Code, is_core_library
+from .contents import Code
+from .libraries import is_core_library
 
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _DROPOUT_POSITION = 4  # of `dropout_p` among its arguments

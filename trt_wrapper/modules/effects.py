@@ -16,6 +16,7 @@ from ..errors import OutsideError, SideEffectError
 from ..garbage import collector_paused
 from . import stores
 from .contents import Code, Contents
+from .libraries import is_installed_package
 from .outside import unreadable_object
 from .profiler import Profiler
 from .reference import standing_aside
@@ -66,7 +67,7 @@ def observe(module: nn.Module, call: Call) -> Observation:
     changed_itself = _has_changed(own_state) or _count_writes(owned) != writes
     for place, tensor in stored.items():
         place.set(module, tensor)
-    changed_files = [code.body.co_filename for code, watch in profiler.globals if _has_changed(watch)]
+    changed_scopes = [code.scope for code, watch in profiler.globals if _has_changed(watch)]
 
     def found(cause: Cause, effect: str) -> Observation:
         reason = f"The module {effect}. Wrap the submodules that do not."
@@ -76,9 +77,9 @@ def observe(module: nn.Module, call: Call) -> Observation:
         return found(Cause.ELSEWHERE, "draws random numbers")
     if arguments.changed():
         return found(Cause.ELSEWHERE, "changes a list or dict among its arguments")
-    if _has_changed(shared_state) or any("-packages" not in file for file in changed_files):
+    if _has_changed(shared_state) or not all(map(is_installed_package, changed_scopes)):
         return found(Cause.GLOBAL_STATE, "changes a global, a class or a closure")
-    if changed_itself or changed_files:
+    if changed_itself or changed_scopes:
         # A copy would have to repeat the call to show that this is only a cache, and with it what it does outside.
         cause = Cause.GLOBAL_STATE if profiler.outside else Cause.OWN_STATE
         return found(cause, "changes its own buffers or attributes on every call")

@@ -13,7 +13,8 @@ import torch
 import xxhash
 from torch import nn
 
-from .contents import ATOMS, is_core_library, named_weights
+from .contents import ATOMS, named_weights
+from .libraries import is_core_library
 
 _WORTH_A_THREAD = 2**16  # elements
 

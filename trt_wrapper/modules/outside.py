@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .contents import Code, Contents, is_installed_package
+from .contents import Code, Contents
+from .libraries import is_installed_package
 
 #: Packages whose native code computes on its arguments alone, and whose objects are constant or can be watched.
 _SELF_CONTAINED = {

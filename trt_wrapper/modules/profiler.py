@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from .contents import Code, Contents, is_core_library
+from .contents import Code, Contents
 from .draws import Draws
+from .libraries import is_core_library
 from .outside import reaches_outside, setting_lookup
 from .watch import Watch
 

@@ -69,3 +69,16 @@ def test_around_dilated_max_pooling_the_rest_runs_in_tensorrt(tmp_path):
     close(fast(x.cuda()).cpu(), module(x), tolerance=1e-2)
     assert [entry.backend for entry in status(fast)] == ["pytorch", "tensorrt", "tensorrt"]
     assert "MaxPool in 'middle'" in status(fast)[0].reason
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_gets_an_engine_that_follows_its_weights_and_hides_no_overflow(kind, tmp_path):
+    module, x = kind(4, 8, batch_first=True).eval(), torch.randn(2, 5, 4)
+    fast = TRTWrapper(module, backend="onnxruntime", cache_dir=tmp_path)
+    for _ in range(2):
+        module.weight_ih_l0 = nn.Parameter(torch.randn_like(module.weight_ih_l0))
+        for _ in range(3):
+            close(fast(x)[0], module(x)[0], 0.01)
+        assert status(fast)[0].backend == "onnxruntime"
+    close(fast(x * 1e6)[0], module(x * 1e6)[0])
+    assert status(fast)[0].backend == "pytorch"

@@ -9,7 +9,7 @@ from torch import nn
 
 from .contents import BOOKKEEPING
 
-_SKIPPED = BOOKKEEPING | {"_parameters", "_modules"}
+_SKIPPED = BOOKKEEPING | {"_parameters", "_modules", "_flat_weights"}  # the last lists a recurrent layer's parameters
 
 
 class Place(NamedTuple):

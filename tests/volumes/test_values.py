@@ -80,7 +80,7 @@ def with_extent(voxels, millimetres):
     return np.diag([*millimetres / np.array(voxels.shape), 1])
 
 
-@pytest.mark.parametrize("shift", [400, 500, 512, -400, -500, -512])
+@pytest.mark.parametrize("shift", [300, 400, 512, 650, 750, 850, -300, -400, -512])
 def test_a_shift_of_some_hundred_hu_is_refused_and_hu_offset_corrects_it(ct, shift):
     affine = with_extent(ct, 180)
     with pytest.raises(InputError, match="hu_offset to what must be added"):

@@ -82,7 +82,7 @@ def find_fault(voxels: NDArray[Any], low: float, high: float, size_mm: NDArray[n
         )
     if histogram.share(-math.inf, -3100) > 0.05 and not _has_tissue_peak(histogram):
         return Fault("they spread far too widely, so the rescale slope was probably lost")
-    if is_wide and (_has_raised_tissue(histogram) or _has_lowered_air(histogram)):
+    if is_wide and (_is_raised(histogram) or _is_lowered(histogram)):
         return Fault(
             "air and soft tissue lie some hundred HU off, so the rescale intercept is probably wrong",
             "Set hu_offset to what must be added to every value to bring air to -1000",
@@ -159,17 +159,41 @@ def _is_too_low(histogram: _Histogram) -> bool:
     return bool(np.median(body) < -900 and (histogram.share(-math.inf, -1050) > 0.01 or is_clipped))
 
 
-def _has_raised_tissue(histogram: _Histogram) -> bool:
-    """Whether fat and organs make a peak some hundred HU above 0, and little lies near 0.
+def _is_raised(histogram: _Histogram) -> bool:
+    """Whether a wide scan lies some hundred HU too high. A crop within a vessel can look the same."""
+    if any(_has_tissue_at(histogram, shift) for shift in range(250, 1101, 25)):
+        return True
+    # With a smaller shift, a lean chest with contrast in its heart would fit.
+    return any(_has_air_and_tissue_at(histogram, shift) for shift in range(450, 1101, 25))
 
-    That holds for a crop within a vessel or a chamber of the heart too, so it tells only of a wide scan.
-    """
-    for centre in range(250, 951, 25):
-        flanks = max(histogram.density(centre - 450, centre - 250), histogram.density(centre + 250, centre + 450))
-        stands_out = histogram.density(centre - 125, centre + 125) > 3 * flanks
-        if stands_out and histogram.share(centre - 125, centre + 125) > max(0.03, 4 * histogram.share(-150, 150)):
-            return True
-    return False
+
+def _is_lowered(histogram: _Histogram) -> bool:
+    """Whether a wide scan lies some hundred HU too low. A crop within a dense lung can look the same."""
+    if _has_lowered_air(histogram):
+        return True
+    if histogram.density(-600, -250) <= histogram.density(-150, 150):  # Then a peak below 0 is only fat.
+        return False
+    if any(_has_tissue_at(histogram, -shift) for shift in range(250, 651, 25)):
+        return True
+    # With a larger shift, padding would pass for the air, and lung for the tissue.
+    return any(_has_air_and_tissue_at(histogram, -shift) for shift in range(250, 376, 25))
+
+
+def _has_tissue_at(histogram: _Histogram, shift: float) -> bool:
+    """Whether fat and organs make their peak at this value, and little lies near 0."""
+    peak = (shift - 125, shift + 125)
+    flanks = max(histogram.density(shift - 450, shift - 250), histogram.density(shift + 250, shift + 450))
+    return histogram.density(*peak) > 3 * flanks and histogram.share(*peak) > max(0.03, 4 * histogram.share(-150, 150))
+
+
+def _has_air_and_tissue_at(histogram: _Histogram, shift: float) -> bool:
+    """Whether the histogram is a CT's, moved by `shift`: from below, nothing, then air or lung, a gap, and tissue."""
+    air = (shift - 1100, shift - 700)
+    gap = (shift - 600, shift - 250)
+    tissue = (shift - 150, shift + 150)
+    has_both = histogram.share(*air) > 0.02 and histogram.share(*tissue) > 0.05
+    are_apart = min(histogram.density(*air), histogram.density(*tissue)) > 3 * histogram.density(*gap)
+    return has_both and are_apart and histogram.share(shift + PADDING_BELOW, shift - 1150) < 0.002
 
 
 def _has_lowered_air(histogram: _Histogram) -> bool:

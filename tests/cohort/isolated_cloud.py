@@ -8,10 +8,13 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
+from vista3d_trt.scripts.common.errors import DeviceError
 
 from tests.cohort.studies import save_series
 from tests.isolated import is_isolated
@@ -70,6 +73,16 @@ def server():
 def s3(server):
     yield server
     server.hook = None
+
+
+@pytest.fixture
+def scratch_folders(study, monkeypatch):
+    """Lists the scratch folders of the processes that the test starts."""
+    scratch = study.folder / "scratch"
+    scratch.mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    monkeypatch.setenv("RAY_TMPDIR", "/tmp")
+    return lambda: list(scratch.glob("vista3d-*"))
 
 
 def downloaded_scan(request):
@@ -166,7 +179,7 @@ def test_storage_that_is_absent_or_forbidden_gets_one_message(study, s3):
     assert not list(Path().glob("s3*"))
 
 
-def test_cluster_loses_a_node_gains_one_loses_its_driver_and_ends_like_a_local_run(study, s3):
+def test_cluster_loses_a_node_gains_one_loses_its_driver_and_ends_like_a_local_run(study, s3, scratch_folders):
     from ray.cluster_utils import Cluster
 
     for seed in range(11):
@@ -199,8 +212,9 @@ def test_cluster_loses_a_node_gains_one_loses_its_driver_and_ends_like_a_local_r
         to_hold.clear()
         joined = cluster.add_node(**small)
         wait_for(lambda: len(sent_records()) >= 7, driver)  # All but the five that the head's worker may have.
+        assert scratch_folders()
         driver.kill(), driver.wait()
-        wait_for(lambda: not actors())
+        wait_for(lambda: not actors() and not scratch_folders())
         cluster.remove_node(joined, allow_graceful=False)  # One worker is enough for the rest.
         gate.set()
 
@@ -237,7 +251,50 @@ def actors():
     return [process for process in psutil.process_iter(["name"]) if process.info["name"].startswith("ray::Cohort")]
 
 
-def test_local_cluster_listens_on_loopback_only_and_outlasts_a_scan_that_kills_its_worker(study, s3, monkeypatch):
+def test_scans_that_a_failing_gpu_has_lost_run_on_another(study, monkeypatch):
+    import ray
+    from vista3d_trt.scripts.cohort.actors import CohortActor
+
+    started, working, failures = (study.folder / name for name in ("started", "working", "failures"))
+    failures.touch()
+
+    class Faulty(CohortActor):
+        """GPU 0 fails every scan. GPU 1, which is the CPU, stays busy until that has happened to two workers."""
+
+        def __init__(self, settings, *others):
+            super().__init__(replace(settings, model=replace(settings.model, device="cpu")), *others)
+            self.is_broken = os.environ["CUDA_VISIBLE_DEVICES"] == "0"
+            if self.is_broken and not started.exists():
+                started.touch()
+                raise ImportError("A library is missing.")
+
+        def load(self):
+            if self.is_broken:
+                self._model.load = lambda: wait_for(working.exists)
+            return super().load()
+
+        def segment(self, entry):
+            if self.is_broken:
+                with failures.open("a") as file:
+                    print(os.getpid(), entry.stem, file=file)
+                raise DeviceError("The GPU has failed.")
+            working.touch()
+            wait_for(lambda: len(set(failures.read_text().split()[::2])) >= 2)
+            return super().segment(entry)
+
+    for number in range(12):
+        study.scan(f"in/{number}.nii")
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])  # The workers cannot import this file.
+    monkeypatch.setattr("vista3d_trt.scripts.cohort.actors.CohortActor", Faulty)
+    monkeypatch.setattr(ray, "init", partial(ray.init, num_gpus=2))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert set(study.outcomes("in --ray local --device cuda").values()) == {"done"}
+    tried = failures.read_text().split()[1::2]
+    assert len(tried) == len(set(tried)) >= 2
+    assert "could not load the model: ImportError: A library is missing.\n" in study.err
+
+
+def test_local_cluster_listens_on_loopback_only_and_outlasts_a_scan_that_kills_its_worker(study, s3, scratch_folders):
     # The namespace gets an address that Ray takes for the machine's public one. It leads nowhere but back here.
     subprocess.run(["ip", "address", "add", "192.0.2.1/32", "dev", "lo"], check=True)
     subprocess.run(["ip", "route", "add", "default", "dev", "lo", "src", "192.0.2.1"], check=True)
@@ -255,7 +312,6 @@ def test_local_cluster_listens_on_loopback_only_and_outlasts_a_scan_that_kills_i
                 actor.kill()
 
     s3.hook = kill_the_worker
-    Path("scratch").mkdir(), monkeypatch.setenv("TMPDIR", str(study.folder / "scratch"))
     driver = start_driver(study, "local", "local")
     rows = json.loads(driver.communicate(timeout=600)[0])["scans"]
     assert driver.returncode == 1
@@ -264,4 +320,4 @@ def test_local_cluster_listens_on_loopback_only_and_outlasts_a_scan_that_kills_i
     addresses = [ipaddress.ip_address(text.removeprefix("::ffff:")) for text in listening]
     assert addresses and all(address.is_loopback for address in addresses), listening
     assert not any("libtorch" in maps for maps in driver_maps)
-    assert not list(Path("scratch").glob("vista3d-*"))
+    wait_for(lambda: not scratch_folders())

@@ -9,6 +9,7 @@ from pathlib import Path
 from ..common.errors import Vista3dError
 from ..common.logs import log
 from ..common.urls import Url
+from .sweeper import swept_prefix
 
 _URLS: dict[str, str] = {}
 """For each scratch folder in use, the URL that it stands for."""
@@ -17,7 +18,7 @@ _URLS: dict[str, str] = {}
 @contextmanager
 def scratch_for(url: Url) -> Iterator[Path]:
     """Yield an empty, private folder that stands for `url`. Errors and log messages show the URL in its place."""
-    with tempfile.TemporaryDirectory(prefix="vista3d-") as scratch:
+    with tempfile.TemporaryDirectory(prefix=swept_prefix(tempfile.gettempdir())) as scratch:
         _URLS[scratch] = str(url)
         try:
             yield Path(scratch)

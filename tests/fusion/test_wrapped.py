@@ -143,6 +143,18 @@ def write_through_an_undeclared_view(net, x):
     return net.b(net.b(y))
 
 
+def write_through_an_unsafe_chunk(net, x):
+    y = net.a(x)
+    y.unsafe_chunk(2, dim=1)[0].zero_()
+    return net.b(net.b(y))
+
+
+def write_through_the_second_of_two_views(net, x):
+    y = net.a(x)
+    torch.broadcast_tensors(x, y)[1].clamp_(min=-0.5)
+    return net.b(net.b(y))
+
+
 def write_to_the_input(net, x):
     x += net.a(x)
     return net.b(x)
@@ -165,6 +177,8 @@ def use_a_sum_and_its_terms(net, x):
         write_through_a_view,
         read_an_alias_after_a_write,
         write_through_an_undeclared_view,
+        write_through_an_unsafe_chunk,
+        write_through_the_second_of_two_views,
         write_to_the_input,
         squeeze_and_excite,
         use_a_sum_and_its_terms,
@@ -176,6 +190,15 @@ def use_a_sum_and_its_terms(net, x):
 )
 def test_other_code_between_the_layers_keeps_its_meaning(options, function):
     wrapped_and_checked(Around(function), options, torch.randn(2, 16, 3, 4, 6))
+
+
+@pytest.mark.parametrize("value", [-1e9, -torch.inf])
+def test_a_padding_that_fp16_cannot_hold_costs_only_its_own_layers(options, value):
+    def pool(net, x):
+        return net.b(torch.max_pool3d(nn.functional.pad(net.a(x), (0, 1) * 3, value=value), 2, 1))
+
+    module, x = Around(pool).eval().to(DEVICE), torch.randn(1, 16, 3, 4, 6, device=DEVICE)
+    assert relative_error(TRTWrapper(module, **options | {"precision": "fp16"})(x), module(x)) < 1e-2
 
 
 @pytest.mark.parametrize("order", [1, -1])

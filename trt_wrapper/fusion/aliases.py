@@ -2,14 +2,19 @@
 
 from ..export.operations import Operation, Slot, Trace
 
-_UNDECLARED_VIEWS = {"atleast_1d", "atleast_2d", "atleast_3d", "einsum", "sum_to_size", "type_as"}
-"""Operators that may return their input or a view of it, though their schemas do not say so."""
+_VIEWS_OF_THE_FIRST = {
+    *("getitem", "cartesian_prod", "conj_physical", "einsum", "sum_to_size", "type_as"),
+    *("unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes", "_unsafe_view"),
+}
+"""Operators that may return their first input or views of it, though their schemas do not say so."""
+_VIEWS_OF_EACH = {"atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "meshgrid"}
+"""The same, for operators that return such a view for each of several inputs."""
 
 
 def shared_with_caller(trace: Trace) -> set[str]:
     """The values that may share memory with an input or a weight."""
     owners = _owners(trace)
-    given = {*trace.inputs, *trace.weights, *trace.constants}
+    given = {owners[name] for name in (*trace.inputs, *trace.weights, *trace.constants)}
     return {name for name, owner in owners.items() if owner in given}
 
 
@@ -42,11 +47,13 @@ def writes_in_place(operation: Operation) -> bool:
 
 
 def _owners(trace: Trace) -> dict[str, str]:
-    """For each value, the earliest one whose memory it may share."""
+    """For each value, one that stands for all those whose memory it may share."""
     owners = {name: name for name in (*trace.inputs, *trace.weights, *trace.constants)}
     for operation in trace.operations:
-        aliased = _aliased_arguments(operation, written=False)
-        owners[operation.name] = owners[aliased[0]] if aliased else operation.name
+        joined = [owners[name] for name in _aliased_arguments(operation, written=False)]
+        owners[operation.name] = joined[0] if joined else operation.name
+        if len(joined) > 1:
+            owners |= {name: joined[0] for name, owner in owners.items() if owner in joined}
     return owners
 
 
@@ -54,8 +61,10 @@ def _aliased_arguments(operation: Operation, written: bool) -> list[str]:
     """The arguments that the result may share memory with, by the operator's schema; or those that it writes to."""
     name = operation.short_name
     is_dropout = "dropout" in name  # Outside training, it returns its input.
-    if name == "getitem" or name in _UNDECLARED_VIEWS or is_dropout:
+    if name in _VIEWS_OF_THE_FIRST or is_dropout:
         return [] if written else operation.reads()[:1]
+    if name in _VIEWS_OF_EACH:
+        return [] if written else operation.reads()
     given = operation.named_arguments()
     names = []
     for argument in operation.function._schema.arguments:

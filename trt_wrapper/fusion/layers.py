@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+import torch
+
 from ..export.operations import Operation, Slot
 from ..kernels.convolution import Geometry
 from . import graph
@@ -54,11 +56,17 @@ def recognise(operation: Operation, shape: graph.Shape, arguments: Arguments) ->
         _require(arguments.is_volume(slots[0]))
         return arguments.volume(slots[0])
     _require(shape.channels % 8 == 0)  # Other counts, as of class scores, go on in the module's own precision.
-    pads_the_batch = len(given.get("pad", ())) > 8  # It has two numbers for each axis, from the last one backwards.
-    if name in _ANY_LAYOUT and len(slots) == 1 and not pads_the_batch:
+    _require(name != "pad" or _pads_within_a_sample(given))
+    if name in _ANY_LAYOUT and len(slots) == 1:
         return graph.OpaqueLayer((arguments.volume(slots[0]),), shape, ChannelsLastOperation(operation.out_of_place()))
     _require(name in _LAYERS)
     return _LAYERS[name](match)
+
+
+def _pads_within_a_sample(given: dict[str, Any]) -> bool:
+    """Whether a padding leaves the batch axis alone, and has a value that a sample's FP16 can hold."""
+    pads_the_batch = len(given["pad"]) > 8  # It has two numbers for each axis, from the last one backwards.
+    return not pads_the_batch and abs(given["value"] or 0) <= torch.finfo(torch.float16).max
 
 
 def _require(condition: object) -> None:

@@ -146,3 +146,17 @@ def test_another_scans_result_is_no_base(scan):
     other = demo_model().open(painted(organ=1000) - 900, affine=np.abs(AFFINE)).click([ORGAN])
     with pytest.raises(InputError, match="another place"):
         scan.click([ORGAN], base=other)
+
+
+def test_a_base_for_another_scan_on_the_same_grid_is_refused(scan):
+    model = demo_model()
+    same, other = (model.open(voxels, affine=AFFINE) for voxels in (scan.volume.voxels, painted(organ=1000) - 900))
+    assert not scan.click([OTHER], (), "liver", same.click([ORGAN])).warnings
+    with pytest.raises(InputError, match="another scan"):
+        scan.click([OTHER], (), "liver", other.click([ORGAN]))
+
+
+def test_what_was_said_about_a_base_when_it_was_read_is_passed_on_once(scan):
+    first = scan.click([OTHER], (), "liver", painted(organ=1, spot=400))
+    assert len(first.warnings) == 1 and "have no name" in first.warnings[0]
+    assert not scan.click([OTHER], (), "liver", first).warnings

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from vista3d_trt import Cancelled, InputError, ResourceError, Vista3d
+from vista3d_trt.scripts.common.paths import DEMO_CHECKPOINT
 from vista3d_trt.scripts.remote import connection, wire
 from vista3d_trt.scripts.remote.wire import Message, encode
 from vista3d_trt.scripts.segment.segmenter import Segmenter
@@ -114,11 +115,16 @@ def test_the_servers_class_table_is_used_and_another_is_refused(folder, path):
         {"pipeline": "zoo"},
         {"engine_cache": "engines"},
         {"rewrites#paired": False},
+        {"patch_size#0": 32},
+        {"resample_to_spacing#2": 3},
+        {"transforms_infer#transforms#2#a_max": 500},
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:.*Orientationd:FutureWarning")
 def test_a_setting_that_the_server_does_not_share_is_refused(url, setting):
-    with pytest.raises(InputError, match=rf"runs with {next(iter(setting))} .* cannot honour"):
+    key = re.sub(r"#(\d|transforms#).*", "", next(iter(setting)))
+    with pytest.raises(InputError, match=rf"runs with {key} .* cannot honour"):
         Vista3d(server=url, **setting)
 
 
@@ -172,6 +178,32 @@ def test_a_full_queue_is_waited_for_and_waiting_or_running_work_can_be_cancelled
         until(held_up.left.is_set)
         held_up.set()
         assert patient.result(30).names == {1: "liver"}
+
+
+@pytest.mark.parametrize("side", [8, 256], ids=["waiting for the reply", "sending"])
+def test_cancelling_does_not_wait_for_a_silent_server(side, monkeypatch):
+    monkeypatch.setattr(connection, "_SILENCE_SECONDS", 5)
+    voxels = np.random.default_rng(0).integers(0, 256, (side,) * 3, np.uint8)
+    cancel = threading.Event()
+    with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor(1) as pool:
+        client = connection.Connection(f"127.0.0.1:{silent.getsockname()[1]}", None)
+        running = pool.submit(client.exchange, "/run", Message({}, [voxels]), None, cancel)
+        with silent.accept()[0]:
+            cancel.set()
+            assert isinstance(running.exception(3), Cancelled)
+
+
+def test_a_client_is_warned_of_a_server_with_the_demos_weights(study, folder):
+    demo = Vista3d("configs/demo.yaml", infer={"ckpt_name": DEMO_CHECKPOINT}, device="cpu", patch_size=16)
+    with serving(demo, folder / "demo") as client:
+        assert study.bare("segment", str(study.scan("ct.nii.gz")), "--dry-run", "--server", client.server.url) == 0
+        assert f"{client.server.url} serves the demo model" in study.err
+
+
+@pytest.mark.parametrize("keywords", [{"server": 8000}, {"server": False}, {"server": "", "token": b"open-sesame"}])
+def test_a_server_or_token_that_is_not_text_is_refused(keywords):
+    with pytest.raises(InputError, match="must be text"):
+        Vista3d(**keywords)
 
 
 def test_ctrl_c_ends_the_work_on_the_server(url, path, held_up):

@@ -71,7 +71,9 @@ def load_settings(config_file: object, overrides: Mapping[str, Any], *, demo: bo
     table_file = layers.read_optional(find_file, "class_table")
     class_table = read_class_table(table_file, model.ctmr) if table_file else None
     settings = Settings(model, _scan_settings(layers), _output_settings(layers), class_table)
-    return _with_transforms(replace(settings, given=frozenset({*flags, *file_keys})), layers)
+    # To set an item, such as `patch_size#0`, is to set the value that holds it.
+    given = frozenset(key if key in layers.raw else key.partition("#")[0] for key in (*flags, *file_keys))
+    return _with_transforms(replace(settings, given=given), layers)
 
 
 def setting_names() -> list[str]:

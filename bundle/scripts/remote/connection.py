@@ -5,12 +5,13 @@ import json
 import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from http import HTTPStatus
 from threading import Event
 from typing import Any
 from urllib.parse import urlsplit
 
+from ..common.background import in_background
 from ..common.errors import Cancelled, DeviceError, InputError, ResourceError, Vista3dError
 from ..common.logs import log
 from .wire import MEDIA_TYPE, Decoder, Message, WireError, encode
@@ -23,6 +24,9 @@ _CONNECT_SECONDS = 10
 _SILENCE_SECONDS = 120
 """How long a silent server is waited for. One that is at work sends something several times a second."""
 _RETRY_SECONDS = 0.25
+"""How often a full queue is asked for a place."""
+_CANCEL_SECONDS = 0.05
+"""How often `cancel` is looked at during a request."""
 
 
 class Busy(Exception):
@@ -80,14 +84,8 @@ class Connection:
         self, path: str, request: Message, progress: Callable[[int, int], None] | None, cancel: Event | None
     ) -> Message:
         """Send a request once, and pass on the server's progress until its result or its error comes."""
-
-        def pieces() -> Iterator[bytes | memoryview]:
-            for piece in encode(request, wait=False):
-                _raise_if_cancelled(cancel)
-                yield piece
-
         _raise_if_cancelled(cancel)
-        with self._request("POST", path, pieces()) as response:
+        with self._request("POST", path, encode(request, wait=False), cancel) as response:
             while True:
                 message = self._receive(response)
                 fields = message.fields
@@ -115,19 +113,22 @@ class Connection:
         while True:
             time.sleep(_RETRY_SECONDS)
             _raise_if_cancelled(cancel)
-            with suppress(Busy), self._request("GET", "/room"):
+            with suppress(Busy), self._request("GET", "/room", cancel=cancel):
                 return
 
     @contextmanager
     def _request(
-        self, method: str, path: str, body: Iterable[bytes | memoryview] | None = None
+        self, method: str, path: str, body: Iterable[bytes | memoryview] | None = None, cancel: Event | None = None
     ) -> Iterator[http.client.HTTPResponse]:
         """Yield the response to a request that succeeded. Redirects are not followed, so no scan goes elsewhere."""
         connect = http.client.HTTPSConnection if self._parts.scheme == "https" else http.client.HTTPConnection
-        with closing(connect(self._parts.hostname or "", self._port, timeout=_CONNECT_SECONDS)) as connection:
+        connection = connect(self._parts.hostname or "", self._port, timeout=_CONNECT_SECONDS)
+        with closing(connection), ExitStack() as stack:
             with self._explaining_failures():
                 connection.connect()
                 connection.sock.settimeout(_SILENCE_SECONDS)
+                if cancel is not None:
+                    stack.enter_context(_hanging_up_on(cancel, connection.sock))
                 headers = self._headers | ({} if body is None else {"Transfer-Encoding": "chunked"})
                 with suppress(BrokenPipeError, ConnectionResetError):  # The reply says why it stopped reading.
                     connection.request(method, self._parts.path.rstrip("/") + PREFIX + path, headers=headers)
@@ -185,6 +186,27 @@ def _send_chunks(sock: socket.socket, pieces: Iterable[bytes | memoryview]) -> N
         sock.sendall(piece)
         sock.sendall(b"\r\n")
     sock.sendall(b"0\r\n\r\n")
+
+
+@contextmanager
+def _hanging_up_on(cancel: Event, sock: socket.socket) -> Iterator[None]:
+    """End this block with `Cancelled` once `cancel` is set, even if it is waiting for a server that has gone silent."""
+    is_over = Event()
+
+    def watch() -> None:
+        while not is_over.wait(_CANCEL_SECONDS):
+            if cancel.is_set():
+                with suppress(OSError):
+                    socket.socket.shutdown(sock, socket.SHUT_RDWR)  # A TLS socket's own method switches TLS off first.
+
+    in_background(watch)
+    try:
+        yield
+    except ResourceError:
+        _raise_if_cancelled(cancel)
+        raise
+    finally:
+        is_over.set()
 
 
 def _raise_if_cancelled(cancel: Event | None) -> None:

@@ -89,7 +89,8 @@ def _disagreements(own: Settings, server: Description) -> list[tuple[str, object
         if key.startswith("rewrites#"):
             name = key.removeprefix("rewrites#")
             compared[key] = (name in model.rewrites, name in served["rewrites"])
-    compared["transforms_infer"] = (model.transforms and model.transforms.text, server["transforms"])
+    own_transforms = model.transforms and model.transforms.text
+    compared["transforms_infer"] = (_name_transforms(own_transforms), _name_transforms(server["transforms"]))
     is_any_gpu = model.device == "cuda" and server["device"].startswith("cuda")
     compared["device"] = (model.device, "cuda" if is_any_gpu else server["device"])
     if model.engine_cache is not None:
@@ -104,7 +105,8 @@ def _disagreements(own: Settings, server: Description) -> list[tuple[str, object
         found.append(("class_table", own.class_table.path if own.class_table else "null", theirs))
     names_weights = any(key in _WEIGHTS_KEYS or key.startswith("huggingface#") for key in own.given)
     if not found and names_weights and not _is_same_checkpoint(model, server):
-        found.append(("the weights", model.checkpoint, f"{server['weights_name']} ({server['weights_sha256'][:12]})"))
+        asked = model.checkpoint if model.checkpoint.is_file() else f"{model.checkpoint}, which is missing"
+        found.append(("the weights", asked, f"{server['weights_name']} ({server['weights_sha256'][:12]})"))
     return found
 
 
@@ -143,6 +145,11 @@ def _table_of(described: Mapping[str, Any]) -> ClassTable:
         path=described["name"] and Path(described["name"]),
         levels=dict(described["levels"]),
     )
+
+
+def _name_transforms(text: str | None) -> str:
+    """Words that tell one list of transforms from another. Its own text would fill a screen."""
+    return f"an edited list ({hashlib.sha256(text.encode()).hexdigest()[:12]})" if text else "the stock list"
 
 
 def _as_in_yaml(value: object) -> str:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..common.errors import ResourceError
+from ..common.logs import log
+from ..common.paths import DEMO_CHECKPOINT
 from ..config.settings import Settings
 from ..runtime.reading import ScanInput, read_scan
 from .connection import Connection
@@ -29,6 +31,10 @@ class RemoteModel:
         if not isinstance(self._server, dict) or self._server.get("protocol") != PROTOCOL:
             raise ResourceError(f"{self.url} is no `vista3d serve` of this release. Update it, or this installation.")
         self.settings = adopt_settings(settings, self._server, self.url)
+        log.info("The network runs on %s.", self.url)
+        model = self.settings.model
+        if model.architecture == "vista3d_demo" and model.checkpoint.name == DEMO_CHECKPOINT.name:
+            log.warning("%s serves the demo model, which knows only phantoms and is of no use on a patient.", self.url)
 
     @property
     def backend(self) -> str:

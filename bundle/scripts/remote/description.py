@@ -89,7 +89,7 @@ def _disagreements(own: Settings, server: Description) -> list[tuple[str, object
         if key.startswith("rewrites#"):
             name = key.removeprefix("rewrites#")
             compared[key] = (name in model.rewrites, name in served["rewrites"])
-    own_transforms = model.transforms and model.transforms.text
+    own_transforms = model.transforms.text if model.transforms else None
     compared["transforms_infer"] = (_name_transforms(own_transforms), _name_transforms(server["transforms"]))
     is_any_gpu = model.device == "cuda" and server["device"].startswith("cuda")
     compared["device"] = (model.device, "cuda" if is_any_gpu else server["device"])

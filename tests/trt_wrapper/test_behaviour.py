@@ -47,6 +47,18 @@ def test_nested_arguments_and_results_keep_their_structure_and_dtypes(rig):
     assert len(record(fast).engines) == 1
 
 
+def test_results_that_are_one_tensor_only_outside_a_trace_keep_their_places(rig):
+    class Twice(nn.Module):
+        def forward(self, x):
+            y = x * 2
+            return y, nn.functional.dropout(y, training=False), x + 1, y.float()
+
+    module, x = Twice(), rig.randn(2, 3)
+    got = rig.wrap(module)(x)
+    close(got, module(x))
+    assert got[0] is got[1] is got[3]
+
+
 def test_a_python_argument_gets_its_own_engine_and_does_not_leak_into_later_calls(warm):
     module, x = small_net(), warm.randn(2, 4)
     fast = warm.wrap(module)

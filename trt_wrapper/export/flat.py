@@ -48,10 +48,10 @@ class Flat(nn.Module):
                 narrow = mode.enter_fp32(narrow)
             with stores.intercepted(copy) as stored, _kept_in_fp32(copy, conversion.fp32_layers, mode), mode:
                 result = call.apply(copy, narrow)
-            _, outputs = results.split(result)
-            for tensor in [*(narrow[index] for index in written), *stored.values()]:
-                results.slot(outputs, tensor)
-            return tuple(mode.best(tensor).to(dtype) for tensor, dtype in zip(outputs, dtypes, strict=True))
+            # What is one tensor in PyTorch may be two in a trace, as after a dropout. So they are matched by position.
+            tensors = [*results.occurrences(result), *(narrow[index] for index in written), *stored.values()]
+            outputs = dict(zip(reference.slots, tensors, strict=True))
+            return tuple(mode.best(outputs[slot]).to(dtype) for slot, dtype in enumerate(dtypes))
 
         self._run = run  # a closure, so that the exporter does not take the call's tensors for constants
 

@@ -94,7 +94,7 @@ def _explain(error: Exception, flat: Flat) -> UnsupportedError:
     frames = [paths.get(id(frame.f_locals.get("self"))) for frame, _ in traceback.walk_tb(error.__traceback__)]
     path = next(filter(None, reversed(frames)), "")
     return UnsupportedError(
-        f"{_locate(flat.module, path)} cannot be exported to ONNX ({summarise(error)}). "
+        f"{_locate(flat.module, path)} cannot be exported ({summarise(error)}). "
         "Make its forward work with torch.export, or pass descend=True to convert the rest.",
         path,
     )

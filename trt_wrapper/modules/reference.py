@@ -33,6 +33,7 @@ class Reference:
 
     template: bytes  #: The result without its tensors.
     outputs: list[torch.Tensor]  #: The result's tensors, the written inputs and the stored tensors.
+    slots: list[int]  #: The output for each occurrence of a tensor among those.
     writes: list[tuple[int, int]]  #: (input, output) for each input that the module changes in place.
     stores: list[tuple[Place, int]]  #: (place, output) for each tensor that the module keeps.
     reads: list[Place]  #: The places whose tensors the result depends on.
@@ -132,6 +133,8 @@ def _run(
     template, outputs = results.split(result)
     writes = [(index, results.slot(outputs, x)) for index, x in enumerate(inputs) if x._version != versions[index]]
     kept = [(where, results.slot(outputs, tensor)) for where, tensor in stored.items()]
+    slots = [results.slot(outputs, tensor) for tensor in results.occurrences(result)]
+    slots += [output for _, output in (*writes, *kept)]
     interface = pickletools.optimize(template), writes, kept
     structure = recorder.digest(outputs, interface) if is_recorded else ""
     held = set(map(id, recorder.held))
@@ -148,7 +151,7 @@ def _run(
     tolerance = options.tolerance or max([PRECISIONS[options.precision].tolerance, *coarse])
     seconds = _time(module, call) if timed else math.nan
     outputs = [tensor.detach() for tensor in outputs]
-    return Reference(template, outputs, writes, kept, reads, sources, structure, tolerance, seconds)
+    return Reference(template, outputs, slots, writes, kept, reads, sources, structure, tolerance, seconds)
 
 
 def _time(module: nn.Module, call: Call) -> float:

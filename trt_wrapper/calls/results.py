@@ -14,15 +14,11 @@ class _Splitter(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.tensors: list[torch.Tensor] = []
-        self.occurrences: list[torch.Tensor] = []
 
     def persistent_id(self, value: Any) -> int | None:
         if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
             raise TypeError("it holds a Python number that depends on the input")
-        if not isinstance(value, torch.Tensor):
-            return None
-        self.occurrences.append(value)
-        return slot(self.tensors, value)
+        return slot(self.tensors, value) if isinstance(value, torch.Tensor) else None
 
 
 class _Joiner(pickle.Unpickler):
@@ -44,16 +40,6 @@ def slot(tensors: list[torch.Tensor], tensor: torch.Tensor) -> int:
 def split(result: Any) -> tuple[bytes, list[torch.Tensor]]:
     """Return a result's template and tensors. The template keeps what ONNX drops: nesting, classes and constants."""
     template = io.BytesIO()
-    tensors = _dump(result, template).tensors
-    return template.getvalue(), tensors
-
-
-def occurrences(result: Any) -> list[torch.Tensor]:
-    """A result's tensors, each as often as it occurs there."""
-    return _dump(result, io.BytesIO()).occurrences
-
-
-def _dump(result: Any, template: io.BytesIO) -> _Splitter:
     splitter = _Splitter(template)
     try:
         splitter.dump(result)
@@ -62,7 +48,7 @@ def _dump(result: Any, template: io.BytesIO) -> _Splitter:
             f"The module's result cannot be rebuilt from tensors ({summarise(error)}). "
             "Return tensors, in containers that can be pickled."
         ) from None
-    return splitter
+    return template.getvalue(), splitter.tensors
 
 
 def join(template: bytes, tensors: Sequence[torch.Tensor]) -> Any:

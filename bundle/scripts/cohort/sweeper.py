@@ -6,6 +6,7 @@ This file also runs as a script, in a process that waits for its owner to end. I
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 from functools import cache
@@ -26,6 +27,7 @@ def swept_prefix(parent: str) -> str:
 
 def _start(parent: str, prefix: str) -> None:
     """Start the sweeper as a grandchild, in a session of its own. Ray kills a worker's children, and Ctrl-C a group."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The sweeper inherits this. Slurm sends it to all of a job.
     command = [*_COMMAND, "sweep", parent, prefix]
     subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd=parent, start_new_session=True)
 

@@ -14,7 +14,7 @@ from .calls.arguments import Call
 from .copying import ReplacedForward, forward_for_copy, override_copy_methods
 from .engines.pool import Refusal
 from .engines.route import Route
-from .errors import EngineError, LastingError, MismatchError, NotInferenceError
+from .errors import REMEMBERED, EngineError, LastingError, MismatchError, NotInferenceError
 from .modules.checksum import all_finite
 from .modules.effects import Cause
 from .modules.eligibility import require_exportable, require_inference, require_no_gradients
@@ -155,7 +155,7 @@ class Dispatcher(ReplacedForward):
         if not self.options.fallback:
             self._fallback.reset()
             raise error
-        topic = re.sub(r" This failure is remembered.*|[\d, ]+", "", self._reason)  # whatever the shapes in it
+        topic = re.sub(rf"{REMEMBERED}.*|[\d, ]+", "", self._reason)  # whatever the shapes in it
         if topic not in self._warned:
             self._warned.add(topic)
             log.warning("%s runs on PyTorch. %s", type(self._module).__name__, self._reason)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+REMEMBERED = " This failure is remembered"  #: How the cache's addition to a stored failure's message starts.
+
 
 class EngineError(RuntimeError):
     """A call cannot run in an engine. The message gives the cause and the remedy."""

@@ -140,6 +140,7 @@ def assert_answers(fast, module, x, backend, must_give_way):
     for scale in 1, 1, 1, 1e4, 1:  # no recheck is due on the fourth call
         result = fast(x * scale)
         assert relative_error([result], [module(x * scale)]) < 0.05
+        assert record(fast).backend != "pytorch" or result.equal(module(x * scale))
         if scale == 1 or must_give_way:  # a library that computes in FP32 may get the right answer itself
             assert record(fast).backend == (backend if scale == 1 else "pytorch")
     assert len(record(fast).engines) == 1

@@ -14,11 +14,15 @@ class _Splitter(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.tensors: list[torch.Tensor] = []
+        self.slots: list[int] = []
 
     def persistent_id(self, value: Any) -> int | None:
         if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
             raise TypeError("it holds a Python number that depends on the input")
-        return slot(self.tensors, value) if isinstance(value, torch.Tensor) else None
+        if not isinstance(value, torch.Tensor):
+            return None
+        self.slots.append(slot(self.tensors, value))
+        return self.slots[-1]
 
 
 class _Joiner(pickle.Unpickler):
@@ -37,8 +41,11 @@ def slot(tensors: list[torch.Tensor], tensor: torch.Tensor) -> int:
     return len(tensors) - 1
 
 
-def split(result: Any) -> tuple[bytes, list[torch.Tensor]]:
-    """Return a result's template and tensors. The template keeps what ONNX drops: nesting, classes and constants."""
+def split(result: Any) -> tuple[bytes, list[torch.Tensor], list[int]]:
+    """Return a result's template, its distinct tensors, and for each place that holds a tensor, which of them it is.
+
+    The template keeps what ONNX drops: nesting, classes and constants.
+    """
     template = io.BytesIO()
     splitter = _Splitter(template)
     try:
@@ -48,7 +55,7 @@ def split(result: Any) -> tuple[bytes, list[torch.Tensor]]:
             f"The module's result cannot be rebuilt from tensors ({summarise(error)}). "
             "Return tensors, in containers that can be pickled."
         ) from None
-    return template.getvalue(), splitter.tensors
+    return template.getvalue(), splitter.tensors, splitter.slots
 
 
 def join(template: bytes, tensors: Sequence[torch.Tensor]) -> Any:

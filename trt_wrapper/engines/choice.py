@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..backends import BACKENDS
-from ..errors import EngineError, LastingError, MismatchError, UnsupportedError
+from ..errors import REMEMBERED, EngineError, LastingError, MismatchError, UnsupportedError
 from ..modules.contents import named_weights
 from ..options import Options
 from .engine import Engine
@@ -83,7 +83,7 @@ def _without_layers(request: Request, start: float, error: MismatchError) -> Eng
     except LastingError:
         raise error from None
     summary, newline, table = str(error).partition("\n")
-    finding = summary.partition(" This failure is remembered")[0]
+    finding = summary.partition(REMEMBERED)[0]
     report = f"{finding} PyTorch now runs the {len(error.layers)} layers of that class.{newline}{table}"
     return replace(engine, status=replace(engine.status, report=report))
 

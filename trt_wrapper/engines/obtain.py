@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..backends.protocol import Runner
-from ..errors import CopyError, EngineError, LastingError, MismatchError, UnsupportedError, summarise
+from ..errors import REMEMBERED, CopyError, EngineError, LastingError, MismatchError, UnsupportedError, summarise
 from ..modules.fingerprint import weights_digest
 from ..status import EngineStatus
 from .build import Built, build
@@ -146,7 +146,7 @@ def _raise_remembered(request: Request) -> None:
         return
     first_line, newline, table = failed.header["failure"].partition("\n")
     message = (
-        f"{first_line} This failure is remembered; to try again, run "
+        f"{first_line}{REMEMBERED}; to try again, run "
         f"`python -m trt_wrapper prune --failed --cache-dir {request.store.folder}`.{newline}{table}"
     )
     if failed.header["path"] is not None:

@@ -50,8 +50,8 @@ def prove(module: nn.Module, call: Call, missing: list[int]) -> Padding | None:
             copy = copy_to(module, call.device, torch.float32)
             inputs = [x.float() if x.is_floating_point() else x for x in call.cloned().tensors]
             filled = _fill([x.clone() for x in inputs], missing, _very_different)
-            short_template, short = results.split(call.apply(copy, inputs))
-            full_template, full = results.split(call.apply(copy, filled))
+            short_template, short, _ = results.split(call.apply(copy, inputs))
+            full_template, full, _ = results.split(call.apply(copy, filled))
         except Exception:  # it needs its own precision, or more memory: an engine of its own is always right
             return None
     same_ranks = [tensor.dim() for tensor in short] == [tensor.dim() for tensor in full]

@@ -49,7 +49,8 @@ class Flat(nn.Module):
             with stores.intercepted(copy) as stored, _kept_in_fp32(copy, conversion.fp32_layers, mode), mode:
                 result = call.apply(copy, narrow)
             # What is one tensor in PyTorch may be two in a trace, as after a dropout. So they are matched by position.
-            tensors = [*results.occurrences(result), *(narrow[index] for index in written), *stored.values()]
+            _, distinct, slots = results.split(result)
+            tensors = [*(distinct[slot] for slot in slots), *(narrow[index] for index in written), *stored.values()]
             outputs = dict(zip(reference.slots, tensors, strict=True))
             return tuple(mode.best(outputs[slot]).to(dtype) for slot, dtype in enumerate(dtypes))
 

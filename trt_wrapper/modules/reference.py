@@ -33,7 +33,7 @@ class Reference:
 
     template: bytes  #: The result without its tensors.
     outputs: list[torch.Tensor]  #: The result's tensors, the written inputs and the stored tensors.
-    slots: list[int]  #: The output for each occurrence of a tensor among those.
+    slots: list[int]  #: Which output each of those is, in order. `return y, y` has one output and two slots.
     writes: list[tuple[int, int]]  #: (input, output) for each input that the module changes in place.
     stores: list[tuple[Place, int]]  #: (place, output) for each tensor that the module keeps.
     reads: list[Place]  #: The places whose tensors the result depends on.
@@ -102,8 +102,9 @@ def compute(
 ) -> Reference:
     """Run a module that is known to have no side effects, on copies of the call's tensors.
 
-    The run is recorded, which sends PyTorch down the paths that a trace takes. One `as_called` keeps the caller's modes
-    instead. Neither that nor one `with_metadata` has a `structure` or any `reads`.
+    By default its operators are recorded, which sends PyTorch down the paths that a trace takes. With `as_called` or
+    `with_metadata` they are not, so `structure` and `reads` stay empty. `as_called` also keeps the caller's inference
+    mode and gradient mode.
     """
     modes = (torch.is_inference_mode_enabled(), torch.is_grad_enabled()) if as_called else None
 
@@ -130,10 +131,9 @@ def _run(
     recorder = Recorder(inputs, named_weights(module))
     with stores.intercepted(module) as stored, recorder if is_recorded else _in_modes(*modes or (False, False)):
         result = call.apply(module, inputs)
-    template, outputs = results.split(result)
+    template, outputs, slots = results.split(result)
     writes = [(index, results.slot(outputs, x)) for index, x in enumerate(inputs) if x._version != versions[index]]
     kept = [(where, results.slot(outputs, tensor)) for where, tensor in stored.items()]
-    slots = [results.slot(outputs, tensor) for tensor in results.occurrences(result)]
     slots += [output for _, output in (*writes, *kept)]
     interface = pickletools.optimize(template), writes, kept
     structure = recorder.digest(outputs, interface) if is_recorded else ""

@@ -89,6 +89,7 @@ class ActorPool:
         self._failed_starts = 0
 
     def run(self, entries: Sequence[Entry]) -> list[str]:
+        """Give every entry an outcome, and return the backend of each worker that ran a scan."""
         self._waiting.extend(entries)
         next_look = 0.0
         last_ready = time.monotonic()
@@ -97,7 +98,7 @@ class ActorPool:
             if now >= next_look:
                 self._hire()
                 next_look = now + _POLL_SECONDS
-            if any(worker.is_ready for worker in self._workers):
+            if self._is_working():
                 last_ready = now
             elif now - last_ready > _PATIENCE_SECONDS:
                 log.warning("No worker is ready yet. Each needs %s; `ray status` shows what is free.", self._needs())

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from monai.transforms import LoadImage
 from vista3d_trt.scripts.volumes import nifti, parallel_gzip
+from vista3d_trt.scripts.volumes.inflating_ahead import _waiting, inflating_ahead
 from vista3d_trt.scripts.volumes.read import read_volume, stem_of
 
 from .scans import AFFINE, HU, clean_labels, labels_of, refusal, save_nifti
@@ -277,5 +278,28 @@ def test_parallel_inflating_reads_alike(tmp_path, parallel):
 def test_parallel_inflating_leaves_faults_to_the_plain_reader(tmp_path, parallel, capfd, spoil, cause):
     path = save_nifti(tmp_path / "ct.nii.gz")
     path.write_bytes(spoil(path.read_bytes()))
-    assert cause in refusal(path)
+    with inflating_ahead(path):
+        assert cause in refusal(path)
     assert parallel == [False] and capfd.readouterr().err == ""
+
+
+def test_a_scan_that_was_inflated_ahead_is_read_alike_and_handed_over_once(tmp_path, parallel):
+    path = save_nifti(tmp_path / "ct.nii.gz", values=HU + 1024, scl_slope=1, scl_inter=-1024)  # Rescaled in place.
+    with inflating_ahead(path):
+        assert_clean(read_volume(path))
+        assert parallel == []
+        assert_clean(read_volume(path))
+        assert parallel == [True]
+
+
+def test_a_scan_that_changes_once_it_is_inflated_ahead_is_read_again(tmp_path, parallel):
+    path = save_nifti(tmp_path / "ct.nii.gz", values=HU[::-1])
+    with inflating_ahead(path):
+        _waiting.get()[path].result()
+        save_nifti(tmp_path / "next.nii.gz").replace(path)
+        assert_clean(read_volume(path))
+
+
+def test_another_scan_never_gets_what_was_inflated_ahead(tmp_path, parallel):
+    with inflating_ahead(save_nifti(tmp_path / "other.nii.gz", values=HU[::-1])):
+        assert_clean(read_volume(save_nifti(tmp_path / "ct.nii.gz")))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 
 def click(
+    context: typer.Context,
     scan: Scan,
     inside: Annotated[
         list[str] | None,
@@ -49,6 +50,7 @@ def click(
     quiet: Quiet = False,
 ) -> Answer:
     """Segment or correct one structure by points. Writes NAME_click.nii.gz."""
+    options.start_inflating(context, scan)
     given = {"output": output, "outputs": outputs, "series": series, "weights": weights, "device": device}
     model = options.model(options.load(config, assignments, **given), server)
     settings = model.settings

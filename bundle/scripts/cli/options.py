@@ -1,7 +1,7 @@
 """The options that several subcommands share, and how they become settings."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,6 +13,7 @@ from ..common import values
 from ..common.errors import InputError
 from ..common.imports import import_nibabel
 from ..common.paths import CONFIGS
+from ..common.urls import is_url
 from ..config.load import load_settings, setting_names
 from ..config.settings import Settings
 from ..outputs.writers import WRITERS, check_settings
@@ -121,6 +122,15 @@ def load(config: Sequence[Path] | None, assignments: Sequence[str] | None, **opt
         settings = load_settings(config, overrides(assignments, **options))
         check_settings(settings.output)
     return settings
+
+
+def start_inflating(context: typer.Context, scan: Path) -> None:
+    """Let a command's only scan inflate during the imports that come before its reading."""
+    from ..volumes.inflating_ahead import inflating_ahead
+
+    if not is_url(scan):
+        with suppress(InputError):  # The command refuses that name in its turn.
+            context.with_resource(inflating_ahead(values.location("SCAN", scan)))
 
 
 def model(settings: Settings, server: str | None) -> "ModelLike":

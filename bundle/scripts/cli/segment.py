@@ -13,6 +13,7 @@ from .options import Config, Device, Fast, Json, Output, Outputs, Quiet, Series,
 
 
 def segment(
+    context: typer.Context,
     scans: Annotated[
         list[Path],
         typer.Argument(
@@ -57,6 +58,8 @@ def segment(
     quiet: Quiet = False,
 ) -> Answer:
     """Segment one scan, or a cohort that can be resumed."""
+    if len(scans) == 1 and not dry_run:
+        options.start_inflating(context, scans[0])
     given = {"output": output, "outputs": outputs, "series": series, "weights": weights, "device": device}
     settings = options.load(options.config_files(config, fast), assignments, clean=clean or None, **given)
     if ray is not None and server:

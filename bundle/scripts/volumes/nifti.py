@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from ..common.errors import InputError
 from .filesystem import FileSystem, ZipFileSystem
 from .geometry import RawVolume, blank_header, check_affine, checked_shape, is_sheared, spacing_text, without_shear
+from .inflating_ahead import take_inflated
 from .parallel_gzip import fill_in_parallel
 from .raw import MAX_DEFLATE_RATIO, check_end, explained, fill, inflating
 
@@ -40,6 +42,9 @@ def read_nifti(path: Path, fs: FileSystem, on_planes: OnPlanes | None = None) ->
     with fs.open(path) as file, explained(path, "NIfTI"):
         stream = inflating(file) if _is_gzip(path) else file
         raw, offset = _unfilled_volume(path, stream, fs)
+        inflated = take_inflated(path, offset, raw.values.nbytes)
+        if inflated is not None:
+            return replace(raw, values=np.ndarray(raw.values.shape, raw.values.dtype, inflated, order="F"))
         _read_values(path, stream, offset, raw, fs, on_planes)
     return raw
 

@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import nibabel as nib
@@ -33,6 +34,7 @@ def test_the_default_passes_with_a_report_that_names_no_file_and_writes_none(sca
     assert status == 0
     for expected in ("verify: passed", "stock FP32", "by MONAI", "| liver (1) | 1.0000 |", "monai 1.", "at most 0.5%"):
         assert expected in report
+    assert "upright" not in report
     assert "Jane" not in report and str(scan.parent) not in report
     assert list(scan.parent.iterdir()) == [scan]
 
@@ -53,6 +55,28 @@ def test_a_fault_in_our_pipeline_is_caught(scan, capsys, monkeypatch):
 def test_other_formats_and_pipelines_reach_stock_through_our_reader(scan, capsys):
     SimpleITK.WriteImage(SimpleITK.ReadImage(scan), nrrd := scan.with_name("ct.nrrd"))
     status, report = verify(capsys, nrrd, "--classes=1,3,6", "--set=pipeline=zoo", "--set=overlap=0.25")
+    assert status == 0 and "by vista3d-trt" in report
+
+
+OBLIQUE = nib.affines.from_matvec(nib.eulerangles.euler2mat(0.1, 0.05) * [-2, 2, 2] + 1e-5, [3, 5, 7])
+ENDS_ON_A_HALF = nib.affines.from_matvec(np.diag([-2, 2, 1.25]), [0, 0, -82.3])
+
+
+@pytest.mark.parametrize("pipeline", [[], ["--set=pipeline=zoo", "--set=overlap=0.25"]], ids=["research", "zoo"])
+@pytest.mark.parametrize("affine", [OBLIQUE, ENDS_ON_A_HALF], ids=["oblique", "half"])
+def test_stock_gets_a_scan_upright_if_its_grid_would_lie_elsewhere(scan, capsys, affine, pipeline):
+    nib.save(nib.Nifti1Image(make_phantom(0, (40, 30, 28), (2.0, 2.0, 2.0))[0], affine), scan)
+    status, report = verify(capsys, scan, "--classes=1,3,6", *pipeline)
+    assert status == 0
+    if affine is OBLIQUE:  # Which way the half is rounded may depend on the machine.
+        assert "by MONAI, and set upright" in report
+
+
+def test_stock_gets_our_voxels_if_monai_reads_others(scan, capsys):
+    content = bytearray(gzip.decompress(scan.read_bytes()))
+    content[108:112] = bytes(4)  # With a vox_offset of 0, nibabel takes the header for voxels.
+    scan.write_bytes(gzip.compress(content))
+    status, report = verify(capsys, scan, "--classes=1,3,6")
     assert status == 0 and "by vista3d-trt" in report
 
 

@@ -15,6 +15,7 @@ AFFINE_TOL = 1e-3
 """MONAI's tolerance for two grids being the same."""
 MAX_SKEW = 0.01
 """The cosine of the angle between two axes, about 0.6 degrees off square, up to which they count as orthogonal."""
+_SAME_PLACE_VOXELS = 1e-3
 
 
 class GridChange(Protocol):
@@ -70,7 +71,7 @@ class Reorient:
         return tensor.flip(self.flips) if self.flips else tensor
 
 
-def _without_rotation(affine: Matrix) -> Matrix:
+def without_rotation(affine: Matrix) -> Matrix:
     """A diagonal affine of the voxel sizes, if the axes are all but orthogonal. Otherwise `affine` itself.
 
     MONAI aligns an exactly orthogonal grid by its corner and any other by its centre, and rounds sizes that may fall on
@@ -105,6 +106,20 @@ def covering_grid(shape: Shape, affine: Matrix, spacing: Matrix) -> tuple[NDArra
     return sizes.astype(int), target
 
 
+def _spaced_grid(spacing: tuple[float, ...], affine: Matrix, shape: Shape) -> tuple[NDArray[np.int_], Matrix]:
+    """The `covering_grid` of MONAI's `Spacing`, which leaves alone an axis that is within a tolerance of `spacing`."""
+    present = np.sqrt(np.square(affine[:3, :3]).sum(0))
+    return covering_grid(shape, affine, np.where(np.abs(present - spacing) <= AFFINE_TOL, present, spacing))
+
+
+def monai_shares_our_grid(spacing: tuple[float, ...], affine: Matrix, shape: Shape) -> bool:
+    """Whether MONAI's `Spacing` samples a scan where `Respace` does. Its grid depends on rotation and origin."""
+    ours = Respace.to(spacing, affine, shape)
+    sizes, target = _spaced_grid(spacing, affine, shape)
+    offsets = np.abs(np.linalg.solve(affine, target) - ours.backward) @ [*sizes, 1]
+    return tuple(sizes) == ours.shape and bool(offsets.max() <= _SAME_PLACE_VOXELS)
+
+
 @dataclass(frozen=True, eq=False)
 class Respace:
     """Resamples to the grid that MONAI's `Spacing` makes. An oblique scan gets the grid that it would get upright."""
@@ -121,12 +136,10 @@ class Respace:
     def to(cls, spacing: tuple[float, ...], affine: Matrix, shape: Shape) -> Self:
         """The step to `spacing`, in millimetres, from a grid of `shape` with `affine`."""
         real = affine
-        affine = _without_rotation(affine)
-        # MONAI leaves alone an axis, and then a grid, that is within a tolerance of what is asked.
-        present = np.sqrt(np.square(affine[:3, :3]).sum(0))
-        wanted = np.where(np.abs(present - spacing) <= AFFINE_TOL, present, spacing)
-        sizes, target = covering_grid(shape, affine, wanted)
+        affine = without_rotation(affine)
+        sizes, target = _spaced_grid(spacing, affine, shape)
         backward = np.linalg.solve(affine, target).astype(np.float64)
+        # MONAI also leaves alone a whole grid that is within its tolerance.
         same = np.allclose(backward, np.eye(4), atol=AFFINE_TOL) or np.allclose(affine, target, atol=AFFINE_TOL)
         if same and tuple(sizes) == shape:
             return cls(shape, shape, real, np.eye(4), np.eye(4))

@@ -37,6 +37,7 @@ def summarise(verification: Verification, tolerance: Tolerance) -> dict[str, Any
         "shape": list(result.volume.voxels.shape),
         "spacing": np.linalg.norm(result.affine[:3, :3], axis=0).round(3).tolist(),
         "stock_reader": "MONAI" if verification.stock_read_the_file else "vista3d-trt",
+        "stock_upright": verification.stock_got_it_upright,
         "weights_sha256": record["weights"]["sha256"],
         "settings": {
             "pipeline": model.pipeline,
@@ -58,6 +59,7 @@ def markdown(summary: dict[str, Any], tolerance: Tolerance) -> list[str]:
     """The lines to print for a summary."""
     verdict = "passed" if summary["passed"] else f"FAILED: {'; '.join(summary['failures'])}"
     seconds = summary["seconds"]
+    upright = ", and set upright, as MONAI's working grid would lie elsewhere" if summary["stock_upright"] else ""
     lines = [
         f"### vista3d verify: {verdict}",
         "",
@@ -66,7 +68,7 @@ def markdown(summary: dict[str, Any], tolerance: Tolerance) -> list[str]:
         f"({summary['differing_percent']:.3g}%), in a scan of {summary['voxels']:,}",
         f"- Time from the scan to its labels: ours {seconds['ours']:.2f} s, stock FP32 {seconds['stock']:.2f} s",
         f"- Scan: {_dimensions(summary['shape'])} voxels of {_dimensions(summary['spacing'])} mm, "
-        f"read for stock by {summary['stock_reader']}",
+        f"read for stock by {summary['stock_reader']}{upright}",
         f"- Weights: SHA-256 {summary['weights_sha256']}",
         f"- Settings: {', '.join(f'{key}={value}' for key, value in summary['settings'].items())}",
         f"- Ran on: {summary['device']}; {summary['backend']}",

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from monai.data.meta_tensor import MetaTensor
 from numpy.typing import NDArray
 
 from ..anatomy.prompts import Prompt
@@ -22,10 +20,9 @@ from ..outputs.result import Result
 from ..runtime.job import Job, run_job, run_logged
 from ..runtime.model import Model
 from ..segment.device import attempt
-from ..volumes.formats import NIFTI
-from ..volumes.volume import Volume
 from .agreement import Agreement, compare
-from .stock import StockPipeline, load_image, preparation
+from .stock import StockPipeline, preparation
+from .stock_input import stock_input
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +36,8 @@ class Verification:
     stock_seconds: float
     stock_read_the_file: bool
     """Whether stock MONAI read the file. If not, it got our reader's voxels, and its time leaves out the reading."""
+    stock_got_it_upright: bool
+    """Whether stock got the scan without its rotation and origin, so that both sides have one working grid."""
 
 
 def verify(model: Model, path: Path, prompt: Prompt) -> Verification:
@@ -62,12 +61,12 @@ def verify(model: Model, path: Path, prompt: Prompt) -> Verification:
         blank = torch.zeros(1, 1, *stock.patch_size)
         attempt(lambda _: stock.window(blank.to(device), prompt.class_ids).cpu(), device)
     began = time.perf_counter()
-    image, stock_read_the_file = _stock_input(path, result.volume, model.settings)
-    theirs = attempt(lambda place: _stock_layers(stock, image, prompt, place), device)
+    given = stock_input(path, result.volume, model.settings)
+    theirs = attempt(lambda place: _stock_layers(stock, given.image, prompt, place), device)
     stock_seconds = time.perf_counter() - began
 
     agreement = compare([(result.layers.arrays[level], labels) for level, labels in theirs.items()])
-    return Verification(result, agreement, device, our_seconds, stock_seconds, stock_read_the_file)
+    return Verification(result, agreement, device, our_seconds, stock_seconds, given.read_by_monai, given.set_upright)
 
 
 def _stock_pipeline(settings: Settings, device: torch.device) -> StockPipeline:
@@ -83,20 +82,6 @@ def _stock_pipeline(settings: Settings, device: torch.device) -> StockPipeline:
         raise InputError("With an edited transforms_infer, verify needs the image_key `image`. Rename the key.")
     on_device = attempt(lambda _: network.to(device), device)
     return StockPipeline(on_device, str(device), False, model.patch_size, model.pipeline, steps)
-
-
-def _stock_input(path: Path, volume: Volume, settings: Settings) -> tuple[Any, bool]:
-    """The scan as a MetaTensor, and whether MONAI read it.
-
-    It does so for a NIfTI file that needs no mending. Other formats, and what we correct, would test its readers.
-    """
-    if path.name.endswith(NIFTI) and not volume.warnings and not settings.scan.hu_offset:
-        image = load_image(path)
-        if image.shape[1:] == volume.voxels.shape and np.allclose(image.affine, volume.affine, atol=1e-3):
-            return image, True
-        log.warning("MONAI places this file differently in the patient, so stock gets the scan from our reader.")
-    voxels = torch.tensor(volume.voxels, dtype=torch.float32)[None]
-    return MetaTensor(voxels, affine=torch.tensor(volume.affine)), False
 
 
 def _stock_layers(stock: StockPipeline, loaded: Any, prompt: Prompt, place: torch.device) -> dict[int, NDArray[Any]]:

@@ -303,3 +303,25 @@ def test_a_scan_that_changes_once_it_is_inflated_ahead_is_read_again(tmp_path, p
 def test_another_scan_never_gets_what_was_inflated_ahead(tmp_path, parallel):
     with inflating_ahead(save_nifti(tmp_path / "other.nii.gz", values=HU[::-1])):
         assert_clean(read_volume(save_nifti(tmp_path / "ct.nii.gz")))
+
+
+EXIT_WHILE_INFLATING = """
+import sys, threading, time
+from pathlib import Path
+from vista3d_trt.scripts.common.background import in_background
+from vista3d_trt.scripts.volumes import parallel_gzip
+parallel_gzip.MIN_FILE_BYTES = parallel_gzip.MIN_CORES = 1
+began = threading.Event()
+def fill(stream):
+    began.set()
+    time.sleep(0.3)
+    print(len(stream.read()))
+in_background(lambda: parallel_gzip.fill_in_parallel(Path(sys.argv[1]), 352, int(sys.argv[2]), fill))
+began.wait()
+"""
+
+
+def test_the_interpreter_does_not_exit_under_the_parallel_inflater(tmp_path):
+    command = [sys.executable, "-c", EXIT_WHILE_INFLATING, save_nifti(tmp_path / "ct.nii.gz"), str(HU.nbytes)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, f"{HU.nbytes}\n", "")

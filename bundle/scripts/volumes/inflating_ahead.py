@@ -20,7 +20,10 @@ from .parallel_gzip import fill_in_parallel
 MAX_BYTES = 1 << 30
 """A larger scan is left to the reader, which checks the header before it takes any memory."""
 _SIZE_FIELDS = struct.Struct("<42x 3h 24x h 34x f")
-"""The three lengths, `bitpix` and `vox_offset` of a little-endian NIfTI-1 header."""
+"""The three lengths, `bitpix` and `vox_offset` of a little-endian NIfTI-1 header.
+
+Any other header gives nonsense, which does not match the length in the gzip trailer, or what the reader asks for.
+"""
 
 
 class _Inflated(NamedTuple):
@@ -35,13 +38,11 @@ _waiting: ContextVar[dict[Path, Future[_Inflated | None]]] = ContextVar("inflati
 @contextmanager
 def inflating_ahead(path: Path) -> Iterator[None]:
     """Inflate the voxels at `path` in the background, for a reader within this block. Any fault is left to that one."""
-    inflating = in_background(lambda: _inflate(path))
-    token = _waiting.set({path: inflating})
+    token = _waiting.set({path: in_background(lambda: _inflate(path))})
     try:
         yield
     finally:
         _waiting.reset(token)
-        inflating.exception()  # rapidgzip aborts the process if the interpreter exits under it.
 
 
 def take_inflated(path: Path, offset: int, size: int) -> mmap.mmap | None:

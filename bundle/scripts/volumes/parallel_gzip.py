@@ -1,8 +1,12 @@
 """Inflate one large gzip stream on many cores. It takes more CPU time than isal does, so it pays only with enough."""
 
+import atexit
 import io
 import os
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 MIN_FILE_BYTES = 16 * 10**6
@@ -10,6 +14,10 @@ MIN_CORES = 8
 MAX_THREADS = 16
 CHUNK_BYTES = 2 << 20
 """Compressed bytes for each thread at a time. Smaller chunks bring the first planes sooner, and cost more in all."""
+_EXIT_WAIT_SECONDS = 10
+
+_inflating: set[threading.Thread] = set()
+_is_exiting = threading.Event()
 
 
 def usable_cores() -> int:
@@ -24,7 +32,9 @@ def fill_in_parallel(path: Path, offset: int, size: int, fill: Callable[[io.Buff
     """
     if path.stat().st_size <= MIN_FILE_BYTES or usable_cores() < MIN_CORES:
         return False
-    with path.open("rb", buffering=0) as file:
+    with _holding_up_the_exit(), path.open("rb", buffering=0) as file:
+        if _is_exiting.is_set():
+            return False
         # A whole stream ends in its length. On a truncated one, rapidgzip would write to the terminal.
         file.seek(-4, os.SEEK_END)
         if int.from_bytes(file.read(4), "little") != (offset + size) % 2**32:
@@ -41,3 +51,22 @@ def fill_in_parallel(path: Path, offset: int, size: int, fill: Callable[[io.Buff
                 return not stream.read(1)
         except (ImportError, EOFError, ValueError, RuntimeError, OSError):
             return False
+
+
+@contextmanager
+def _holding_up_the_exit() -> Iterator[None]:
+    """Let the interpreter exit only after this block. rapidgzip aborts the process if that happens while it runs."""
+    _inflating.add(threading.current_thread())
+    try:
+        yield
+    finally:
+        _inflating.discard(threading.current_thread())
+
+
+@atexit.register
+def _wait_for_inflating() -> None:
+    _is_exiting.set()
+    deadline = time.monotonic() + _EXIT_WAIT_SECONDS
+    while _inflating and time.monotonic() < deadline:
+        with suppress(KeyboardInterrupt):
+            time.sleep(0.01)

@@ -52,10 +52,11 @@ def test_a_header_in_a_zip_reaches_no_file_outside_it(tmp_path, folder):
         read_volume(zipped(folder, tmp_path / "ct.zip"))
 
 
-def test_other_scans_in_a_zip_are_never_left_out_in_silence(tmp_path, folder):
+def test_other_scans_in_a_zip_or_a_dicom_folder_are_never_left_out_in_silence(tmp_path, folder):
     save_nifti(folder / "a.nii"), save_nifti(folder / "b.nii")
     assert "holds 2 scans" in refusal(zipped(folder, tmp_path / "ct.zip"))
     assert "left out: a.nii and 1 more" in read_volume(zipped(save_dicom(folder), tmp_path / "ct.zip")).warnings[0]
+    assert "left out: a.nii and 1 more" in read_volume(folder).warnings[0]
 
 
 def test_a_zip_of_scouts_holds_no_volume(tmp_path, folder):

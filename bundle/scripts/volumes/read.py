@@ -196,15 +196,24 @@ def find_contents(path: Path, files: list[Path], fs: FileSystem) -> Contents:
         found = find_frames(dicom, fs)
     found.damaged += unreadable + named_like_slices(foreign, [frame.path for frame in found.frames])
     if isinstance(fs, ZipFileSystem):
-        found.nested += [file for file in foreign if file.name.lower().endswith(SCAN_SUFFIXES)]
+        found.nested += _other_scans(foreign)
     return found
+
+
+def _other_scans(files: Sequence[Path]) -> list[Path]:
+    """The zips and the scans of other formats than DICOM."""
+    return [file for file in files if file.name.lower().endswith(SCAN_SUFFIXES)]
 
 
 def _find_series(path: Path, fs: FileSystem, series: str | Series | None, modality: str) -> Series:
     """The DICOM volume that is meant. Unless `series` comes from a survey, all the headers are read to find it."""
     if isinstance(series, Series):
         return series
-    whole = make_survey(path, find_contents(path, fs.files(path), fs), modality, by_folder=False)
+    files = fs.files(path)
+    contents = find_contents(path, files, fs)
+    if path.is_dir():  # Only a cohort's search would take these as scans of their own.
+        contents.nested += _other_scans(files)
+    whole = make_survey(path, contents, modality, by_folder=False)
     return choose_series(path, whole, series, modality)
 
 

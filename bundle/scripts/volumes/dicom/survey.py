@@ -113,7 +113,7 @@ def _notes(stack: Stack, damaged: list[Path], left_out: Counter[str], nested: li
             f"Images of this series left out, as they lack a position or do not fit its stack: {count}. {_CUT_SHORT}"
         )
     if nested:
-        notes.append(f"Zips and scans of other formats inside the zip are left out: {_listed(nested)}.")
+        notes.append(f"Zips and scans of other formats beside the DICOM files are left out: {_listed(nested)}.")
     if len(series) > 1:
         numbers = ", ".join(str(number) for number in dict.fromkeys(series.values()) if number is not None)
         notes.append(f"Joined {len(series)} series that continue one another (series number {numbers or 'unset'}).")

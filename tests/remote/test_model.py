@@ -296,6 +296,13 @@ def test_it_works_through_the_manuals_proxy_with_a_scan_of_many_slabs(local, fol
         assert same(Vista3d(server=url, token="open-sesame").segment(path), local.segment(path))
 
 
+def test_the_upload_limit_does_not_depend_on_how_well_a_scan_was_compressed(local, folder):
+    with serving(local, folder / "narrow", upload_bytes=10**7) as client:
+        model = Vista3d(server=client.server.url, check_hu=False)
+        with pytest.raises(InputError, match=r"limit of 0\.01 GB.*--max-upload"):
+            model.segment(np.zeros((200, 200, 200), np.int16), affine=np.eye(4))
+
+
 def test_a_server_that_stops_or_whose_limit_is_passed_says_so(local, folder, path, held_up):
     with serving(local, folder / "small", memory_bytes=10**7) as client, ThreadPoolExecutor(1) as pool:
         model = Vista3d(server=client.server.url, check_hu=False)

@@ -81,11 +81,13 @@ class Decoder:
     """Reads one message. Uncompressed slabs go straight into their arrays.
 
     Write the next bytes into `space`, and say with `advance` how many they were, until `space` is empty. Then call
-    `finish`. A message whose arrays would take more than `max_bytes` is refused before any is allocated.
+    `finish`. A message whose arrays would take more than `max_bytes` is refused before any is allocated, and the
+    refusal names the server's `option` that sets this limit.
     """
 
-    def __init__(self, max_bytes: float = math.inf) -> None:
+    def __init__(self, max_bytes: float = math.inf, option: str = "--memory") -> None:
         self._max_bytes = max_bytes
+        self._option = option
         self._fields: dict[str, Any] = {}
         self._arrays: list[NDArray[Any]] = []
         self._inflating: dict[int, Future[None]] = {}  # By the number of bytes before the slab.
@@ -150,7 +152,7 @@ class Decoder:
             if total > self._max_bytes:
                 raise WireError(
                     f"The scan takes {total / 1e9:.3g} GB, above the server's limit of {self._max_bytes / 1e9:.3g} GB. "
-                    "Crop it, or start the server with a higher --memory."
+                    f"Crop it, or start the server with a higher {self._option}."
                 )
             self._arrays = [np.empty(shape, dtype, order="F") for shape, dtype in forms]
         except (ValueError, LookupError, TypeError, RecursionError, OverflowError) as error:

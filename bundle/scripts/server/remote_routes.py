@@ -119,7 +119,8 @@ async def _receive(request: Request, service: Service) -> Message:
     """Read a request into memory. All those that are arriving share the limit of --memory."""
     options = service.options
     request.scope[BODY_LIMIT] = options.upload_bytes
-    decoder = Decoder(max_bytes=options.memory_bytes)
+    # The limits apply to the inflated arrays, since how much of a scan comes compressed is a matter of timing.
+    decoder = Decoder(*min((options.memory_bytes, "--memory"), (options.upload_bytes, "--max-upload")))
     head_start = HeadStart(decoder, service)
     service.held.arriving.add(decoder)
     try:

@@ -1,10 +1,12 @@
 """The entry point where VISTA3D's research scripts have it: `python -m scripts.infer`, and `InferClass`."""
 
+import sys
+
 from .upstream.infer_class import InferClass
 
 __all__ = ["InferClass"]
 
 if __name__ == "__main__":
-    from .cli import main
+    from .cli.entry import run_command_line
 
-    main()
+    sys.exit(run_command_line())  # Not `main`, since a notebook may run this in its own process.

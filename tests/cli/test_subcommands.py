@@ -184,6 +184,24 @@ def test_help_dry_runs_export_and_refusals_load_neither_torch_nor_pydicom(study)
     assert done.returncode == 0, done.stderr
 
 
+UNTIDY_COMMAND = """
+import atexit, threading
+from vista3d_trt.scripts.cli import entry
+def run(argv):
+    threading.Timer(0.1, print, ["thread"]).start()
+    atexit.register(print, "handler", end="")
+    return 3
+entry.run = run
+entry.main()
+"""
+
+
+def test_the_programs_quick_exit_keeps_its_status_threads_exit_handlers_and_output():
+    environment = ENVIRONMENT | {"PYTHONUNBUFFERED": ""}
+    done = subprocess.run([sys.executable, "-c", UNTIDY_COMMAND], env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (3, "thread\nhandler", "")
+
+
 def test_the_help_lists_every_output(study):
     assert study.bare("segment", "--help") == 0
     assert [kind for kind in WRITERS if kind not in study.out] == []

@@ -1,9 +1,12 @@
 """Where a command line goes: to the subcommands, or to the verbs of the research scripts."""
 
+import atexit
 import gc
+import logging
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ..common import values
 from ..common.paths import INSTALLED
@@ -15,11 +18,28 @@ _OWN_FLAGS = ("-h", "--help", "--install-completion", "--show-completion")
 
 
 def main() -> None:
-    """The program `vista3d`."""
+    """The program `vista3d`. Its process ends without the interpreter's slow unloading of PyTorch."""
+    status: int | None = None
+
+    @atexit.register  # It runs once the threads have ended, and after each handler that the command registers.
+    def end_process() -> None:
+        if status is not None:
+            logging.shutdown()
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                with suppress(BrokenPipeError):
+                    stream.flush()
+            os._exit(status)
+
+    status = run_command_line()
+    sys.exit(status)
+
+
+def run_command_line() -> int:
+    """Carry out the command that this process was started with, and return its exit status."""
     gc.set_threshold(10_000)  # With the default, imports set off a full collection before any scan is read.
     status = run(sys.argv[1:])
     gc.freeze()  # Spares the interpreter a last walk over everything that torch imported.
-    sys.exit(status)
+    return status
 
 
 def run(argv: Sequence[str]) -> int:

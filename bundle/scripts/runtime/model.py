@@ -1,9 +1,12 @@
 """The model in this process: its weights, and the thread that runs them."""
 
+import gc
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -69,7 +72,7 @@ class Model:
         with self._lock:
             if self._segmenter is None:
                 try:
-                    with collector_paused():  # Importing torch makes objects by the million and next to no garbage.
+                    with _sparing_torch_the_collector():
                         self._segmenter = self._load()
                 finally:
                     self._rank = None
@@ -186,3 +189,14 @@ class Model:
         self._checkpoint = checkpoint
         self._loaded_for = settings.device
         return segmenter
+
+
+@contextmanager
+def _sparing_torch_the_collector() -> Iterator[None]:
+    """Keep the garbage collector from walking the many lasting objects that importing torch makes in this block."""
+    was_imported = "torch" in sys.modules
+    with collector_paused():
+        yield
+        if not was_imported:  # This moves them to the oldest generation, or the next collection would walk them all.
+            gc.freeze()
+            gc.unfreeze()

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from trt_wrapper.fusion.autotune import Autotuner
+from trt_wrapper.fusion.operators import CUDNN, CUDNN_BENCHMARK, _worth_trying
 
 
 @pytest.fixture
@@ -79,3 +80,18 @@ def test_a_damaged_plan_is_measured_again(choose, text):
 def test_a_cache_that_cannot_be_written_costs_only_the_keeping(choose):
     choose.path.parent.write_text("a file")
     assert choose(a=2.0, b=1.0) == "b"
+
+
+@pytest.mark.parametrize(
+    ("times", "is_timed"),
+    [
+        ({CUDNN: 2.0}, True),
+        ({CUDNN: 2.0, "our kernel": 1.8}, True),
+        ({CUDNN: 2.0, "our kernel": 0.5}, False),
+        ({CUDNN: 0.08, "our kernel": 0.07}, False),  # Close, but too quick for any lead to pay for the timing.
+        ({}, True),
+    ],
+)
+def test_cudnn_times_its_own_kernels_only_where_it_could_win(times, is_timed):
+    assert _worth_trying(CUDNN_BENCHMARK, times) == is_timed
+    assert _worth_trying("our other kernel", times)

@@ -32,6 +32,8 @@ TOLERANCE = 5e-3
 """The relative L2 distance that a kernel's result may have from its reference's. Rounding gives about a tenth of it."""
 HANDICAPS = {CUDNN: 0.015, CUDNN_BENCHMARK: 0.03}
 """The milliseconds by which cuDNN must lead to be chosen, since loading it takes 0.3 s, and its timing more."""
+BENCHMARK_AT_BEST = 0.7
+"""The share of cuDNN's time that its benchmark mode seldom gets below."""
 
 
 class Operators:
@@ -126,10 +128,7 @@ class TunedOperators(Operators):
             self.chosen[part] = name
             return made
 
-        def handicap(name: str) -> float:
-            return HANDICAPS.get(name, 0)
-
-        return self._autotuner.choose(str(part), list(candidates), make, measure, _worth_trying, handicap)
+        return self._autotuner.choose(str(part), list(candidates), make, measure, _worth_trying, _handicap)
 
     def _candidates(self, problem: Problem) -> dict[str, Callable[[], Convolution]]:
         ours = {f"{OURS}{variant}": partial(variant.load, problem, self.device) for variant in self._variants(problem)}
@@ -167,8 +166,15 @@ def _two_passes(problem: Problem) -> tuple[Problem, Problem]:
 
 
 def _worth_trying(name: str, times: Times) -> bool:
-    """Whether to time a candidate. cuDNN's benchmark mode takes up to a second, and seldom catches up from afar."""
-    return name != CUDNN_BENCHMARK or min(times.values(), default=0) >= 0.7 * times.get(CUDNN, 0)
+    """Whether to time a candidate. cuDNN's benchmark mode takes up to a second, so it must have a chance to win."""
+    if name != CUDNN_BENCHMARK:
+        return True
+    to_beat = min((time + _handicap(rival) for rival, time in times.items()), default=math.inf)
+    return BENCHMARK_AT_BEST * times.get(CUDNN, 0) + _handicap(name) <= to_beat
+
+
+def _handicap(name: str) -> float:
+    return HANDICAPS.get(name, 0)
 
 
 def _require_agreement(results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:

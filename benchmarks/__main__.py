@@ -70,6 +70,7 @@ def extras_to_time(args: argparse.Namespace) -> list[str]:
 
 def main() -> None:
     args = parse()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each command may spend seconds compiling PyTorch's source.
     with tempfile.TemporaryDirectory() as scratch:
         folder = (args.folder or Path(scratch)).resolve()
         folder.mkdir(parents=True, exist_ok=True)

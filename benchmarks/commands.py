@@ -30,7 +30,7 @@ def later_commands(work: Work, name: str) -> dict[str, float]:
 
 
 def bare_start(work: Work) -> dict[str, float]:
-    """A process that only imports PyTorch and wakes the device. No local command can take less on this host."""
+    """A process that only imports PyTorch and wakes the device, which shows how quick this host is."""
     command: list[object] = [sys.executable, "-c", f"import torch; torch.zeros(1, device={work.device!r})"]
     return {"bare_start_s": statistics.median(_time(command) for _ in range(RUNS))}
 

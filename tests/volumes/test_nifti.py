@@ -292,14 +292,6 @@ def test_a_scan_that_was_inflated_ahead_is_read_alike_and_handed_over_once(tmp_p
         assert parallel == [True]
 
 
-def test_threads_switch_as_usual_once_a_scan_is_inflated_ahead(tmp_path, parallel):
-    usual = sys.getswitchinterval()
-    path = save_nifti(tmp_path / "ct.nii.gz")
-    with inflating_ahead(path):
-        read_volume(path)
-        assert sys.getswitchinterval() == usual
-
-
 def test_a_scan_that_changes_once_it_is_inflated_ahead_is_read_again(tmp_path, parallel):
     path = save_nifti(tmp_path / "ct.nii.gz", values=HU[::-1])
     with inflating_ahead(path):

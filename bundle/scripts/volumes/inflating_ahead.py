@@ -5,7 +5,6 @@ import io
 import math
 import mmap
 import struct
-import sys
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -20,8 +19,6 @@ from .parallel_gzip import fill_in_parallel
 
 MAX_BYTES = 1 << 30
 """A larger scan is left to the reader, which checks the header before it takes any memory."""
-_SWITCH_SECONDS = 1e-4
-"""How long the inflater waits for the GIL, which it takes about a thousand times. Python's own 5 ms would starve it."""
 _SIZE_FIELDS = struct.Struct("<42x 3h 24x h 34x f")
 """The three lengths, `bitpix` and `vox_offset` of a little-endian NIfTI-1 header.
 
@@ -59,7 +56,7 @@ def take_inflated(path: Path, offset: int, size: int) -> mmap.mmap | None:
 
 def _inflate(path: Path) -> _Inflated | None:
     """The voxels' bytes, once the stream's checksum has passed. None for a file that is not the plain, large kind."""
-    with _switching_threads_often(), suppress(OSError, EOFError, ValueError, OverflowError, struct.error, zlib.error):
+    with suppress(OSError, EOFError, ValueError, OverflowError, struct.error, zlib.error):
         if not path.name.lower().endswith(".nii.gz") or not path.is_file():
             return None
         snapshot = Snapshot.of([path])
@@ -77,16 +74,6 @@ def _inflate(path: Path) -> _Inflated | None:
         if fill_in_parallel(path, int(offset), size, fill):
             return _Inflated(snapshot, int(offset), content)
     return None
-
-
-@contextmanager
-def _switching_threads_often() -> Iterator[None]:
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    try:
-        yield
-    finally:
-        sys.setswitchinterval(usual)
 
 
 def _blank_memory(size: int) -> mmap.mmap:

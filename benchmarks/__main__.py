@@ -25,7 +25,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--device", choices=CONTENDERS, default="cuda")
     parser.add_argument("--patch", type=int, default=128, help="the window's side")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--fit-seconds", type=float, default=45)
+    parser.add_argument("--fit-steps", type=int, default=80, help="how long the weights are fitted")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the fit")
     parser.add_argument(
         "--only",
         nargs="+",
@@ -85,7 +86,8 @@ def main() -> None:
             device=args.device,
             patch=args.patch,
             repeats=args.repeats,
-            fit_seconds=args.fit_seconds,
+            fit_steps=args.fit_steps,
+            seed=args.seed,
             interactive=not args.quick,
             at_scale=not args.quick and args.device == "cuda",
             extras=extras_to_time(args),

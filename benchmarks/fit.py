@@ -1,6 +1,5 @@
 """Fits full-size weights for timing. Random ones give noisy labels, which slow stock's writer and flatter ratios."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +21,10 @@ def centre_click_logits(network: Any) -> None:
     last.bias.data.zero_()
 
 
-def fit(scan: Path, truth: Path, seconds: float, checkpoint: Path) -> int:
-    """Fit the class branch to one scan, for smooth label maps and no useful anatomy. Returns the steps taken."""
-    torch.manual_seed(0)
+def fit(scan: Path, truth: Path, steps: int, seed: int, checkpoint: Path) -> None:
+    """Fit the class branch to one scan, for smooth label maps and no useful anatomy."""
+    torch.manual_seed(seed)
+    torch.backends.cudnn.deterministic = True
     network = vista3d132().cuda()
     net = FeatureNet(network, "classes")
     image = Stock(None, "cuda").prepare(scan).as_tensor()[None]
@@ -37,11 +37,9 @@ def fit(scan: Path, truth: Path, seconds: float, checkpoint: Path) -> int:
     weights = list(dict.fromkeys([*net.parameters(), *network.class_head.parameters()]))
     rates = [0.03 * (float(weight.detach().std()) or 0.1) for weight in weights]
     optimizer = torch.optim.Adam([{"params": [weight]} for weight in weights], fused=True)
-    began = time.perf_counter()
-    steps = 0
-    while (done := (time.perf_counter() - began) / seconds) < 1:
+    for step in range(steps):
         for group, rate in zip(optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate * min(1, (steps + 1) / 10, 3 * (1 - done))
+            group["lr"] = rate * min(1, (step + 1) / 10, 3 * (1 - step / steps))
         starts = (int(torch.randint(size - WINDOW + 1, ())) for size in image.shape[2:])
         box: Any = (..., *(slice(start, start + WINDOW) for start in starts))
         with torch.autocast("cuda", torch.bfloat16):
@@ -52,10 +50,8 @@ def fit(scan: Path, truth: Path, seconds: float, checkpoint: Path) -> int:
         optimizer.zero_grad()
         torch.autograd.backward(functional.cross_entropy(logits, target[box].flatten()))
         optimizer.step()
-        steps += 1
     network.image_encoder.up_layers.load_state_dict(network.image_encoder.up_layers_auto.state_dict())
     centre_click_logits(network)
     unfinished = checkpoint.with_suffix(".part")  # A later run reuses whatever has the final name.
     torch.save(network.cpu().state_dict(), unfinished)
     unfinished.rename(checkpoint)
-    return steps

@@ -37,7 +37,8 @@ class Options:
     device: str
     patch: int
     repeats: int
-    fit_seconds: float
+    fit_steps: int
+    seed: int
     interactive: bool
     """Whether to time whole commands and clicks."""
     at_scale: bool
@@ -135,11 +136,11 @@ class Benchmark:
         setup["scan"] = f"{called}, {workload.shape(scan)}, windows of {options.patch}"
         setup["weights"] = checkpoint.name
         if fitting is not None:
-            setup["weights"] += f", {fitting.result()} steps"
+            fitting.result()
         scan, checkpoint = scan.resolve(), checkpoint.resolve()
         return Work(options.scratch, scan, checkpoint, options.device, options.patch, options.repeats, options.stages)
 
-    def _weights(self, standard: workload.StandardScan) -> tuple[Path, Future[int] | None]:
+    def _weights(self, standard: workload.StandardScan) -> tuple[Path, Future[None] | None]:
         """The checkpoint, and the fit that is still making it, if there is one."""
         options = self._options
         if options.checkpoint is not None:
@@ -148,11 +149,11 @@ class Benchmark:
             torch.manual_seed(0)
             torch.save(monai.networks.nets.vista3d132().state_dict(), options.scratch / "seeded.pt")
             return options.scratch / "seeded.pt", None
-        checkpoint = options.folder / f"fitted_for_{options.fit_seconds:g}_s_to_{standard.name}.pt"
+        checkpoint = options.folder / f"fitted_to_{standard.name}_{options.fit_steps}_steps_seed_{options.seed}.pt"
         if checkpoint.exists():
             return checkpoint, None
         fitter = Worker()
-        return checkpoint, fitter.run(fit, *standard.for_fitting(), options.fit_seconds, checkpoint)
+        return checkpoint, fitter.run(fit, *standard.for_fitting(), options.fit_steps, options.seed, checkpoint)
 
     def _record(self, name: str | None, job: Callable[[], dict[str, Any]]) -> None:
         """Add a job's figures to those of the pipeline `name`, or of the whole run."""

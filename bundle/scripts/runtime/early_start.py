@@ -26,15 +26,16 @@ class EarlyStart:
         self._settings = settings
         self._hu_offset = hu_offset
         self._planes: FirstPlanes | None = None
-        self._done = False
+        self.is_over = False
+        """Whether the windows have started, or never will."""
 
     def __call__(self, raw: RawVolume, planes_read: int) -> None:
-        if self._done:
+        if self.is_over:
             return
         try:
-            self._done = self._try(raw, planes_read)
+            self.is_over = self._try(raw, planes_read)
         except Vista3dError:  # The scan meets the same fault on its ordinary way, which reports it.
-            self._done = True
+            self.is_over = True
 
     def _try(self, raw: RawVolume, planes_read: int) -> bool:
         """Start the windows if that is of use. Returns False if more planes are needed first."""

@@ -48,7 +48,7 @@ class ClassBranch:
         """
         self.drop_early_start()
         sweep = Sweep(self._padded(first_planes), self.runner, self._backend, self._settings, depth=depth)
-        sweep.start(channels=class_vectors(self._network, [1]).shape[1])
+        sweep.start(self.runner.channels)
         self._started = sweep
 
     def drop_early_start(self) -> None:

@@ -22,20 +22,16 @@ class HeadStart:
         self._memory_bytes = service.options.memory_bytes
         self._on_planes = service.model.early_start()
         self._seen = 0
-        self._looking: asyncio.Task[None] | None = None
 
-    def advance(self) -> None:
-        """Look at the voxels so far in another thread, unless few are new or the last look is not over."""
-        if self._on_planes is None or self._decoder.nbytes < self._seen + _STEP_BYTES:
+    async def advance(self) -> None:
+        """Look at the voxels so far, unless few are new.
+
+        The upload waits meanwhile. Beside it, each of PyTorch's calls would have to wait for the GIL.
+        """
+        if self._on_planes is None or self._on_planes.is_over or self._decoder.nbytes < self._seen + _STEP_BYTES:
             return
-        if self._looking is None or self._looking.done():
-            self._seen = self._decoder.nbytes
-            self._looking = asyncio.create_task(asyncio.to_thread(self._look, *self._decoder.peek()))
-
-    async def finish(self) -> None:
-        """Wait for the last look, so that no windows start after the scan's own."""
-        if self._looking is not None:
-            await self._looking
+        self._seen = self._decoder.nbytes
+        await asyncio.to_thread(self._look, *self._decoder.peek())
 
     def _look(self, message: Message, bytes_set: int) -> None:
         with suppress(InputError), memory_limit(self._memory_bytes):

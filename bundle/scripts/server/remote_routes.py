@@ -128,8 +128,7 @@ async def _receive(request: Request, service: Service) -> Message:
             decoder.feed(chunk)
             if sum(each.nbytes for each in service.held.arriving) > options.memory_bytes:
                 raise busy()
-            head_start.advance()
-        await head_start.finish()
+            await head_start.advance()
         return await asyncio.to_thread(decoder.finish)
     finally:
         service.held.arriving.discard(decoder)

@@ -295,7 +295,7 @@ def test_a_scan_that_was_inflated_ahead_is_read_alike_and_handed_over_once(tmp_p
 def test_a_scan_that_changes_once_it_is_inflated_ahead_is_read_again(tmp_path, parallel):
     path = save_nifti(tmp_path / "ct.nii.gz", values=HU[::-1])
     with inflating_ahead(path):
-        _waiting.get()[path].result()
+        assert _waiting.get()[path].content.result()
         save_nifti(tmp_path / "next.nii.gz").replace(path)
         assert_clean(read_volume(path))
 
@@ -303,6 +303,17 @@ def test_a_scan_that_changes_once_it_is_inflated_ahead_is_read_again(tmp_path, p
 def test_another_scan_never_gets_what_was_inflated_ahead(tmp_path, parallel):
     with inflating_ahead(save_nifti(tmp_path / "other.nii.gz", values=HU[::-1])):
         assert_clean(read_volume(save_nifti(tmp_path / "ct.nii.gz")))
+
+
+@pytest.mark.parametrize(
+    "script", ["import os; os.write(1, bytes(int(os.sys.argv[-1]))); os.kill(os.getpid(), 9)", "raise ImportError"]
+)
+def test_nothing_is_taken_from_an_inflater_that_fails(tmp_path, parallel, monkeypatch, capfd, script):
+    (tmp_path / "inflater.py").write_text(script)
+    monkeypatch.setattr("vista3d_trt.scripts.volumes.inflating_ahead._INFLATER", tmp_path / "inflater.py")
+    with inflating_ahead(path := save_nifti(tmp_path / "ct.nii.gz")):
+        assert_clean(read_volume(path))
+    assert parallel == [True] and capfd.readouterr().err == ""
 
 
 EXIT_WHILE_INFLATING = """

@@ -25,25 +25,34 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def thread_count() -> int:
+    return min(usable_cores(), MAX_THREADS)
+
+
+def suits_parallel(path: Path, length: int) -> bool:
+    """Whether there are cores enough, and the file is a large stream that says it inflates to `length` bytes."""
+    if path.stat().st_size <= MIN_FILE_BYTES or usable_cores() < MIN_CORES:
+        return False
+    # A whole stream ends in its length. On a truncated one, rapidgzip would write to the terminal.
+    with path.open("rb") as file:
+        file.seek(-4, os.SEEK_END)
+        return int.from_bytes(file.read(4), "little") == length % 2**32
+
+
 def fill_in_parallel(path: Path, offset: int, size: int, fill: Callable[[io.BufferedIOBase], None]) -> bool:
     """Let `fill` read the `size` bytes that follow `offset` and end the stream. Returns whether that worked.
 
     If not, the plain reader must do it, and will name any fault.
     """
-    if path.stat().st_size <= MIN_FILE_BYTES or usable_cores() < MIN_CORES:
+    if not suits_parallel(path, offset + size):
         return False
     with _holding_up_the_exit(), path.open("rb", buffering=0) as file:
         if _is_exiting.is_set():
             return False
-        # A whole stream ends in its length. On a truncated one, rapidgzip would write to the terminal.
-        file.seek(-4, os.SEEK_END)
-        if int.from_bytes(file.read(4), "little") != (offset + size) % 2**32:
-            return False
-        file.seek(0)
         try:
             import rapidgzip  # type: ignore[import-not-found]
 
-            threads = min(usable_cores(), MAX_THREADS)
+            threads = thread_count()
             with rapidgzip.RapidgzipFile(file.fileno(), parallelization=threads, chunk_size=CHUNK_BYTES) as stream:
                 stream.read(offset)
                 fill(stream)

@@ -1,5 +1,6 @@
 import json
 import struct
+import time
 
 import numpy as np
 import pytest
@@ -39,9 +40,17 @@ def test_any_arrays_come_back_however_the_bytes_are_cut(seed, monkeypatch):
 def test_a_slow_link_gets_compressed_slabs(monkeypatch):
     monkeypatch.setattr(wire, "SLAB_BYTES", 10_000)
     pieces = encode(Message({}, [np.zeros((100, 100, 100), np.uint8)]), wait=False)
-    sent = [next(pieces), next(pieces)]
+    sent = [next(pieces) for _ in range(3)]  # The header, and the first slab with its size.
+    time.sleep(2 * wire._PAUSE_SECONDS)
+    sent.append(next(pieces))
     list(wire._threads.map(int, range(64)))  # Meanwhile the threads catch up.
     assert sum(map(len, [*sent, *pieces])) < 50_000
+
+
+def test_a_fast_link_waits_for_no_compressing(monkeypatch):
+    monkeypatch.setattr(wire, "_PAUSE_SECONDS", 60)
+    monkeypatch.setattr(wire, "_threads", None)
+    assert sum(map(len, encode(Message({}, [np.zeros((100, 100, 500), np.uint8)]), wait=False))) > 5_000_000
 
 
 LABELS = b"".join(encode(Message({}, [np.zeros((9, 9, 9), np.uint8)])))

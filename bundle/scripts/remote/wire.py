@@ -14,7 +14,8 @@ import json
 import math
 import os
 import struct
-from collections.abc import Generator, Iterator, Mapping, Sequence
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,10 @@ MEDIA_TYPE = "application/x-vista3d"
 SLAB_BYTES = 1 << 21
 """A slab's size: large enough to be worth handing to a thread, and small enough that a scan keeps eight busy."""
 
+_FAST_BYTES_PER_SECOND = 500e6
+"""The rate from which compressing costs more than it saves."""
+_PAUSE_SECONDS = 0.05
+"""How far a fast link may fall behind that rate, as it does while the server starts the first windows."""
 _SIZE = struct.Struct("<I")
 _MAX_JSON_BYTES = 1 << 20
 _DTYPES = {"uint8": "u1", "uint16": "<u2", "int16": "<i2", "float32": "<f4"}
@@ -53,8 +58,8 @@ class Message:
 def encode(message: Message, *, wait: bool = True) -> Iterator[bytes | memoryview]:
     """Yield the pieces of a message.
 
-    Without `wait`, a slab that no thread has begun to compress when its turn comes goes as it is. The threads start
-    from the last slab, so a slow link gets nearly all of them compressed, and a fast one never waits for that.
+    Without `wait`, compressing begins only once the link proves slow, and from the last slab. A slab that no thread
+    has begun when its turn comes goes as it is. So a slow link gets nearly all of them compressed, and a fast one none.
     """
     listed = [{"shape": array.shape, "dtype": array.dtype.name} for array in message.arrays]
     text = json.dumps({**message.fields, "arrays": listed}).encode()
@@ -62,12 +67,15 @@ def encode(message: Message, *, wait: bool = True) -> Iterator[bytes | memoryvie
 
     stored = (np.asarray(array, _DTYPES[array.dtype.name], order="F") for array in message.arrays)
     slabs = [slab for array in stored for slab in _slabs(array)]
-    order = range(len(slabs)) if wait else reversed(range(len(slabs)))
-    compressed = {index: _threads.submit(_deflate, slabs[index]) for index in order}
+    compressed = _start_deflating(slabs, range(len(slabs))) if wait else {}
+    due = time.monotonic() + _PAUSE_SECONDS
     try:
         for index, slab in enumerate(slabs):
-            future = compressed.pop(index)
-            if (not wait and future.cancel()) or len(future.result()) >= slab.nbytes:
+            if not compressed and time.monotonic() > due:
+                compressed = _start_deflating(slabs, reversed(range(index, len(slabs))))
+            due += slab.nbytes / _FAST_BYTES_PER_SECOND
+            future = compressed.pop(index, None)
+            if future is None or (not wait and future.cancel()) or len(future.result()) >= slab.nbytes:
                 yield _SIZE.pack(0)
                 yield _bytes_of(slab)
             else:
@@ -177,6 +185,10 @@ def _slabs(array: NDArray[Any]) -> list[NDArray[np.uint8]]:
 
 def _bytes_of(slab: NDArray[np.uint8]) -> memoryview:
     return slab.reshape(-1).data
+
+
+def _start_deflating(slabs: Sequence[NDArray[np.uint8]], order: Iterable[int]) -> dict[int, Future[bytes]]:
+    return {index: _threads.submit(_deflate, slabs[index]) for index in order}
 
 
 def _deflate(slab: NDArray[np.uint8]) -> bytes:

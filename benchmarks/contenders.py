@@ -195,7 +195,7 @@ class _CompiledRunner(FeatureRunner):
         compiled = torch.compile(
             lambda x: layers(x[None, ..., None].permute(0, 4, 1, 2, 3))[0].permute(1, 2, 3, 0).contiguous()
         )
-        return lambda window: Features.of(compiled(window))
+        return lambda window: Features.of(compiled(window.to(self._backend.dtype)))
 
 
 class Compiled(Product):

@@ -130,6 +130,20 @@ def test_the_first_convolution(device, size, outputs):
     check_all(stem.variants(problem), problem, device)
 
 
+def test_an_image_may_be_fp32_and_the_stem_sees_what_fp16_would_round_away(device):
+    problem = Problem(SAME, (3, 4, 9), (1,), 16)
+    image = 0.5 + torch.rand(*problem.size, 1, device=device) / 5000
+    weight = torch.zeros(16, 1, 3, 3, 3, device=device)
+    weight[:, 0, 1, 1, :2] = torch.tensor([-1000, 1000])
+    expected = convolved(image, SAME, Filter(weight))
+
+    def error(convolve):
+        return (convolve([Operand(image)], convolve.pack(Filter(weight))) - expected)[:, :, 1:].abs().max()
+
+    assert error(stem.Stem(16).load(problem, device)) < 1e-3
+    assert 0.1 < error(tiled.variants(problem, hopper=False)[0].load(problem, device)) < 0.21
+
+
 @pytest.mark.parametrize(
     "problem",
     [

@@ -24,7 +24,7 @@ def test_the_table_of_shapes_is_monais(name):
 @pytest.mark.parametrize(("size", "branch"), [((8, 12, 20), "classes"), ((12, 4, 8), "clicks")])
 def test_the_fused_network_is_the_plain_one(size, branch):
     net, window, operators = FeatureNet(shared_network(), branch), torch.rand(size), Operators(CPU, torch.float16)
-    features = FusedNet(net, size, operators, {})(window.half())
+    features = FusedNet(net, size, operators, {})(window)
     assert features.check.isfinite()
     assert relative_error(features.dense(operators.elementwise), net(window[None, None])[0].permute(1, 2, 3, 0)) < 0.01
 

@@ -127,7 +127,10 @@ class Convolution(Protocol):
         moments: Tensor | None = None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """Return `convolve(operands) + residual`, and add up its moments. It goes to `out`, which may be `residual`."""
+        """Return `convolve(operands) + residual`, and add up its moments. It goes to `out`, which may be `residual`.
+
+        An image, which is one channel with no norm, may be FP32 whatever the precision of the rest.
+        """
 
 
 class Variant(Protocol):

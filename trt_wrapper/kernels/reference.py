@@ -103,7 +103,7 @@ class LibraryConvolution:
     ) -> Tensor:
         parts = [part.values if part.norm.is_identity else self._elementwise.normalise(part) for part in operands]
         x = parts[0] if len(parts) == 1 else torch.cat(parts, dim=3)
-        y = as_channels_last(self._convolve(as_planar(x), packed))
+        y = as_channels_last(self._convolve(as_planar(x.to(self._dtype)), packed))
         if self._problem.planar is None:
             return self._elementwise.add(y, residual, moments, out)
         if out is None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from . import launch
 from .convolution import SAME, Filter, Problem, float_bias
@@ -81,8 +80,9 @@ class StemConvolution:
             return self._elementwise.add(self(operands, packed), residual, moments, out)
         image = operands[0].values[..., 0]
         if out is None:
-            out = image.new_empty(*image.shape, self._outputs)
-        bordered = functional.pad(image, (1, 1) * 3).contiguous()
+            out = packed.weight.new_empty(*image.shape, self._outputs)
+        bordered = image.new_zeros([size + 2 for size in image.shape], dtype=torch.float32)
+        bordered[1:-1, 1:-1, 1:-1] = image
         arguments = StemArguments(bordered, packed.weight, packed.bias, out, moments, *image.shape)
         self._kernel(self._grid, THREADS, self._shared_bytes, arguments)
         return out

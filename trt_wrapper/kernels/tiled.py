@@ -177,7 +177,7 @@ class TiledConvolution:
         problem = self._problem
         _, slices = self._grid
         if self._missing_inputs:
-            operands = [Operand(functional.pad(operands[0].values, (0, self._missing_inputs)))]
+            operands = [Operand(functional.pad(operands[0].values.half(), (0, self._missing_inputs)))]
         if out is None:
             out = packed.weight.new_empty(*problem.output_size, problem.outputs)
         partial = out.new_empty(slices, *out.shape, dtype=torch.float32) if slices > 1 else None

@@ -116,7 +116,8 @@ class EngineChoice:
             return self._without_engine()
         if candidate == WHOLE:
             whole = self._engine(self._net, rewrites)
-            return self._loaded(lambda window: Features.of(whole(window[..., None]).contiguous()))
+            dtype = self._backend.dtype
+            return self._loaded(lambda window: Features.of(whole(window[..., None].to(dtype)).contiguous()))
         level = self._levels[candidate]
         engine = self._engine(level, rewrites - {"pooled_norm"})  # At its few voxels, TensorRT's own norm is faster.
         return self._loaded(FusedNet(self._net, self._settings.patch_size, self._backend.operators, {level: engine}))
@@ -148,7 +149,7 @@ class EngineChoice:
         generator = torch.Generator().manual_seed(0)
         patches = functional.interpolate(torch.rand(1, 1, 8, 8, 8, generator=generator), size)[0, 0]
         window = 0.8 * patches + 0.2 * torch.rand(size, generator=generator)
-        return window.to(self._backend.device, self._backend.dtype)
+        return window.to(self._backend.device)
 
     def _part(self) -> str:
         """The name of this choice in the plan."""

@@ -44,8 +44,7 @@ class FeatureRunner:
         """Set up, unless that is done."""
         if self._run is None:
             function = self._build()
-            backend = self._backend
-            staged = torch.zeros(self._settings.patch_size, dtype=backend.dtype, device=backend.device)
+            staged = torch.zeros(self._settings.patch_size, dtype=torch.float32, device=self._backend.device)
             run_staged: Callable[[], Features] = partial(function, staged)
             if staged.is_cuda and self._settings.amp and "graph" in self._settings.rewrites:
                 run_staged()
@@ -86,4 +85,4 @@ class FeatureRunner:
             return FusedNet(self._net, self._settings.patch_size, backend.operators, {})
         else:
             module = ChannelsLast(placed(self._net, backend.device, backend.dtype))
-        return lambda window: Features.of(module(window[..., None]).contiguous())
+        return lambda window: Features.of(module(window[..., None].to(backend.dtype)).contiguous())

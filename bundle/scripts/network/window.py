@@ -33,4 +33,4 @@ class Features:
 
 
 WindowFunction = Callable[[Tensor], Features]
-"""From an (X, Y, Z) window on the device to its features."""
+"""From an (X, Y, Z) FP32 window on the device to its features."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ..kernels.transfer import copy_to_device
 from . import graph
 from .operators import Operators
 from .steps import Context, ConvolutionStep, Fetch, NodeStep, Step, SumStep
@@ -64,7 +65,7 @@ class Executor:
         return torch.zeros(count, length, dtype=torch.float64, device=self.operators.device).unbind()
 
     def _fetcher(self, weights: Mapping[str, Tensor]) -> Fetch:
-        return lambda name: weights[name].detach().to(self.operators.device, copy=True)
+        return lambda name: copy_to_device(weights[name].detach(), self.operators.device)
 
 
 def _last_reads(steps: Sequence[Step], outputs: Sequence[graph.Node]) -> dict[Step, set[graph.Node]]:

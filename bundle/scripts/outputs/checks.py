@@ -31,6 +31,12 @@ class _Organ(NamedTuple):
     """The centre of its largest piece, in RAS millimetres."""
 
 
+def load_anatomy() -> None:
+    """Work out the usual order of structures now, and not in the first check."""
+    for direction in DIRECTIONS:
+        usual_pairs(direction.axis)
+
+
 def check_anatomy(organs: NDArray[Any], affine: NDArray[np.float64], names: Mapping[int, str]) -> tuple[str, ...]:
     """Sentences on what is unusual in an (X, Y, Z) label map of organs. Structures are known by their names.
 

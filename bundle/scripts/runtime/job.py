@@ -13,6 +13,7 @@ from ..anatomy.prompts import Prompt
 from ..common.errors import InputError
 from ..common.logs import log
 from ..config.settings import OutputSettings, Settings
+from ..outputs.checks import load_anatomy
 from ..outputs.destination import check_destination
 from ..outputs.result import Result
 from ..outputs.save import set_aside_stale
@@ -103,7 +104,7 @@ def run_job(
     output_warnings = check_outputs(output.outputs, scan.volume) if will_write else []
 
     if job.label_map is not None:
-        progress = _importing_meanwhile(progress)
+        progress = _readying_meanwhile(progress)
     if isinstance(job.prompt, Prompt):
         result = scan.answer(job.prompt, progress, cancel, transient=job.transient)
         if output.clean and job.prompt.clicks is None:
@@ -186,14 +187,16 @@ def _open(model: ModelLike, job: Job, output: OutputSettings) -> OpenScan:
         raise
 
 
-def _importing_meanwhile(progress: Progress | None) -> Progress:
-    """`progress`, which also imports what saving needs once half the windows are queued and the GPU is busy."""
+def _readying_meanwhile(progress: Progress | None) -> Progress:
+    """`progress`, which also loads what saving needs once half the windows are queued and the GPU is busy."""
 
     def report(done: int, total: int) -> None:
         if progress is not None:
             progress(done, total)
         if 2 * done >= total:
             import filelock  # noqa: F401
+
+            load_anatomy()
 
     return report
 

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ from trt_wrapper.kernels import driver
 
 from ..common.background import in_background
 from ..common.logs import log
-from ..config.settings import Settings
+from ..config.settings import ModelSettings, Settings
 from ..network.checkpoint import Checkpoint
 from ..network.download import check_weights, download
 from ..outputs.record import Origin
@@ -173,11 +173,14 @@ class Model:
     def _load(self) -> "Segmenter":
         checkpoint = self._current_checkpoint()
         device = self.settings.model.device
-        if device != "cpu" and "torch" not in sys.modules:
+        is_cold = device != "cpu" and "torch" not in sys.modules
+        if is_cold:
             # The driver makes its context while torch loads. If it cannot, the segmenter will say why.
             rank = rank_from_environment() if self._rank is None else self._rank
             in_background(lambda: driver.wake(int(device.partition(":")[2] or rank or 0)))
         settings = replace(self.settings.model, device=device_for_rank(device, self._rank))
+        if is_cold and settings.device.startswith("cuda:"):
+            _start_rehearsal(settings)
 
         from ..network.weights import load_network
         from ..segment.segmenter import Segmenter
@@ -189,6 +192,17 @@ class Model:
         self._checkpoint = checkpoint
         self._loaded_for = settings.device
         return segmenter
+
+
+def _start_rehearsal(settings: ModelSettings) -> None:
+    """Have CUDA load PyTorch's kernels while the network is loaded. A failure is left for the scan to meet."""
+    import torch
+
+    from ..segment.grid import rehearse
+
+    thread = ThreadPoolExecutor(1)  # The interpreter must not exit under PyTorch, and waits for this kind of thread.
+    thread.submit(rehearse, settings, torch.device(settings.device))
+    thread.shutdown(wait=False)
 
 
 @contextmanager

@@ -9,6 +9,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from trt_wrapper.kernels.transfer import copy_to_device
+
 from ..common.errors import DeviceError, ResourceError
 from ..common.logs import log
 
@@ -67,11 +69,11 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a large host tensor to `device`, beside the windows that may be running there and not after them."""
     if device.type != "cuda":
         return tensor
-    # Only for a contiguous tensor is the copy complete when `to` returns. For any other, it leaves a kernel running.
+    # Only for a contiguous tensor is the copy complete on return. For any other, it leaves a kernel running.
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
     contiguous = tensor.permute(order).contiguous()
     with torch.cuda.stream(_copy_stream(device)):
-        copy = contiguous.to(device)
+        copy = copy_to_device(contiguous, device)
     copy.record_stream(torch.cuda.current_stream(device))
     return copy.permute([order.index(axis) for axis in range(tensor.ndim)])
 

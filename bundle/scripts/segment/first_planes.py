@@ -7,6 +7,7 @@ from torch import Tensor
 from ..config.settings import ModelSettings
 from ..volumes.geometry import RawVolume
 from ..volumes.volume import Volume
+from .device import upload
 from .grid import research_steps, scale_hu
 from .resample import Shape, source_planes, trilinear
 
@@ -44,7 +45,7 @@ class FirstPlanes:
         stored = torch.from_numpy(values)
 
         def read(planes: slice) -> Tensor:
-            return self._scaled(self._reorient.apply(stored[..., planes].to(device)).float())
+            return self._scaled(self._reorient.apply(upload(stored[..., planes], device)).float())
 
         respace = self._respace
         return trilinear(read, respace.source_shape, respace.backward, respace.shape, device, self._depth)

@@ -18,7 +18,7 @@ from ..config.settings import ModelSettings
 from ..volumes.geometry import MAX_WORKING_VOXELS, size_text
 from ..volumes.slabs import Box
 from ..volumes.volume import Volume
-from .device import upload
+from .device import attempt, upload
 from .geometry import Crop, GridChange, Reorient, Respace
 from .resample import Matrix, Patch, Shape, footprint, nearest, trilinear
 
@@ -109,6 +109,18 @@ def prepare(volume: Volume, settings: ModelSettings, device: torch.device) -> Wo
     if settings.crops:
         return _zoo(volume, settings, device)
     return _research(volume, settings, device)
+
+
+def rehearse(settings: ModelSettings, device: torch.device) -> None:
+    """Resample a tiny scan and its labels. CUDA loads each of PyTorch's kernels at its first use, which takes time."""
+    affine = np.diag([*np.divide(settings.spacing, 2), 1])
+    volume = Volume(np.zeros((8, 8, 8), np.int16, order="F"), affine, "A rehearsal")
+
+    def work(place: torch.device) -> None:
+        grid = _research(volume, settings, place)
+        grid.restore(grid.image.byte())
+
+    attempt(work, device)
 
 
 def _research(volume: Volume, settings: ModelSettings, device: torch.device) -> WorkingGrid:

@@ -74,8 +74,8 @@ def _start(path: Path, stack: ExitStack) -> dict[Path, _Inflating]:
     if not 0 < size <= size + offset <= MAX_BYTES or not suits_parallel(path, offset + size):
         return {}
 
-    arguments = (Path(rapidgzip.origin).parent, thread_count(), CHUNK_BYTES, offset, size)
-    command = [sys.executable, "-I", "-S", _INFLATER, *map(str, arguments)]
+    arguments = (_INFLATER, Path(rapidgzip.origin).parent, thread_count(), CHUNK_BYTES, offset, size)
+    command = [sys.executable, "-I", "-S", *map(str, arguments)]
     ours, theirs = socket.socketpair()
     with theirs, path.open("rb") as file:
         child = subprocess.Popen(command, stdin=file, stdout=theirs.fileno(), stderr=subprocess.DEVNULL)

@@ -31,6 +31,7 @@ _SIZE_FIELDS = struct.Struct("<42x 3h 24x h 34x f")
 
 Any other header gives nonsense, which does not match the length in the gzip trailer, or what the reader asks for.
 """
+_SOCKET_BYTES = 4 << 20
 _INFLATER = Path(__file__).with_name("inflater.py")
 
 
@@ -77,6 +78,7 @@ def _start(path: Path, stack: ExitStack) -> dict[Path, _Inflating]:
     arguments = (_INFLATER, Path(rapidgzip.origin).parent, thread_count(), CHUNK_BYTES, offset, size)
     command = [sys.executable, "-I", "-S", *map(str, arguments)]
     ours, theirs = socket.socketpair()
+    theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
     with theirs, path.open("rb") as file:
         child = subprocess.Popen(command, stdin=file, stdout=theirs.fileno(), stderr=subprocess.DEVNULL)
     stack.callback(child.wait)

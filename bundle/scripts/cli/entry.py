@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ..common import values
+from ..common.imports import owns_process
 from ..common.paths import INSTALLED
 from ..upstream.arguments import VERBS, is_known_flag
 from ..upstream.command import run_verb
@@ -30,6 +31,7 @@ def main() -> None:
                     stream.flush()
             os._exit(status)
 
+    owns_process.set()
     status = run_command_line()
     sys.exit(status)
 

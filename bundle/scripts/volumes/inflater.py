@@ -1,6 +1,6 @@
 """A script that inflates a gzip file on many cores, from standard input to standard output.
 
-    python inflater.py RAPIDGZIP_FOLDER THREADS CHUNK_BYTES OFFSET SIZE
+    python inflater.py RAPIDGZIP_FOLDER THREADS OFFSET SIZE
 
 It writes the `SIZE` bytes that follow `OFFSET`. One more byte says that the stream ended there, with a right checksum.
 """
@@ -10,12 +10,12 @@ import sys
 _STEP_BYTES = 1 << 20
 
 
-def _inflate(threads: int, chunk_bytes: int, offset: int, size: int) -> None:
+def _inflate(threads: int, offset: int, size: int) -> None:
     import rapidgzip  # type: ignore[import-not-found]
 
     out = sys.stdout.buffer
     buffer = memoryview(bytearray(_STEP_BYTES))
-    with rapidgzip.RapidgzipFile(sys.stdin.fileno(), parallelization=threads, chunk_size=chunk_bytes) as stream:
+    with rapidgzip.RapidgzipFile(sys.stdin.fileno(), parallelization=threads) as stream:
         stream.read(offset)
         for start in range(0, size, _STEP_BYTES):
             part = buffer[: size - start]

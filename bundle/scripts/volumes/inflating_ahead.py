@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 from ..common.background import in_background
 from ..common.identity import Snapshot
-from .parallel_gzip import CHUNK_BYTES, suits_parallel, thread_count
+from .parallel_gzip import suits_parallel, thread_count
 
 MAX_BYTES = 1 << 30
 """A larger scan is left to the reader, which checks the header before it takes any memory."""
@@ -75,7 +75,7 @@ def _start(path: Path, stack: ExitStack) -> dict[Path, _Inflating]:
     if not 0 < size <= size + offset <= MAX_BYTES or not suits_parallel(path, offset + size):
         return {}
 
-    arguments = (_INFLATER, Path(rapidgzip.origin).parent, thread_count(), CHUNK_BYTES, offset, size)
+    arguments = (_INFLATER, Path(rapidgzip.origin).parent, thread_count(), offset, size)
     command = [sys.executable, "-I", "-S", *map(str, arguments)]
     ours, theirs = socket.socketpair()
     theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)

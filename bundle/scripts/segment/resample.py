@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Self
 
 import numpy as np
@@ -133,34 +134,55 @@ def nearest(source: Patch, matrix: Matrix, shape: Shape, box: Box) -> Patch:
     sides = [side for pair in reversed(borders) for side in pair]
     values = (functional.pad(source.values, sides) if any(sides) else source.values).contiguous()
     origin = [start - before for start, (before, _) in zip(source.start, borders, strict=True)]
+    sampling = _sampling(np.asarray(matrix, np.float64).tobytes(), tuple(source.shape), tuple(shape))
 
-    # `rows` takes the normalised coordinates x, y and z of the result to those of the source.
-    to_indices = torch.from_numpy(np.linalg.inv(_normalising(shape).numpy()))
-    rows = (_normalising(source.shape) @ torch.from_numpy(matrix)[None] @ to_indices)[0, :3].numpy()
-    x, y, z = (
-        (torch.linspace(-1, 1, n, dtype=torch.float64) * (n - 1) / n)[span].to(values.device)
-        for n, span in zip(shape, box, strict=True)
-    )
+    def in_values(index: Tensor, axis: int) -> Tensor:
+        return (index - origin[axis]).clamp_(0, values.shape[axis] - 1)
 
-    def source_index(axis: int, planes: slice) -> Tensor:
-        """Each sample's index along one axis of `values`. It broadcasts to (z, y, x)."""
-        unit = _dot(rows[axis, [2, 1, 0, 3]], [z[planes, None, None], y[:, None], x]) + 1
-        index = ((unit * source.shape[axis] - 1) / 2).round_().sub_(origin[axis])
-        return index.clamp_(0, values.shape[axis] - 1).long()
-
-    if np.count_nonzero(rows[:, :3]) == 3:
-        # Each axis of the source follows one axis of the result, so the axes can be gathered one after another.
-        source_axes = np.abs(rows[:, :3]).argmax(axis=0).tolist()[::-1]
-        result = values.permute(source_axes).contiguous()
-        for position in (2, 1, 0):
-            index = source_index(source_axes[position], slice(None)).flatten()
-            result = result[(slice(None),) * position + (index,)]
+    if sampling.is_aligned:  # The axes can be gathered one after another.
+        result = values.permute([axis for axis, _ in reversed(sampling.followers)]).contiguous()
+        for position, (axis, index), span in zip((2, 1, 0), sampling.followers, box, strict=True):
+            result = result[(slice(None),) * position + (in_values(index[span], axis).to(values.device),)]
     else:
+        x, y, z = (whole[span].to(values.device) for whole, span in zip(sampling.coordinates, box, strict=True))
         result = values.new_empty(len(z), len(y), len(x))
         for planes in _slabs((len(x), len(y), len(z)), result.numel()):
-            first, second, third = (source_index(axis, planes) * values.stride(axis) for axis in range(3))
+            first, second, third = (
+                in_values(sampling.source_index(axis, x, y, z[planes]), axis) * values.stride(axis) for axis in range(3)
+            )
             result[planes] = values.take(first + second + third)
     return Patch(result.permute(2, 1, 0), tuple(span.start for span in box), shape)
+
+
+class _Sampling:
+    """Which voxel of a grid of `source_shape` is nearest to `matrix @ index`, for each index of `shape`."""
+
+    def __init__(self, matrix: Matrix, source_shape: Shape, shape: Shape) -> None:
+        self._source_shape = source_shape
+        to_indices = torch.from_numpy(np.linalg.inv(_normalising(shape).numpy()))
+        self._rows = (_normalising(source_shape) @ torch.tensor(matrix)[None] @ to_indices)[0, :3].numpy()
+        """From the normalised coordinates x, y and z of the result to those of the source."""
+        self.coordinates = [torch.linspace(-1, 1, n, dtype=torch.float64) * (n - 1) / n for n in shape]
+        """The normalised coordinates along each axis of the result."""
+        self.is_aligned = np.count_nonzero(self._rows[:, :3]) == 3
+        """Whether each axis of the source follows one axis of the result."""
+
+    @cached_property
+    def followers(self) -> list[tuple[int, Tensor]]:
+        """If aligned, for each axis of the result: the source's axis that follows it, and its index at each voxel."""
+        axes = np.abs(self._rows[:, :3]).argmax(axis=0).tolist()
+        return [(axis, self.source_index(axis, *self.coordinates).flatten()) for axis in axes]
+
+    def source_index(self, axis: int, x: Tensor, y: Tensor, z: Tensor) -> Tensor:
+        """The index along one axis of the source, at some of `coordinates`. It broadcasts to (z, y, x)."""
+        unit = _dot(self._rows[axis, [2, 1, 0, 3]], [z[:, None, None], y[:, None], x]) + 1
+        return ((unit * self._source_shape[axis] - 1) / 2).round_().long()
+
+
+@lru_cache(maxsize=16)
+def _sampling(matrix: bytes, source_shape: Shape, shape: Shape) -> _Sampling:
+    """Cached, since every click samples between the same two grids."""
+    return _Sampling(np.frombuffer(matrix).reshape(4, 4), source_shape, shape)
 
 
 def _normalising(shape: Shape) -> Tensor:

@@ -1,5 +1,6 @@
 """Copy and scan large arrays in Fortran order, in several threads: what takes the time is touching their memory."""
 
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -14,11 +15,13 @@ Box = tuple[slice, ...]
 """A part of an array: one slice for each axis."""
 
 SLAB_VOXELS = 1 << 20
+MAX_THREADS = 8
 
 
 def copy_into(target: NDArray[Any], source: NDArray[Any]) -> NDArray[Any]:
     """Copy an (X, Y, Z) array into one of the same shape, and return that."""
-    list(thread_pool().map(lambda slab: np.copyto(target[slab], source[slab]), _slabs(source)))
+    slabs = _slabs(source, max(SLAB_VOXELS, source.size // MAX_THREADS))  # Few jobs, since each one takes the GIL.
+    list(thread_pool().map(lambda slab: np.copyto(target[slab], source[slab]), slabs))
     return target
 
 
@@ -33,8 +36,8 @@ def extremes(values: NDArray[Any]) -> tuple[Any, Any]:
     return found.min(), found.max()
 
 
-def _slabs(array: NDArray[Any]) -> list[Box]:
-    step = max(SLAB_VOXELS * array.shape[2] // max(array.size, 1), 1)
+def _slabs(array: NDArray[Any], voxels: int = SLAB_VOXELS) -> list[Box]:
+    step = max(math.ceil(voxels * array.shape[2] / max(array.size, 1)), 1)
     return [np.s_[:, :, start : start + step] for start in range(0, array.shape[2], step)]
 
 
@@ -46,4 +49,4 @@ def thread_pool() -> ThreadPoolExecutor:
 @cache
 def _threads(process: int) -> ThreadPoolExecutor:
     """The threads of one process. They are kept, since starting them takes 2 ms, but a fork needs its own."""
-    return ThreadPoolExecutor(min(usable_cores(), 8), "vista3d-copy")
+    return ThreadPoolExecutor(min(usable_cores(), MAX_THREADS), "vista3d-copy")

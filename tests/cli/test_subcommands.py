@@ -205,3 +205,9 @@ def test_the_programs_quick_exit_keeps_its_status_threads_exit_handlers_and_outp
 def test_the_help_lists_every_output(study):
     assert study.bare("segment", "--help") == 0
     assert [kind for kind in WRITERS if kind not in study.out] == []
+
+
+def test_a_closed_standard_error_stops_nothing():
+    command = [sys.executable, "-c", "from vista3d_trt.scripts.cli import main; main()", "classes", "liver"]
+    done = subprocess.run(["sh", "-c", '"$@" 2>&-', "sh", *command], env=ENVIRONMENT, stdout=subprocess.PIPE, text=True)
+    assert done.returncode == 0 and "liver" in done.stdout

@@ -17,18 +17,18 @@ _threads = ThreadPoolExecutor(THREADS, "trt_wrapper-copy")
 
 
 def copy_to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy of `tensor` on `device`, made on the current stream.
+    """A copy of `tensor` on `device`. A contiguous host tensor's is complete on return.
 
     CUDA stages host memory on one core, at about 5 GB/s. Here several threads do it, through a pinned buffer.
     """
     if not (tensor.is_cpu and device.type == "cuda" and tensor.is_contiguous() and tensor.nbytes > SMALL_BYTES):
         return tensor.to(device, copy=True)
     copy = torch.empty_like(tensor, device=device)
-    stage = torch.empty(STAGE_BYTES, dtype=torch.uint8, pin_memory=True)
+    stage = torch.empty(STAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
     for source, target in zip(_parts(tensor), _parts(copy), strict=True):
         staged = stage[: len(source)]
         list(_threads.map(np.copyto, np.array_split(staged.numpy(), THREADS), np.array_split(source.numpy(), THREADS)))
-        target.copy_(staged)
+        target.copy_(staged)  # It must block, since the next part takes the same buffer.
     return copy
 
 

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from ..common import values
-from ..common.imports import owns_process
 from ..common.paths import INSTALLED
 from ..upstream.arguments import VERBS, is_known_flag
 from ..upstream.command import run_verb
@@ -31,13 +30,15 @@ def main() -> None:
                     stream.flush()
             os._exit(status)
 
-    owns_process.set()
+    # NumPy's idle threads would spin on every core for 0.1 s, while the scan is inflated. Now they spin 2^4 cycles.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     status = run_command_line()
     sys.exit(status)
 
 
 def run_command_line() -> int:
     """Carry out the command that this process was started with, and return its exit status."""
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: PTH123, SIM115 - it is None after `2>&-`
     gc.set_threshold(10_000)  # With the default, imports set off a full collection before any scan is read.
     status = run(sys.argv[1:])
     gc.freeze()  # Spares the interpreter a last walk over everything that torch imported.

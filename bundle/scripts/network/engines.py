@@ -12,7 +12,6 @@ from trt_wrapper.errors import EngineError, InputOverflowError
 from trt_wrapper.fusion.autotune import Times
 from trt_wrapper.fusion.cuda_graph import milliseconds
 
-from ..common.imports import load_meta_kernels
 from ..config.settings import REWRITES, ModelSettings
 from .backend import Backend
 from .features import ChannelsLast, FeatureNet, Level
@@ -124,7 +123,6 @@ class EngineChoice:
         return self._loaded(FusedNet(self._net, self._settings.patch_size, self._backend.operators, {level: engine}))
 
     def _engine(self, module: nn.Module, rewrites: frozenset[str]) -> nn.Module:
-        load_meta_kernels()
         self._wrapped["engine"] = trt_wrapper.TRTWrapper(
             ChannelsLast(for_export(module, rewrites)),
             backend="tensorrt",

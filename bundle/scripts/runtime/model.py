@@ -14,7 +14,6 @@ from trt_wrapper.garbage import collector_paused
 from trt_wrapper.kernels import driver
 
 from ..common.background import in_background
-from ..common.imports import import_lean_torch
 from ..common.logs import log
 from ..config.settings import ModelSettings, Settings
 from ..network.checkpoint import Checkpoint
@@ -179,8 +178,6 @@ class Model:
             # The driver makes its context while torch loads. If it cannot, the segmenter will say why.
             rank = rank_from_environment() if self._rank is None else self._rank
             in_background(lambda: driver.wake(int(device.partition(":")[2] or rank or 0)))
-        if self.settings.model.transforms is None:  # Edited ones may run the user's code.
-            import_lean_torch()
         settings = replace(self.settings.model, device=device_for_rank(device, self._rank))
         if is_cold and settings.device.startswith("cuda:"):
             _start_rehearsal(settings)
@@ -198,7 +195,7 @@ class Model:
 
 
 def _start_rehearsal(settings: ModelSettings) -> None:
-    """Have CUDA load PyTorch's kernels while the network is loaded. A failure is left for the scan to meet."""
+    """Have CUDA load PyTorch's kernels while the network is loaded. A failure here costs only that gain."""
     import torch
 
     from ..segment.grid import rehearse

@@ -140,9 +140,10 @@ def nearest(source: Patch, matrix: Matrix, shape: Shape, box: Box) -> Patch:
         return (index - origin[axis]).clamp_(0, values.shape[axis] - 1)
 
     if sampling.is_aligned:  # The axes can be gathered one after another.
-        result = values.permute([axis for axis, _ in reversed(sampling.followers)]).contiguous()
-        for position, (axis, index), span in zip((2, 1, 0), sampling.followers, box, strict=True):
-            result = result[(slice(None),) * position + (in_values(index[span], axis).to(values.device),)]
+        result = values.permute(sampling.source_axes[::-1]).contiguous()  # (z, y, x)
+        for axis, source_axis in enumerate(sampling.source_axes):
+            index = in_values(sampling.indices[axis][box[axis]], source_axis)
+            result = result[(slice(None),) * (2 - axis) + (index.to(values.device),)]
     else:
         x, y, z = (whole[span].to(values.device) for whole, span in zip(sampling.coordinates, box, strict=True))
         result = values.new_empty(len(z), len(y), len(x))
@@ -160,18 +161,19 @@ class _Sampling:
     def __init__(self, matrix: Matrix, source_shape: Shape, shape: Shape) -> None:
         self._source_shape = source_shape
         to_indices = torch.from_numpy(np.linalg.inv(_normalising(shape).numpy()))
-        self._rows = (_normalising(source_shape) @ torch.tensor(matrix)[None] @ to_indices)[0, :3].numpy()
+        self._rows = (_normalising(source_shape) @ torch.from_numpy(matrix.copy())[None] @ to_indices)[0, :3].numpy()
         """From the normalised coordinates x, y and z of the result to those of the source."""
         self.coordinates = [torch.linspace(-1, 1, n, dtype=torch.float64) * (n - 1) / n for n in shape]
         """The normalised coordinates along each axis of the result."""
         self.is_aligned = np.count_nonzero(self._rows[:, :3]) == 3
         """Whether each axis of the source follows one axis of the result."""
+        self.source_axes: list[int] = np.abs(self._rows[:, :3]).argmax(axis=0).tolist()
+        """If aligned, the axis of the source that follows each axis of the result."""
 
     @cached_property
-    def followers(self) -> list[tuple[int, Tensor]]:
-        """If aligned, for each axis of the result: the source's axis that follows it, and its index at each voxel."""
-        axes = np.abs(self._rows[:, :3]).argmax(axis=0).tolist()
-        return [(axis, self.source_index(axis, *self.coordinates).flatten()) for axis in axes]
+    def indices(self) -> list[Tensor]:
+        """If aligned, for each axis of the result, the index on its source axis at each of its voxels."""
+        return [self.source_index(axis, *self.coordinates).flatten() for axis in self.source_axes]
 
     def source_index(self, axis: int, x: Tensor, y: Tensor, z: Tensor) -> Tensor:
         """The index along one axis of the source, at some of `coordinates`. It broadcasts to (z, y, x)."""

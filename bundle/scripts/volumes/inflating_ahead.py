@@ -32,6 +32,7 @@ _SIZE_FIELDS = struct.Struct("<42x 3h 24x h 34x f")
 Any other header gives nonsense, which does not match the length in the gzip trailer, or what the reader asks for.
 """
 _SOCKET_BYTES = 4 << 20
+"""How far the child may get ahead of the thread that receives."""
 _INFLATER = Path(__file__).with_name("inflater.py")
 
 
@@ -51,7 +52,8 @@ def inflating_ahead(path: Path) -> Iterator[None]:
     """Inflate the voxels at `path` in the background, for a reader within this block. Any fault is left to that one."""
     with ExitStack() as stack:
         with suppress(OSError, EOFError, ValueError, OverflowError, struct.error, zlib.error):
-            stack.callback(_waiting.reset, _waiting.set(_start(path, stack)))
+            token = _waiting.set(_start(path, stack))
+            stack.callback(_waiting.reset, token)
         yield
 
 
@@ -75,6 +77,7 @@ def _start(path: Path, stack: ExitStack) -> dict[Path, _Inflating]:
     if not 0 < size <= size + offset <= MAX_BYTES or not suits_parallel(path, offset + size):
         return {}
 
+    # Without the user's settings (-I) and site-packages (-S), Python starts sooner, but must be told where to import.
     arguments = (_INFLATER, Path(rapidgzip.origin).parent, thread_count(), offset, size)
     command = [sys.executable, "-I", "-S", *map(str, arguments)]
     ours, theirs = socket.socketpair()

@@ -190,7 +190,7 @@ class Result:
     def save_as(self, label_map: Path, output: OutputSettings) -> list[Path]:
         """Write the label map at exactly that path, and the rest beside it. Returns all but the record's path."""
         origin = replace(self.origin, settings=replace(self.origin.settings, output=output))
-        return save_labels(self.labelled, origin, self._facts(origin), label_map)
+        return save_labels(self.labelled, origin, lambda: self._facts(origin), label_map)
 
     def describe(self) -> Record:
         """The record that saving would write, without the time of writing and the list of files."""

@@ -1,10 +1,12 @@
 """Save a result: all its files at once, and last their record, the JSON file that says how they were made."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+from ..common.background import in_background
 from ..common.errors import Vista3dError
 from ..common.logs import log
 from ..config.settings import OutputSettings
@@ -20,23 +22,26 @@ from .structures import Labelled
 from .writers import check_outputs, write_outputs
 
 
-def save_labels(labelled: Labelled, origin: Origin, facts: Record, label_map: Path) -> list[Path]:
+def save_labels(labelled: Labelled, origin: Origin, describe: Callable[[], Record], label_map: Path) -> list[Path]:
     """Write the label map, the outputs of `origin.settings`, and then the record. Returns all but the record's path.
 
-    `facts` is the result's own part of the record. Nothing is moved until every file is ready, and only an earlier
-    result for the same scan and prompt is replaced.
+    `describe` gives the result's own part of the record, and runs beside the writing. Nothing is moved until every
+    file is ready, and only an earlier result for the same scan and prompt is replaced.
     """
     start = time.perf_counter()
     volume = labelled.volume
     output = origin.settings.output
     check_destination(label_map, volume.source.path)
     warnings = check_outputs(output.outputs, volume)
-    for warning in (*warnings, *facts["findings"]):
-        log.warning("%s: %s", volume, warning)
+    labels = labelled.labels
+    described = in_background(describe)
 
     place = Place(record_path(label_map), volume.name, origin.scan.access(label_map.parent))
     with place.staging() as staged:
-        write_labels(labelled.labels, volume, staged / label_map.name, dtype=output.dtype)
+        write_labels(labels, volume, staged / label_map.name, dtype=output.dtype)
+        facts = described.result()
+        for warning in (*warnings, *facts["findings"]):
+            log.warning("%s: %s", volume, warning)
         others = write_overlap(labelled, staged / overlap_path(label_map).name)
         others += write_outputs(output.outputs, labelled, staged)
         names = [label_map.name, *(path.relative_to(staged).as_posix() for path in others)]

@@ -8,10 +8,11 @@ from monai.data.utils import compute_shape_offset, zoom_affine
 from monai.networks.utils import normalize_transform
 from scipy.spatial.transform import Rotation
 from vista3d_trt.scripts.common.errors import Vista3dError
+from vista3d_trt.scripts.config.load import load_settings
 from vista3d_trt.scripts.config.settings import EditedTransforms, ModelSettings
 from vista3d_trt.scripts.segment import resample
 from vista3d_trt.scripts.segment.geometry import covering_grid
-from vista3d_trt.scripts.segment.grid import prepare
+from vista3d_trt.scripts.segment.grid import prepare, rehearse
 from vista3d_trt.scripts.verify.stock import preparation
 from vista3d_trt.scripts.volumes.read import read_volume
 
@@ -138,3 +139,10 @@ def test_a_scan_of_air_leaves_nothing_to_crop(tmp_path):
     nib.save(nib.Nifti1Image(np.full((8, 8, 8), -1000, np.int16), np.eye(4)), tmp_path / "air.nii")
     with pytest.raises(Vista3dError, match="no voxel above 0"):
         prepare(read_volume(tmp_path / "air.nii", check_hu=False), ModelSettings(pipeline="zoo"), CPU)
+
+
+def test_a_rehearsal_resamples_to_the_working_grid_and_back():
+    """A model never reads its outcome, so a fault would only show as lost time."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        rehearse(load_settings(None, {}).model, CPU)
+    assert {"aten::grid_sampler_3d", "aten::index"} <= {event.name for event in profile.events()}

@@ -8,7 +8,6 @@ from monai.data.utils import compute_shape_offset, zoom_affine
 from monai.networks.utils import normalize_transform
 from scipy.spatial.transform import Rotation
 from vista3d_trt.scripts.common.errors import Vista3dError
-from vista3d_trt.scripts.config.load import load_settings
 from vista3d_trt.scripts.config.settings import EditedTransforms, ModelSettings
 from vista3d_trt.scripts.segment import resample
 from vista3d_trt.scripts.segment.geometry import covering_grid
@@ -144,5 +143,5 @@ def test_a_scan_of_air_leaves_nothing_to_crop(tmp_path):
 def test_a_rehearsal_resamples_to_the_working_grid_and_back():
     """A model never reads its outcome, so a fault would only show as lost time."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        rehearse(load_settings(None, {}).model, CPU)
+        rehearse(ModelSettings(), CPU)
     assert {"aten::grid_sampler_3d", "aten::index"} <= {event.name for event in profile.events()}

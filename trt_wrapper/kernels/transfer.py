@@ -9,7 +9,7 @@ from torch import Tensor
 STAGE_BYTES = 1 << 24
 """The size of the pinned buffer. Pinning more would take longer than the fewer copies save."""
 SMALL_BYTES = 1 << 22
-"""Up to this size, a plain copy is as quick."""
+"""A tensor of up to this size is copied plainly, without the threads."""
 THREADS = 6
 
 # PyTorch's own threads would take every core, and then all wait for one that has to share its core.
@@ -17,7 +17,7 @@ _threads = ThreadPoolExecutor(THREADS, "trt_wrapper-copy")
 
 
 def copy_to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy of `tensor` on `device`. A contiguous host tensor's is complete on return.
+    """A copy of `tensor` on `device`. If `tensor` is contiguous and on the host, the copy is complete on return.
 
     CUDA stages host memory on one core, at about 5 GB/s. Here several threads do it, through a pinned buffer.
     """

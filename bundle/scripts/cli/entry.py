@@ -30,7 +30,7 @@ def main() -> None:
                     stream.flush()
             os._exit(status)
 
-    # NumPy's idle threads would spin on every core for 0.1 s, while the scan is inflated. Now they spin 2^4 cycles.
+    # Let NumPy's idle threads sleep after 2^4 cycles. By default they spin on the cores that inflate the scan.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     status = run_command_line()
     sys.exit(status)

@@ -33,7 +33,7 @@ def save_labels(labelled: Labelled, origin: Origin, describe: Callable[[], Recor
     output = origin.settings.output
     check_destination(label_map, volume.source.path)
     warnings = check_outputs(output.outputs, volume)
-    labels = labelled.labels
+    labels = labelled.labels  # Before `describe` starts, or both threads would assemble the same arrays.
     described = in_background(describe)
 
     place = Place(record_path(label_map), volume.name, origin.scan.access(label_map.parent))

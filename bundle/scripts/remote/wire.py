@@ -68,7 +68,7 @@ def encode(message: Message, *, wait: bool = True) -> Iterator[bytes | memoryvie
     stored = (np.asarray(array, _DTYPES[array.dtype.name], order="F") for array in message.arrays)
     slabs = [slab for array in stored for slab in _slabs(array)]
     compressed = _start_deflating(slabs, range(len(slabs))) if wait else {}
-    due = time.monotonic() + _PAUSE_SECONDS
+    due = time.monotonic() + _PAUSE_SECONDS  # When a fast link would reach the next slab, at the latest.
     try:
         for index, slab in enumerate(slabs):
             if not compressed and time.monotonic() > due:

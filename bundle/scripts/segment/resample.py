@@ -137,6 +137,7 @@ def nearest(source: Patch, matrix: Matrix, shape: Shape, box: Box) -> Patch:
     sampling = _sampling(np.asarray(matrix, np.float64).tobytes(), tuple(source.shape), tuple(shape))
 
     def in_values(index: Tensor, axis: int) -> Tensor:
+        """Turn indices of the source's whole grid into those of `values`."""
         return (index - origin[axis]).clamp_(0, values.shape[axis] - 1)
 
     if sampling.is_aligned:  # The axes can be gathered one after another.
@@ -183,7 +184,7 @@ class _Sampling:
 
 @lru_cache(maxsize=16)
 def _sampling(matrix: bytes, source_shape: Shape, shape: Shape) -> _Sampling:
-    """Cached, since every click samples between the same two grids."""
+    """The `_Sampling` for a 4x4 matrix's bytes. It is cached, since every click samples between the same grids."""
     return _Sampling(np.frombuffer(matrix).reshape(4, 4), source_shape, shape)
 
 

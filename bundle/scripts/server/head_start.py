@@ -26,7 +26,7 @@ class HeadStart:
     async def advance(self) -> None:
         """Look at the voxels so far, unless few are new.
 
-        The upload waits meanwhile. Beside it, each of PyTorch's calls would have to wait for the GIL.
+        The upload pauses meanwhile. If it went on, each of PyTorch's calls would have to wait for the GIL.
         """
         if self._on_planes is None or self._on_planes.is_over or self._decoder.nbytes < self._seen + _STEP_BYTES:
             return

@@ -26,6 +26,7 @@ def usable_cores() -> int:
 
 
 def thread_count() -> int:
+    """The number of threads to inflate on."""
     return min(usable_cores(), MAX_THREADS)
 
 

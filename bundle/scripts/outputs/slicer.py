@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from isal import igzip
 from nibabel.affines import apply_affine
 from numpy.typing import NDArray
 
 from ..common.atomic import replacing
+from ..volumes.deflate import deflate, gzip_member
 from ..volumes.geometry import LPS_TO_RAS
-from ..volumes.slabs import Box
+from ..volumes.slabs import Box, slabs_of
 from ..volumes.volume import Volume
 from .pieces import locate_labels
 from .segments import box_corner, box_shape, enclosing_box, relative_box
@@ -44,9 +44,8 @@ def write_slicer(volume: Volume, structures: Sequence[Structure], path: Path, bo
 
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.write("\n".join([*lines, "", ""]).encode(errors="replace"))
-        with igzip.IGzipFile("", "wb", 1, file, mtime=0) as packed:
-            for planes in zip(*(layer.T for layer in layers), strict=True):
-                packed.write(np.stack(planes, axis=-1).astype(dtype, copy=False).tobytes())
+        slabs = (np.stack([layer[slab].T for layer in layers], axis=-1, dtype=dtype) for slab in slabs_of(layers[0]))
+        file.writelines(gzip_member(deflate(slab.tobytes()) for slab in slabs))
 
 
 def write_overlap(scan: Labelled, path: Path) -> list[Path]:

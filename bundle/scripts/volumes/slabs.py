@@ -20,7 +20,7 @@ MAX_THREADS = 8
 
 def copy_into(target: NDArray[Any], source: NDArray[Any]) -> NDArray[Any]:
     """Copy an (X, Y, Z) array into one of the same shape, and return that."""
-    slabs = _slabs(source, max(SLAB_VOXELS, source.size // MAX_THREADS))  # Few jobs, since each one takes the GIL.
+    slabs = slabs_of(source, max(SLAB_VOXELS, source.size // MAX_THREADS))  # Few jobs, since each one takes the GIL.
     list(thread_pool().map(lambda slab: np.copyto(target[slab], source[slab]), slabs))
     return target
 
@@ -32,11 +32,12 @@ def copied(source: NDArray[Any]) -> NDArray[Any]:
 
 def extremes(values: NDArray[Any]) -> tuple[Any, Any]:
     """The least and the greatest value of an (X, Y, Z) array. Both are NaN if any value is."""
-    found = np.array(list(thread_pool().map(lambda slab: (values[slab].min(), values[slab].max()), _slabs(values))))
+    found = np.array(list(thread_pool().map(lambda slab: (values[slab].min(), values[slab].max()), slabs_of(values))))
     return found.min(), found.max()
 
 
-def _slabs(array: NDArray[Any], voxels: int = SLAB_VOXELS) -> list[Box]:
+def slabs_of(array: NDArray[Any], voxels: int = SLAB_VOXELS) -> list[Box]:
+    """Split an (X, Y, Z) array into runs of whole planes, of about `voxels` each."""
     step = max(math.ceil(voxels * array.shape[2] / max(array.size, 1)), 1)
     return [np.s_[:, :, start : start + step] for start in range(0, array.shape[2], step)]
 

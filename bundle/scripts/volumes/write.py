@@ -1,25 +1,23 @@
 """Write a label map on the grid of its scan, as NIfTI, NRRD or MetaImage."""
 
 import io
-import struct
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from isal import isal_zlib
 from numpy.typing import DTypeLike, NDArray
 
 from ..common.atomic import replacing
 from ..common.errors import InputError
 from . import metaimage, nrrd
+from .deflate import deflate, gzip_member, zlib_stream
 from .formats import LABEL_SUFFIXES, NIFTI
 from .slabs import thread_pool
 from .volume import Volume
 
 _CHUNK_VOXELS = 1 << 20
-_GZIP_HEADER = bytes.fromhex("1f8b 08 00 00000000 04 ff")  # deflate, no flags, no time, fastest level, unknown system
-_LAST_DEFLATE_BLOCK = bytes.fromhex("0300")  # empty
 
 
 def write_labels(
@@ -52,7 +50,7 @@ def write_labels(
             file.write(nrrd.header_text(labels.shape, stored, volume.itk_affine).encode())
             file.writelines(_gzipped(labels, stored))
         else:
-            packed = b"".join(_zlib_stream(labels, stored))
+            packed = b"".join(zlib_stream(_uncompressed(labels, stored)))
             file.write(metaimage.header_text(labels.shape, stored, volume.itk_affine, len(packed)).encode())
             file.write(packed)
 
@@ -81,29 +79,10 @@ def _uncompressed(labels: NDArray[Any], stored: np.dtype[Any], header: bytes = b
         yield chunk.astype(stored, copy=False).data
 
 
-def _zlib_stream(labels: NDArray[Any], stored: np.dtype[Any]) -> Iterator[bytes]:
-    """Yield the labels as the zlib stream that MetaImage holds."""
-    deflater = isal_zlib.compressobj(1)
-    yield from map(deflater.compress, _uncompressed(labels, stored))
-    yield deflater.flush()
-
-
-def _gzipped(labels: NDArray[Any], stored: np.dtype[Any], header: bytes = b"") -> Iterator[bytes | memoryview]:
+def _gzipped(labels: NDArray[Any], stored: np.dtype[Any], header: bytes = b"") -> Iterator[bytes]:
     """One gzip member, whose chunks are deflated on several threads, as pigz does.
 
     isal's own threaded writer polls its queues, and so can take longer to close than this takes in all.
     """
-
-    def deflate(data: bytes | memoryview) -> tuple[bytes, int, int]:
-        deflater = isal_zlib.compressobj(1, wbits=-isal_zlib.MAX_WBITS)
-        blocks = deflater.compress(data) + deflater.flush(isal_zlib.Z_FULL_FLUSH)
-        return blocks, isal_zlib.crc32(data), memoryview(data).nbytes
-
     pieces = thread_pool().map(lambda chunk: deflate(chunk.astype(stored, copy=False).data), _chunks(labels))
-    blocks, checksum, size = deflate(header)
-    yield _GZIP_HEADER + blocks
-    for blocks, piece_checksum, piece_size in pieces:
-        yield blocks
-        checksum = isal_zlib.crc32_combine(checksum, piece_checksum, piece_size)
-        size += piece_size
-    yield _LAST_DEFLATE_BLOCK + struct.pack("<II", checksum, size % 2**32)
+    return gzip_member(chain([deflate(header)], pieces))

@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Any
 
 from .scripts.common.errors import Cancelled, DeviceError, InputError, ResourceError, Vista3dError
-from .scripts.upstream.infer_class import InferClass
 from .scripts.version import __version__
 
 if TYPE_CHECKING:
@@ -11,6 +10,7 @@ if TYPE_CHECKING:
     from .scripts.editing.editor import Editor
     from .scripts.outputs.result import Result
     from .scripts.runtime.scan import OpenScan
+    from .scripts.upstream.infer_class import InferClass
 
 __all__ = [
     "Cancelled",
@@ -28,7 +28,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Import the classes that need NumPy and nibabel on first use, so that the command's help need not wait."""
+    """Import the classes on first use, so that the command starts at once."""
+    if name == "InferClass":
+        from .scripts.upstream.infer_class import InferClass
+
+        return InferClass
     if name not in ("Editor", "OpenScan", "Result", "Vista3d"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .scripts import api

@@ -2,11 +2,11 @@
 
 import sys
 
-from .upstream.infer_class import InferClass
-
 __all__ = ["InferClass"]
 
 if __name__ == "__main__":
     from .cli.entry import run_command_line
 
     sys.exit(run_command_line())  # Not `main`, since a notebook may run this in its own process.
+else:
+    from .upstream.infer_class import InferClass

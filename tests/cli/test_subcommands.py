@@ -202,6 +202,30 @@ def test_the_programs_quick_exit_keeps_its_status_threads_exit_handlers_and_outp
     assert (done.returncode, done.stdout, done.stderr) == (3, "thread\nhandler", "")
 
 
+CTRL_C_ON_IMPORT = """
+import runpy, sys
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == "{module}":
+        raise KeyboardInterrupt
+sys.addaudithook(interrupt)
+{start}
+"""
+
+
+@pytest.mark.parametrize(
+    ("module", "start"),
+    [
+        ("yaml", "from vista3d_trt.scripts.cli import main; main()"),
+        ("typer", "from vista3d_trt.scripts.cli import main; main()"),
+        ("yaml", "runpy.run_module('vista3d_trt.scripts.infer', run_name='__main__')"),
+    ],
+)
+def test_ctrl_c_during_the_first_imports_gives_one_line(module, start):
+    command = [sys.executable, "-c", CTRL_C_ON_IMPORT.format(module=module, start=start), "classes", "liver"]
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "error: Interrupted. Finished results are kept.\n")
+
+
 def test_the_help_lists_every_output(study):
     assert study.bare("segment", "--help") == 0
     assert [kind for kind in WRITERS if kind not in study.out] == []

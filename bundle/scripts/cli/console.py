@@ -13,7 +13,7 @@ from typing import Any, TextIO
 import typer
 
 from ..common import logs
-from ..common.errors import Vista3dError
+from ..common.errors import INTERRUPTED, Vista3dError
 from ..common.logs import log
 from .options import UsageError
 
@@ -52,7 +52,7 @@ def reporting(command: Callable[..., Answer | None]) -> Callable[..., None]:
                 log.error("%s", error)
                 raise typer.Exit(2 if isinstance(error, UsageError) else 1) from error
             except KeyboardInterrupt as error:
-                log.error("Interrupted. Finished results are kept.")
+                log.error(INTERRUPTED)
                 raise typer.Exit(130) from error
 
     return reported

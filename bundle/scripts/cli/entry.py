@@ -1,4 +1,7 @@
-"""Where a command line goes: to the subcommands, or to the verbs of the research scripts."""
+"""Where a command line goes: to the subcommands, or to the verbs of the research scripts.
+
+What is slow to import waits until `run`, so that an early Ctrl-C is handled too.
+"""
 
 import atexit
 import gc
@@ -8,10 +11,8 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from ..common import values
+from ..common.errors import INTERRUPTED
 from ..common.paths import INSTALLED
-from ..upstream.arguments import VERBS, is_known_flag
-from ..upstream.command import run_verb
 
 PROGRAM = "vista3d" if INSTALLED else "python -m scripts.infer"
 _OWN_FLAGS = ("-h", "--help", "--install-completion", "--show-completion")
@@ -40,7 +41,11 @@ def run_command_line() -> int:
     """Carry out the command that this process was started with, and return its exit status."""
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: PTH123, SIM115 - it is None after `2>&-`
     gc.set_threshold(10_000)  # With the default, imports set off a full collection before any scan is read.
-    status = run(sys.argv[1:])
+    try:
+        status = run(sys.argv[1:])
+    except KeyboardInterrupt:  # It came before the command had its own handler.
+        print(f"error: {INTERRUPTED}", file=sys.stderr)
+        status = 130
     gc.freeze()  # Spares the interpreter a last walk over everything that torch imported.
     return status
 
@@ -48,6 +53,8 @@ def run_command_line() -> int:
 def run(argv: Sequence[str]) -> int:
     """Carry out a command and return its exit status."""
     if "_VISTA3D_COMPLETE" not in os.environ and _is_for_verbs(argv):
+        from ..upstream.command import run_verb
+
         return run_verb(argv, PROGRAM)
     from .app import run_subcommand
 
@@ -58,6 +65,9 @@ def run(argv: Sequence[str]) -> int:
 
 def _is_for_verbs(argv: Sequence[str]) -> bool:
     """Whether a command line is in the form of the research scripts, even with its verb misspelt."""
+    from ..common import values
+    from ..upstream.arguments import VERBS, is_known_flag
+
     if not argv or "--version" in argv:
         return True
     if argv[0] == "classes":  # Both have it.

@@ -1,5 +1,8 @@
 """The errors that users are meant to read."""
 
+INTERRUPTED = "Interrupted. Finished results are kept."
+"""What a command says on Ctrl-C."""
+
 
 class Vista3dError(Exception):
     """A failure whose message names the cause and the remedy. The command prints it without a traceback."""

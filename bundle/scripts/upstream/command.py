@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ..anatomy.listing import class_line
 from ..common import logs, values
-from ..common.errors import Vista3dError
+from ..common.errors import INTERRUPTED, Vista3dError
 from ..common.imports import import_nibabel
 from ..common.logs import log
 from ..common.paths import CONFIGS
@@ -70,7 +70,7 @@ def run_verb(argv: Sequence[str], program: str) -> int:
             log.error("%s", error)
             return 1
         except KeyboardInterrupt:
-            log.error("Interrupted. Finished results are kept.")
+            log.error(INTERRUPTED)
             return 130
     return 0
 

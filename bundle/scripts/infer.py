@@ -8,5 +8,5 @@ if __name__ == "__main__":
     from .cli.entry import run_command_line
 
     sys.exit(run_command_line())  # Not `main`, since a notebook may run this in its own process.
-else:
+else:  # The command imports it later, once it can handle Ctrl-C.
     from .upstream.infer_class import InferClass

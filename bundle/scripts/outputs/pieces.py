@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..volumes.slabs import SLAB_VOXELS, Box
+from ..volumes.slabs import Box, slabs_of
 
 _MOST_SAMPLES = 1_500_000
 """The size of a coarse copy: every fourth voxel or so, on each axis of a standard scan."""
@@ -122,10 +122,9 @@ def locate_labels(labels: NDArray[Any]) -> dict[int, tuple[int, Box]]:
 
 def _runs_by_slab(labels: NDArray[Any]) -> Iterator[_Runs]:
     """The runs of an (X, Y, Z) array in order of Z, Y and X, a few planes at a time."""
-    width, height, depth = labels.shape
-    step = max(SLAB_VOXELS // (width * height), 1)
-    for first_plane in range(0, depth, step):
-        flat = labels[:, :, first_plane : first_plane + step].ravel("F")
+    width, height, _ = labels.shape
+    for slab in slabs_of(labels):
+        flat = labels[slab].ravel("F")
         begins = np.empty(flat.size, np.bool_)
         np.not_equal(flat[1:], flat[:-1], out=begins[1:])
         begins[::width] = True
@@ -135,7 +134,7 @@ def _runs_by_slab(labels: NDArray[Any]) -> Iterator[_Runs]:
         starts = starts[filled]
         rows, x = np.divmod(starts, width)
         z, y = np.divmod(rows, height)
-        yield _Runs(flat[starts], x, y, z + first_plane, lengths[filled])
+        yield _Runs(flat[starts], x, y, z + slab[2].start, lengths[filled])
 
 
 def _touching_runs(runs: _Runs, shape: tuple[int, ...]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:

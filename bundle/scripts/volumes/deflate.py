@@ -13,7 +13,7 @@ _HISTORY_BYTES = 8
 
 
 class Piece(NamedTuple):
-    """Deflate blocks that refer to nothing before them, with the CRC-32 and the length of their content."""
+    """Compressed data, with the CRC-32 and the length that it had before."""
 
     blocks: bytes
     checksum: int
@@ -21,17 +21,8 @@ class Piece(NamedTuple):
 
 
 def deflate(data: bytes | memoryview) -> Piece:
-    """Compress one piece of a stream.
-
-    Without any history, what ISA-L writes depends on the address of its state, about once in 8,000 times.
-    So the first bytes go into a stored block, and are the history of the rest.
-    """
-    content = memoryview(data).cast("B")
-    history = bytes(content[:_HISTORY_BYTES])
-    stored_block = struct.pack("<BHH", 0, len(history), len(history) ^ 0xFFFF) + history
-    deflater = isal_zlib.compressobj(1, wbits=-isal_zlib.MAX_WBITS, zdict=history)
-    rest = deflater.compress(content[_HISTORY_BYTES:]) + deflater.flush(isal_zlib.Z_FULL_FLUSH)
-    return Piece(stored_block + rest, isal_zlib.crc32(content), len(content))
+    """Compress one piece of a gzip member."""
+    return Piece(_blocks(data), isal_zlib.crc32(data), memoryview(data).nbytes)
 
 
 def gzip_member(pieces: Iterable[Piece]) -> Iterator[bytes]:
@@ -50,6 +41,19 @@ def zlib_stream(chunks: Iterable[bytes | memoryview]) -> Iterator[bytes]:
     checksum = isal_zlib.adler32(b"")
     yield _ZLIB_HEADER
     for chunk in chunks:
-        yield deflate(chunk).blocks
+        yield _blocks(chunk)
         checksum = isal_zlib.adler32(chunk, checksum)
     yield _LAST_BLOCK + struct.pack(">I", checksum)
+
+
+def _blocks(data: bytes | memoryview) -> bytes:
+    """Compress `data` into deflate blocks that refer to nothing before them.
+
+    A compressor's history is the earlier bytes that it may refer to. If isal starts with none, its output varies with
+    where it lies in memory, about once in 8,000 times. So the first bytes are stored as they are, and are its history.
+    """
+    content = memoryview(data).cast("B")
+    history = bytes(content[:_HISTORY_BYTES])
+    stored_block = struct.pack("<BHH", 0, len(history), len(history) ^ 0xFFFF) + history  # type, length, its complement
+    deflater = isal_zlib.compressobj(1, wbits=-isal_zlib.MAX_WBITS, zdict=history)
+    return stored_block + deflater.compress(content[_HISTORY_BYTES:]) + deflater.flush(isal_zlib.Z_FULL_FLUSH)

@@ -134,7 +134,7 @@ def test_special_classes_get_their_own_click_labels_and_wide_ids_wide_labels(sca
         ({"structure": " "}, "printable"),
         ({"structure": 0}, "an id from 1"),
         ({"base": np.zeros((4, 4, 4))}, "4 x 4 x 4 voxels"),
-        ({"base": nib.Nifti1Image(painted(), AFFINE)}, "must be a result"),
+        ({"base": nib.Nifti1Image(painted(), AFFINE)}, "from a Nifti1Image"),
     ],
 )
 def test_a_bad_click_is_refused(scan, arguments, message):

@@ -10,9 +10,9 @@ from ..anatomy.table import ClassTable
 from ..common import values
 from ..outputs.given import given_result
 from ..outputs.result import Result
+from ..outputs.same_scan import check_same_scan
 from ..runtime.scan import OpenScan
 from ..runtime.worker import Progress
-from ..volumes.label_map import check_same_grid
 from . import edits
 from .brush import Stroke
 from .clicks import ClickBase
@@ -76,11 +76,11 @@ class Editor:
     def load(self, labels: Any, names: Any = None) -> bool:
         """Replace all structures with those of a result, a label map file or an array. They count as corrected.
 
-        `names` is as for `Vista3d.load_result`.
+        `names` is as for `Vista3d.load_result`. Another scan's result is refused.
         """
         scan = self._scan()
         if isinstance(labels, Result):
-            check_same_grid(labels.layers.shape, labels.affine, scan.volume, f"The result for {labels.volume}")
+            check_same_scan(labels, scan.volume)
         else:
             labels = given_result(scan.volume, scan.origin, labels, names)
         loaded = edits.adopt(structures_of(labels))

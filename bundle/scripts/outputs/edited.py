@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ..volumes.label_map import LabelMap
-from .record_file import Record, is_listed, read_record
+from .record_file import is_listed, record_that_lists
 
 
 def changed_ids(label_map: LabelMap) -> set[int]:
@@ -24,7 +24,7 @@ def edited_in_file(path: Path, names: Mapping[int, str]) -> set[int]:
 
     `names` are the structures as they were read, since some formats number them afresh.
     """
-    record = _record_that_lists(path)
+    record = record_that_lists(path.parent, path.name)
     if record is None:
         return set()
     if not is_listed(record, path.parent, path.name):
@@ -37,14 +37,3 @@ def edited_in_file(path: Path, names: Mapping[int, str]) -> set[int]:
         edited_names = {record["names"][str(class_id)] for class_id in edited}
         return {class_id for class_id, name in names.items() if name in edited_names}
     return set()
-
-
-def _record_that_lists(path: Path) -> Record | None:
-    """The record in a file's folder that lists the file, if any. Both names start with that of the scan."""
-    for candidate in path.parent.glob("*.json"):
-        scan_name = candidate.stem.rpartition("_")[0] or candidate.stem  # Without a postfix such as `_seg`.
-        if path.name.startswith(scan_name):
-            record = read_record(candidate)
-            if record is not None and path.name in record.get("files", ()):
-                return record
-    return None

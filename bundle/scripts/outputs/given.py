@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from .label_files.grid import Grid, as_ids
 from .label_files.read import NamedLabels, name_array, read_label_file
 from .record import Origin
 from .result import Result
+from .same_scan import other_scan_warnings
 
 
 def given_result(volume: Volume, origin: Origin, labels: Any, names: Any = None) -> Result:
@@ -33,13 +35,16 @@ def given_result(volume: Volume, origin: Origin, labels: Any, names: Any = None)
         source = volume.source if isinstance(volume.source, DicomSource) else None
         path = values.path("labels", labels)
         named = read_label_file(path, grid, given_names, source)
+        named = replace(named, warnings=(*named.warnings, *other_scan_warnings(path, origin)))
         edited = edited_in_file(path, named.names)
     elif isinstance(labels, np.ndarray) and labels.dtype.kind in "buif":
         check_same_grid(labels.shape, volume.affine, volume, "The array of labels")
         ids = as_ids(labels, "The array of labels")
         named = name_array(ids, grid, given_names or origin.settings.classes.names).with_table(given_names or {})
     else:
-        raise InputError(f"Labels must be a result, a label map file or a NumPy array of ids, not {type(labels)}.")
+        raise InputError(
+            f"Cannot read labels from a {type(labels).__name__}. Give a label map file or an array of ids."
+        )
     return named_result(volume, origin, named, edited)
 
 

@@ -2,15 +2,11 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
 from ..common.logs import log
 from ..config.settings import Settings
-from ..outputs.destination import record_path
 from ..outputs.given import given_result
-from ..outputs.record import is_of_scan
-from ..outputs.record_file import read_record
 from ..outputs.result import Result
 from .job import Job, check_job, save_timed
 from .reading import ScanInput, read_scan
@@ -26,12 +22,6 @@ def export_labels(job: Job, labels: Path, names: Mapping[int, str] | None, setti
     result = given_result(volume, origin, labels, names)
     if output.clean:
         result = result.cleaned()
-
-    # Two scans can share a grid, so only the record can show that the labels are another's.
-    record = read_record(record_path(labels)) or {}
-    if "input" in record and record["input"].get("path") and not is_of_scan(record, origin.scan, settings.scan.series):
-        warning = f"{labels} was made from other data, {record['input']['path']}. Check that this is the same scan."
-        result = replace(result, warnings=(*result.warnings, warning))
     for warning in result.warnings:
         log.warning("%s: %s", volume, warning)
     return save_timed(result, job.label_map, output, began)

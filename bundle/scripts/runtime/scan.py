@@ -16,13 +16,11 @@ from ..common.errors import InputError
 from ..outputs.given import given_result
 from ..outputs.record import Origin
 from ..outputs.result import Result
-from ..volumes.label_map import LabelMap, check_same_grid
+from ..outputs.same_scan import check_same_scan
+from ..volumes.label_map import LabelMap
 from ..volumes.layers import Layers
 from ..volumes.volume import Volume
 from .worker import Progress
-
-_SAMPLES_PER_AXIS = 16
-"""Enough voxels to tell two scans apart. Comparing them all would take longer than a click."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +94,7 @@ class OpenScan(ABC):
         """
         self._check_takes_clicks()
         if isinstance(base, Result):
-            self._check_is_own(base)
+            check_same_scan(base, self.volume)
         elif base is not None:
             base = given_result(self.volume, self.origin, base)
         names, levels = (None, None) if base is None else (base.names, base.prompt.levels)
@@ -175,16 +173,6 @@ class OpenScan(ABC):
     def _no_labels(self) -> LabelMap:
         """An empty label map, from which clicks start if their base has no layer of their level."""
         return LabelMap.of(np.zeros(self.shape, np.uint8, order="F"))
-
-    def _check_is_own(self, base: Result) -> None:
-        """Refuse a result for another scan, even on the same grid, which a whole cohort may share."""
-        check_same_grid(base.layers.shape, base.affine, self.volume, f"The result for {base.volume}")
-        sample = tuple(slice(None, None, max(size // _SAMPLES_PER_AXIS, 1)) for size in self.shape)
-        if not np.array_equal(base.volume.voxels[sample], self.volume.voxels[sample], equal_nan=True):
-            raise InputError(
-                f"The base is a result for another scan, {base.volume}, which has the same grid but other voxels. "
-                "Pass this scan's result. If the other's labels do fit this scan, save them and pass their file."
-            )
 
     def _warnings_about(self, base: Result) -> list[str]:
         """What was said about a base's labels when they were read from a file or an array."""

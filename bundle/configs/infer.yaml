@@ -33,6 +33,7 @@ huggingface:               # where a missing model.pt comes from
 series: null               # which series of a DICOM folder
 hu_offset: 0               # added to every value of a CT, such as -1024 where the rescale intercept was lost
 check_hu: true             # refuse a CT whose histogram does not look like Hounsfield units
+check_labels: true         # refuse given labels that were made from another scan
 outputs: []                # beside the label map, such as masks, statistics, preview, report
 clean: false               # remove small islands from the organs
 output_postfix: seg

@@ -33,7 +33,7 @@ def test_a_data_sets_labels_get_their_own_names_and_nothing_is_left_out_in_silen
     assert Path("prediction/report.html").is_file() and not list(Path("prediction").rglob("*kept*"))
 
 
-def test_our_own_results_export_in_place_and_labels_of_another_scan_bring_a_warning(study):
+def test_our_own_results_export_in_place_and_labels_of_another_scan_are_refused(study):
     study.scan("in/s1/ct.nii.gz", 1), study.scan("in/s2/ct.nii.gz", 2)
     study.run("segment in --classes liver,26 -o out --outputs statistics")
     segmented = table("out/statistics.csv")
@@ -41,8 +41,9 @@ def test_our_own_results_export_in_place_and_labels_of_another_scan_bring_a_warn
         study.run("export in out -o out --outputs statistics,masks")
         assert table("out/statistics.csv") == segmented and "other data" not in study.err
     shutil.copy("in/s1/ct.nii.gz", "in/s2/ct.nii.gz")
-    study.run("export in out --outputs statistics")
+    study.run("export in out --outputs statistics", status=1)
     assert study.err.count("was made from other data") == 1
+    assert Path("prediction/s1").is_dir() and not Path("prediction/s2").exists()
 
 
 def test_scans_and_labels_in_one_folder_need_a_glob(study):

@@ -1,7 +1,6 @@
 """The subcommand that renames, deletes and cleans the structures of a label map."""
 
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -60,5 +59,4 @@ def edit(
     for pair in rename or ():
         old, _, new = pair.partition("=")
         structures = edits.rename(structures, edits.require(structures, old), new, settings.classes)
-    result = replace(result_of(structures, volume, origin), warnings=given.warnings)
-    return answer_for(save_timed(result, label_map, written, began), label_map)
+    return answer_for(save_timed(result_of(structures, volume, origin), label_map, written, began), label_map)

@@ -170,6 +170,7 @@ def _scan_settings(layers: ConfigLayers) -> ScanSettings:
         series=layers.read_optional(values.text, "series"),
         hu_offset=layers.read(values.number, "hu_offset"),
         check_hu=layers.read(values.boolean, "check_hu"),
+        check_labels=layers.read(values.boolean, "check_labels"),
         image_key=layers.read(values.text, "image_key"),
     )
 

@@ -117,6 +117,8 @@ class ScanSettings:
     """Added to every value of a CT, to correct a lost or doubled rescale intercept."""
     check_hu: bool = True
     """Whether to refuse a CT whose histogram does not look like Hounsfield units."""
+    check_labels: bool = True
+    """Whether to refuse given labels that were made from another scan."""
     image_key: str = "image"
 
     def __post_init__(self) -> None:

@@ -10,7 +10,7 @@ from ..anatomy.table import ClassTable
 from ..common import values
 from ..outputs.given import given_result
 from ..outputs.result import Result
-from ..outputs.same_scan import check_same_scan
+from ..outputs.same_scan import check_result_is_of
 from ..runtime.scan import OpenScan
 from ..runtime.worker import Progress
 from . import edits
@@ -76,11 +76,11 @@ class Editor:
     def load(self, labels: Any, names: Any = None) -> bool:
         """Replace all structures with those of a result, a label map file or an array. They count as corrected.
 
-        `names` is as for `Vista3d.load_result`. Another scan's result is refused.
+        `names` is as for `Vista3d.load_result`. Another scan's labels are refused.
         """
         scan = self._scan()
         if isinstance(labels, Result):
-            check_same_scan(labels, scan.volume)
+            check_result_is_of(labels, scan.volume, scan.origin)
         else:
             labels = given_result(scan.volume, scan.origin, labels, names)
         loaded = edits.adopt(structures_of(labels))

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from .label_files.grid import Grid, as_ids
 from .label_files.read import NamedLabels, name_array, read_label_file
 from .record import Origin
 from .result import Result
-from .same_scan import other_scan_warnings
+from .same_scan import check_file_is_of
 
 
 def given_result(volume: Volume, origin: Origin, labels: Any, names: Any = None) -> Result:
@@ -35,7 +34,7 @@ def given_result(volume: Volume, origin: Origin, labels: Any, names: Any = None)
         source = volume.source if isinstance(volume.source, DicomSource) else None
         path = values.path("labels", labels)
         named = read_label_file(path, grid, given_names, source)
-        named = replace(named, warnings=(*named.warnings, *other_scan_warnings(path, origin)))
+        check_file_is_of(path, volume, origin)
         edited = edited_in_file(path, named.names)
     elif isinstance(labels, np.ndarray) and labels.dtype.kind in "buif":
         check_same_grid(labels.shape, volume.affine, volume, "The array of labels")

@@ -206,6 +206,7 @@ class Result:
                 digest.update(layer.ravel("F").data)
             settings["base"] = digest.hexdigest()
         facts: Record = {
+            "fingerprint": self.volume.fingerprint,
             "settings": settings,
             "names": {str(class_id): name for class_id, name in self.names.items()},
             "layers": {str(level): list(ids) for level, ids in self.prompt.layers.items()},

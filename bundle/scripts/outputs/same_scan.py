@@ -1,8 +1,6 @@
-"""Notice labels that belong to another scan. The grid cannot tell, since a whole cohort may share one."""
+"""Refuse labels that belong to another scan. The grid cannot tell, since a whole cohort may share one."""
 
 from pathlib import Path
-
-import numpy as np
 
 from ..common.errors import InputError
 from ..volumes.label_map import check_same_grid
@@ -12,36 +10,29 @@ from .record import Origin, is_of_scan
 from .record_file import Record, read_record, record_that_lists
 from .result import Result
 
-_SAMPLES_PER_AXIS = 16
-"""Enough voxels to tell two scans apart. Comparing them all would take longer than a click."""
+_REMEDY = "Give this scan's own labels. If these do fit it, as another contrast phase's may, set check_labels=false."
 
 
-def check_same_scan(result: Result, volume: Volume) -> None:
-    """Refuse a result whose scan differs from `volume` in its grid, or in a sample of its voxels."""
+def check_result_is_of(result: Result, volume: Volume, origin: Origin) -> None:
+    """Refuse a result for another scan than `volume`, whose settings are in `origin`."""
     check_same_grid(result.layers.shape, result.affine, volume, f"The result for {result.volume}")
-    sample = tuple(slice(None, None, max(size // _SAMPLES_PER_AXIS, 1)) for size in volume.voxels.shape)
-    if not np.array_equal(result.volume.voxels[sample], volume.voxels[sample], equal_nan=True):
-        raise InputError(
-            f"The given result is for another scan, {result.volume}, which has the same grid but other voxels. "
-            "Pass this scan's result. If the other's labels do fit this scan, save them and pass their file."
-        )
+    if origin.settings.scan.check_labels and result.volume.fingerprint != volume.fingerprint:
+        raise InputError(f"The result is for another scan, {result.volume}, on the same grid. {_REMEDY}")
 
 
-def other_scan_warnings(labels: Path, origin: Origin) -> tuple[str, ...]:
-    """A warning if the record of a file of labels is for another scan file than that of `origin`.
-
-    That is no error: this scan may be a converted copy of that one, or another contrast phase.
-    """
-    record = _record_of(labels.absolute()) or {}
-    made_from = record.get("input", {}).get("path")
-    if not made_from or origin.scan.location is None:  # The hash of an image in memory is not that of a file.
-        return ()
-    if is_of_scan(record, origin.scan, origin.settings.scan.series):
-        return ()
-    return (
-        f"{labels} was made from other data than this scan, according to its record, which names {made_from}. "
-        "Check that these labels are this scan's.",
-    )
+def check_file_is_of(labels: Path, volume: Volume, origin: Origin) -> None:
+    """Refuse a file of labels whose record is for another scan than `volume`, whose identity is in `origin`."""
+    scan_settings = origin.settings.scan
+    record = _record_of(labels.absolute()) if scan_settings.check_labels else None
+    if record is None or "input" not in record or record.get("fingerprint") == volume.fingerprint:
+        return
+    made_from = record["input"].get("path")
+    # Earlier releases recorded only a hash, and that of an image in memory cannot be compared with a file's.
+    if "fingerprint" not in record and not (made_from and origin.scan.location):
+        return
+    if not is_of_scan(record, origin.scan, scan_settings.series):
+        source = made_from or "an image in memory"
+        raise InputError(f"{labels} was made from other data than {volume}: its record names {source}. {_REMEDY}")
 
 
 def _record_of(labels: Path) -> Record | None:

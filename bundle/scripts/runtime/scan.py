@@ -16,7 +16,7 @@ from ..common.errors import InputError
 from ..outputs.given import given_result
 from ..outputs.record import Origin
 from ..outputs.result import Result
-from ..outputs.same_scan import check_same_scan
+from ..outputs.same_scan import check_result_is_of
 from ..volumes.label_map import LabelMap
 from ..volumes.layers import Layers
 from ..volumes.volume import Volume
@@ -94,7 +94,7 @@ class OpenScan(ABC):
         """
         self._check_takes_clicks()
         if isinstance(base, Result):
-            check_same_scan(base, self.volume)
+            check_result_is_of(base, self.volume, self.origin)
         elif base is not None:
             base = given_result(self.volume, self.origin, base)
         names, levels = (None, None) if base is None else (base.names, base.prompt.levels)

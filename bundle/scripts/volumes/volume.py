@@ -1,10 +1,13 @@
 """A scan on its own grid, and where it came from."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xxhash
+from nibabel import orientations
 from nibabel.nifti1 import Nifti1Header
 from numpy.typing import NDArray
 
@@ -14,6 +17,9 @@ from .nifti import in_millimetres
 
 if TYPE_CHECKING:
     from pydicom import Dataset
+
+_SAMPLES_PER_AXIS = 16
+"""Enough voxels to tell two scans apart. Hashing them all would take longer than a click."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +59,16 @@ class Volume:
     def __str__(self) -> str:
         """The scan's path, or its name if it has none, for messages."""
         return str(self.source.path or self.name)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of a sample of the voxels. A copy of the scan in another format or axis order has the same one."""
+        in_ras_order = orientations.apply_orientation(self.voxels, orientations.io_orientation(self.affine))
+        sample = in_ras_order[
+            tuple(slice(None, None, max(size // _SAMPLES_PER_AXIS, 1)) for size in in_ras_order.shape)
+        ]
+        values = sample.astype("<f4") + 0  # The sum turns -0.0 into 0.0.
+        return xxhash.xxh64_hexdigest(values.tobytes())
 
     @property
     def header(self) -> Nifti1Header:

@@ -13,6 +13,7 @@ from pathlib import Path
 from ..common.background import in_background
 from ..common.errors import ResourceError
 from ..common.identity import Snapshot
+from .huge_pages import reserve_huge_pages
 
 # Large, because the copying thread waits for the GIL after each chunk while torch is imported.
 _CHUNK_BYTES = 1 << 27
@@ -57,6 +58,7 @@ class Checkpoint:
         descriptor = os.memfd_create("checkpoint")
         weakref.finalize(self, os.close, descriptor).atexit = False
         with self.path.open("rb") as source:
+            reserve_huge_pages(descriptor, os.fstat(source.fileno()).st_size)
             while os.sendfile(descriptor, source.fileno(), None, _CHUNK_BYTES):
                 pass
         return Path(f"/proc/self/fd/{descriptor}")

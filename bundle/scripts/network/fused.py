@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trt_wrapper.fusion import graph
@@ -12,6 +13,7 @@ from trt_wrapper.fusion.operators import Operators
 from trt_wrapper.fusion.steps import Sample
 from trt_wrapper.kernels.convolution import DOWN, POINTWISE, SAME, UP, Size
 from trt_wrapper.kernels.operands import Norm
+from trt_wrapper.kernels.transfer import copy_to_device
 
 from .features import LEAK, Conv, FeatureNet, Level
 from .window import Features
@@ -26,8 +28,7 @@ class FusedNet:
     """Maps an (X, Y, Z) window of `size` to its features."""
 
     def __init__(self, net: FeatureNet, size: Size, operators: Operators, engines: Engines) -> None:
-        weights = dict(net.named_parameters())
-        layers = _Layers(weights, engines)
+        layers = _Layers(dict(net.named_parameters()), engines)
         self._window = graph.Volume((), graph.Shape(1, tuple(size), 1))
         x = layers.level(net.top, layers.conv(net.stem, self._window))
         x = graph.conv(x, POINTWISE, net.channels, "head_weight", "head_bias")
@@ -42,6 +43,7 @@ class FusedNet:
             y = layers.refinement_convolutions(last, x)
             outputs = [y, x]
             with_moments = [y]
+        weights = _upload(net, engines, operators.device)
         self._executor = Executor(fuse(outputs, with_moments), outputs, operators, weights)
 
     def __call__(self, window: Tensor) -> Features:
@@ -50,6 +52,16 @@ class FusedNet:
             return Features.of(result.values)
         check = result.moments.sum().float()  # Whatever is not finite, anywhere in the network, has reached these.
         return Features(result.values, check, Norm(result.moments, slope=LEAK), residual[0][0].values)
+
+
+def _upload(net: FeatureNet, engines: Engines, device: torch.device) -> dict[str, Tensor]:
+    """Copy the weights that no engine holds to the device.
+
+    They all go before any is packed, since a new process must wait for CUDA to load the kernels that pack them.
+    """
+    in_engines = {weight for level in engines for weight in level.parameters()}
+    own = {name: weight for name, weight in net.named_parameters() if weight not in in_engines}
+    return {name: copy_to_device(weight.detach(), device) for name, weight in own.items()}
 
 
 class _Layers:

@@ -119,6 +119,7 @@ def rehearse(settings: ModelSettings, device: torch.device) -> None:
     def work(place: torch.device) -> None:
         grid = _research(volume, settings, place)
         grid.restore(grid.image.byte())
+        grid.image.double().sum()  # As the check of a window's features does.
 
     attempt(work, device)
 

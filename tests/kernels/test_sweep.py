@@ -30,7 +30,9 @@ def test_a_sweep_gives_what_the_reference_gives_also_where_windows_overflow(devi
 
     image, vectors, ids = smooth_noise(shape).to(device), torch.randn(5, 16), torch.arange(1, 6).byte()
     image[0, 0, 0] = 1e6
-    runner = SimpleNamespace(prime=lambda: None, features=lambda window: Features.of(exact(window).half()), exact=exact)
+    runner = SimpleNamespace(
+        channels=16, prime=lambda: None, features=lambda window: Features.of(exact(window).half()), exact=exact
+    )
     expected_labels, expected = sweep()
     monkeypatch.setattr(windows, "fastest_blending", lambda *_: BlendingKernels(16, device))
     labels, found = sweep()

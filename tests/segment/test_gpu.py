@@ -203,8 +203,13 @@ def test_the_full_network_on_a_window_that_is_no_cube(settings, monkeypatch, off
 
 
 def test_out_of_memory_moves_the_blend_to_the_host(settings, volume, monkeypatch):
-    slabs = Sweep._slabs
-    monkeypatch.setattr(Sweep, "_slabs", lambda self, channels: slabs(self, 10**7 if self.image.is_cuda else channels))
+    def too_large_on_a_gpu(sweep):
+        if sweep.image.is_cuda:
+            sweep.image.new_zeros(10**12)
+        allocate_ring(sweep)
+
+    allocate_ring = Sweep._allocate_ring
+    monkeypatch.setattr(Sweep, "_allocate_ring", too_large_on_a_gpu)
     _, result = run(replace(settings, trt=False), shared_network(), volume)
     assert_as_on_the_cpu(result, settings, shared_network(), volume)
     assert "host memory" in result.warnings[0]

@@ -29,7 +29,7 @@ def toy_features(window):
     return torch.stack([window - window.mean(), window.flip(0, 1, 2) - 0.5, window.cumsum(2).sin()], dim=-1)
 
 
-TOY = SimpleNamespace(prime=lambda: None, features=lambda window: Features.of(toy_features(window)))
+TOY = SimpleNamespace(channels=3, prime=lambda: None, features=lambda window: Features.of(toy_features(window)))
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -135,8 +135,7 @@ def test_out_of_memory_is_retried_once_and_then_named(volume, monkeypatch):
 
 
 def test_a_host_without_the_memory_says_so(volume, monkeypatch):
-    slabs = Sweep._slabs
-    monkeypatch.setattr(Sweep, "_slabs", lambda self, channels: slabs(self, 10**14))
+    monkeypatch.setattr(Sweep, "_allocate_ring", lambda self: self.image.new_zeros(10**17))
     with pytest.raises(Vista3dError, match="host is out of memory"):
         label(shared_network(), volume)
 

@@ -48,7 +48,7 @@ class ClassBranch:
         """
         self.drop_early_start()
         sweep = Sweep(self._padded(first_planes), self.runner, self._backend, self._settings, depth=depth)
-        sweep.start(self.runner.channels)
+        sweep.start()
         self._started = sweep
 
     def drop_early_start(self) -> None:

@@ -85,9 +85,9 @@ class Sweep:
         self._checks: list[Tensor] = []
         """For each window that has run, a number that is finite if its features are."""
 
-    def start(self, channels: int) -> None:
+    def start(self) -> None:
         """Run the leading windows that need only the image's first `patch_size[2]` planes."""
-        self._allocate_ring(channels)
+        self._allocate_ring()
         for box in itertools.takewhile(lambda box: box[2].start == box[self._axis].start == 0, self._boxes):
             self._run(box)
 
@@ -96,9 +96,8 @@ class Sweep:
         device = self.image.device
         layers = [(vectors.to(device).contiguous(), ids.to(device)) for vectors, ids in layers]
         results = [ids.new_empty(self.image.shape) for _, ids in layers]
-        channels = layers[0][0].shape[1]
         # Neither the sign nor the order of the logits needs the division by the weights' sum.
-        for planes, slab in self._slabs(channels):
+        for planes, slab in self._slabs():
             for labels, (vectors, ids) in zip(results, layers, strict=True):
                 labels[planes] = self._blending.choose(slab, vectors, ids)
         return results
@@ -109,12 +108,13 @@ class Sweep:
         logits = torch.zeros_like(self.image)  # Holds the weights' sum, until each slab replaces it.
         for box in self._boxes:
             logits[box] += self._weights
-        for planes, slab in self._slabs(len(vector)):
+        for planes, slab in self._slabs():
             for part, result in zip(torch.split(slab, 8), torch.split(logits[planes], 8), strict=True):
                 torch.div(self._blending.sums(part) @ vector, result, out=result)
         return logits
 
-    def _allocate_ring(self, channels: int) -> None:
+    def _allocate_ring(self) -> None:
+        channels = self._runner.channels
         self._runner.prime()  # Setting up takes memory too, so it comes before the ring.
         if self.image.device.type == self._backend.device.type:
             self._blending = fastest_blending(self._backend.operators, self._patch, channels)
@@ -124,10 +124,10 @@ class Sweep:
         shape[self._axis] = self._patch[self._axis]
         self._ring = self.image.new_zeros(*shape, channels, dtype=self._blending.dtype)
 
-    def _slabs(self, channels: int) -> Iterator[tuple[Box, Tensor]]:
+    def _slabs(self) -> Iterator[tuple[Box, Tensor]]:
         """Yield each stretch of planes once no further window reaches it, with its (X, Y, Z, C) sum of features."""
         if not self._checks:
-            self._allocate_ring(channels)
+            self._allocate_ring()
         axis = self._axis
         other_axes = (slice(None),) * axis
         starts = sorted({box[axis].start for box in self._boxes})

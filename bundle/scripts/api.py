@@ -88,6 +88,8 @@ class Vista3d:
         `names` says what the ids mean, where no record or header does: "vista3d", "totalsegmentator", the path of a
         file of names such as a dataset.json, or a dictionary. An array has by default the ids of this model's classes.
         """
+        if isinstance(image, OpenScan):
+            raise InputError("load_result takes the image itself, not an open scan. Give what you gave to open.")
         volume, origin, _ = read_scan(ScanInput(image, name, series, affine), self._settings)
         result = given_result(volume, origin, labels, names)
         return result.cleaned() if self._settings.output.clean else result

@@ -39,16 +39,39 @@ def test_each_command_refuses_once_and_writes_nothing_unless_told(study, labels,
     assert Path("prediction/other").is_dir()
 
 
-@pytest.mark.parametrize("name", ["own_seg.nii.gz", "own.seg.nrrd", "own_masks/liver.nii.gz", "../link.nii.gz"])
-def test_python_refuses_any_file_that_the_record_lists(labels, name):
+LISTED = ["own/own_seg.nii.gz", "own/own.seg.nrrd", "own/own_masks/liver.nii.gz"]
+LINKED = ["link.nii.gz", "true_masks/link.nii.gz", "linked_folder/liver.nii.gz"]
+
+
+@pytest.mark.parametrize("name", LISTED + LINKED)
+def test_python_refuses_any_file_that_the_record_lists_and_knows_its_names(labels, name):
+    Path("made/true_masks").mkdir()
     Path("made/link.nii.gz").symlink_to(labels)
-    model, path, names = demo_model(), labels.parent / name, "vista3d"
+    Path("made/true_masks/link.nii.gz").symlink_to(labels)
+    Path("made/linked_folder").symlink_to(labels.with_name("own_masks"))
+    model, path = demo_model(), Path("made", name)
     with pytest.raises(InputError, match=REFUSAL):
-        model.load_result("other.nii", path, names=names)
+        model.load_result("other.nii", path)
     with pytest.raises(InputError, match=REFUSAL):
-        model.edit(model.open(HU + 1, affine=AFFINE), path, names=names)
-    assert model.load_result("own.nii.gz", path, names=names).labels.any()
-    assert model.load_result(HU, path, names=names, affine=AFFINE).labels.any()
+        model.edit(model.open(HU + 1, affine=AFFINE), path)
+    liver = model.load_result(HU, TRUTH, affine=AFFINE).mask("liver")
+    assert np.array_equal(model.load_result("own.nii.gz", path).mask("liver"), liver)
+    assert np.array_equal(model.load_result(HU, path, affine=AFFINE).mask("liver"), liver)
+
+
+def test_a_mask_has_its_own_structures_name_also_where_file_names_would_clash(labels):
+    ids = np.zeros(HU.shape, np.uint8)
+    ids[1], ids[2], ids[3] = 4, 5, 6
+    names = {4: "node 1.5", 5: "Node (1-5)", 6: "spleen"}
+    folder = demo_model().load_result("own.nii.gz", ids, names=names).save("named", ["masks"]).with_name("own_masks")
+    masks = [demo_model().load_result("own.nii.gz", path) for path in folder.iterdir()]
+    assert {int(ids[mask.labels == 1].max()): mask.names[1] for mask in masks} == names
+
+
+def test_a_scan_that_was_replaced_is_said_to_have_changed(labels):
+    nib.save(nib.Nifti1Image(HU + 1, AFFINE), "own.nii.gz")
+    with pytest.raises(InputError, match="has changed since"):
+        demo_model().load_result("own.nii.gz", labels)
 
 
 def test_a_record_without_a_fingerprint_goes_by_the_scans_bytes(labels):
@@ -76,3 +99,9 @@ def test_a_fingerprint_survives_any_axis_order_and_dicom_but_no_mirroring(tmp_pa
     found = {fingerprint(*scans.reoriented(voxels, turn, scans.AFFINE)) for turn in scans.ORIENTATIONS}
     assert found == {read_volume(scans.save_dicom(tmp_path, scans.dicom_slices(voxels))).fingerprint}
     assert fingerprint(voxels[::-1], scans.AFFINE) not in found
+
+
+def test_an_open_scan_in_place_of_the_image_is_named_as_the_cause():
+    model = demo_model()
+    with pytest.raises(InputError, match="not an open scan"):
+        model.load_result(model.open(HU, affine=AFFINE), TRUTH)

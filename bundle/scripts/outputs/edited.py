@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
 from ..volumes.label_map import LabelMap
-from .record_file import is_listed, record_that_lists
+from .record_file import is_listed
+from .recorded_file import RecordedFile
 
 
 def changed_ids(label_map: LabelMap) -> set[int]:
@@ -19,15 +19,13 @@ def changed_ids(label_map: LabelMap) -> set[int]:
     return {*np.unique(before[differs]).tolist(), *np.unique(label_map.values[differs]).tolist()} - {0}
 
 
-def edited_in_file(path: Path, names: Mapping[int, str]) -> set[int]:
+def edited_in_file(file: RecordedFile, names: Mapping[int, str]) -> set[int]:
     """The ids that a label file's record marks as edited, or all its ids if the file has changed since.
 
     `names` are the structures as they were read, since some formats number them afresh.
     """
-    record = record_that_lists(path.parent, path.name)
-    if record is None:
-        return set()
-    if not is_listed(record, path.parent, path.name):
+    record = file.record
+    if not is_listed(record, file.folder, file.name):
         return set(names)
     with suppress(LookupError, TypeError, AttributeError):
         edited = record.get("edited")

@@ -16,6 +16,7 @@ from .edited import edited_in_file
 from .label_files.grid import Grid, as_ids
 from .label_files.read import NamedLabels, name_array, read_label_file
 from .record import Origin
+from .recorded_file import find_recorded
 from .result import Result
 from .same_scan import check_file_is_of
 
@@ -34,8 +35,10 @@ def given_result(volume: Volume, origin: Origin, labels: Any, names: Any = None)
         source = volume.source if isinstance(volume.source, DicomSource) else None
         path = values.path("labels", labels)
         named = read_label_file(path, grid, given_names, source)
-        check_file_is_of(path, volume, origin)
-        edited = edited_in_file(path, named.names)
+        recorded = find_recorded(path)
+        check_file_is_of(path, recorded, volume, origin)
+        if recorded is not None:
+            edited = edited_in_file(recorded, named.names)
     elif isinstance(labels, np.ndarray) and labels.dtype.kind in "buif":
         check_same_grid(labels.shape, volume.affine, volume, "The array of labels")
         ids = as_ids(labels, "The array of labels")

@@ -45,17 +45,6 @@ def read_unedited_record(path: Path) -> Record | None:
     return record
 
 
-def record_that_lists(folder: Path, name: str) -> Record | None:
-    """The record in `folder` that lists the file `name`, if any. Only those named after the same scan are read."""
-    for candidate in folder.glob("*.json"):
-        scan_name = candidate.stem.rpartition("_")[0] or candidate.stem  # Without a postfix such as `_seg`.
-        if name.startswith(scan_name):
-            record = read_record(candidate)
-            if record is not None and name in record.get("files", ()):
-                return record
-    return None
-
-
 def format_record(record: Record) -> str:
     """A record and its checksum as JSON, with a line for each field and for each row of a table."""
 

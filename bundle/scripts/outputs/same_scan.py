@@ -7,7 +7,8 @@ from ..volumes.label_map import check_same_grid
 from ..volumes.volume import Volume
 from .destination import record_path
 from .record import Origin, is_of_scan
-from .record_file import Record, read_record, record_that_lists
+from .record_file import Record, read_record
+from .recorded_file import RecordedFile
 from .result import Result
 
 _REMEDY = "Give this scan's own labels. If these do fit it, as another contrast phase's may, set check_labels=false."
@@ -20,27 +21,30 @@ def check_result_is_of(result: Result, volume: Volume, origin: Origin) -> None:
         raise InputError(f"The result is for another scan, {result.volume}, on the same grid. {_REMEDY}")
 
 
-def check_file_is_of(labels: Path, volume: Volume, origin: Origin) -> None:
-    """Refuse a file of labels whose record is for another scan than `volume`, whose identity is in `origin`."""
-    scan_settings = origin.settings.scan
-    record = _record_of(labels.absolute()) if scan_settings.check_labels else None
-    if record is None or "input" not in record or record.get("fingerprint") == volume.fingerprint:
+def check_file_is_of(labels: Path, recorded: RecordedFile | None, volume: Volume, origin: Origin) -> None:
+    """Refuse a file of labels whose record is for another scan than `volume`, whose identity is in `origin`.
+
+    A file that no record lists, such as a label map saved in another format, goes by the record that has its name.
+    """
+    record = recorded.record if recorded else read_record(record_path(labels))
+    if not origin.settings.scan.check_labels or record is None or "input" not in record:
+        return
+    if _may_be_of(record, volume, origin):
         return
     made_from = record["input"].get("path")
+    if made_from and made_from == origin.scan.location:
+        cause = "that scan has changed since, or another series of it was used"
+    else:
+        cause = f"its record names {made_from or 'an image in memory'}"
+    raise InputError(f"{labels} was made from other data than {volume}: {cause}. {_REMEDY}")
+
+
+def _may_be_of(record: Record, volume: Volume, origin: Origin) -> bool:
+    """Whether a record is of the same voxels or of the same file, or cannot tell."""
+    if record.get("fingerprint") == volume.fingerprint:
+        return True
     # Earlier releases recorded only a hash, and that of an image in memory cannot be compared with a file's.
-    if "fingerprint" not in record and not (made_from and origin.scan.location):
-        return
-    if not is_of_scan(record, origin.scan, scan_settings.series):
-        source = made_from or "an image in memory"
-        raise InputError(f"{labels} was made from other data than {volume}: its record names {source}. {_REMEDY}")
-
-
-def _record_of(labels: Path) -> Record | None:
-    """The record that has a file's name, or else the one that lists it. A link may also use its target's record."""
-    folder = labels.parent
-    record = read_record(record_path(labels)) or record_that_lists(folder, labels.name)
-    if record is None and "_masks" in folder.name:  # Masks lie one folder below their record.
-        return record_that_lists(folder.parent, f"{folder.name}/{labels.name}")
-    if record is None and labels.is_symlink():
-        return _record_of(labels.resolve())
-    return record
+    if "fingerprint" not in record and not (record["input"].get("path") and origin.scan.location):
+        return True
+    # One file gives other voxels with another `hu_offset`.
+    return is_of_scan(record, origin.scan, origin.settings.scan.series)

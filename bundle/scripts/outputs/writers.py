@@ -75,13 +75,19 @@ def _named_unless_empty(ending: str) -> Callable[["Labelled"], list[str]]:
     return lambda scan: [scan.volume.name + ending] if scan.structures else []
 
 
+def file_stem(name: str, class_id: int | None = None) -> str:
+    """What a structure's own file is called, without its suffix. It is safe everywhere."""
+    stem = "_".join(re.findall(r"[^\W_]+", name))[:60] or "class"
+    return stem if class_id is None else f"{stem}-{class_id}"
+
+
 def _one_for_each_structure(scan: "Labelled", folder: str, suffix: str) -> list[str]:
-    """File names that are safe everywhere, with the id added where two classes would share one."""
-    stems = ["_".join(re.findall(r"[^\W_]+", structure.name))[:60] or "class" for structure in scan.structures]
+    """The structures' file names, with the id added where two classes would share one."""
+    stems = [file_stem(structure.name) for structure in scan.structures]
     uses = Counter(stem.lower() for stem in stems)
     names = []
     for stem, structure in zip(stems, scan.structures, strict=True):
-        distinct = stem if uses[stem.lower()] == 1 else f"{stem}-{structure.class_id}"
+        distinct = stem if uses[stem.lower()] == 1 else file_stem(structure.name, structure.class_id)
         file = values.file_name("A structure's file name", distinct + suffix)
         names.append(f"{scan.volume.name}_{folder}/{file}")
     return names

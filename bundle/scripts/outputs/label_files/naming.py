@@ -11,8 +11,9 @@ import nibabel
 from ...anatomy.classes import class_name
 from ...anatomy.clicking import UNNAMED
 from ...volumes.formats import NIFTI
-from ..destination import is_overlap_file, record_path
-from ..record_file import read_record
+from ..destination import is_overlap_file
+from ..recorded_file import RecordedFile, find_recorded
+from ..writers import file_stem
 
 _CARET_LABEL = re.compile(r'<Label\b[^>]*\bKey="(\d+)"[^>]*>\s*(?:<!\[CDATA\[(.*?)\]\]>|([^<]*))', re.DOTALL)
 
@@ -32,15 +33,29 @@ class OwnNames(NamedTuple):
 
 def own_names(label_map: Path) -> OwnNames:
     """The names in the label map's record, or else in its header. They are empty if it has neither."""
-    record = read_record(record_path(label_map)) or {}
-    if label_map.name in record.get("files", ()):
+    file = find_recorded(label_map)
+    if file is not None:
         with suppress(LookupError, TypeError, ValueError, AttributeError):
-            levels = {int(label): int(level) for level, ids in record.get("layers", {}).items() for label in ids}
-            overlaps = (label_map.parent / name for name in record["files"] if is_overlap_file(name))
-            unused = {int(class_id): str(name) for class_id, name in record.get("unused_names", {}).items()}
-            from_network = record["weights"]["sha256"] is not None
-            return OwnNames(_recorded_names(record), levels, unused, next(overlaps, None), from_network)
+            return _mask_name(file) if file.is_mask else _label_map_names(file)
     return OwnNames(_header_names(label_map), levels={}, unused_names={})
+
+
+def _label_map_names(file: RecordedFile) -> OwnNames:
+    record = file.record
+    levels = {int(label): int(level) for level, ids in record.get("layers", {}).items() for label in ids}
+    overlaps = (file.folder / name for name in record["files"] if is_overlap_file(name))
+    unused = {int(class_id): str(name) for class_id, name in record.get("unused_names", {}).items()}
+    from_network = record["weights"]["sha256"] is not None
+    return OwnNames(_recorded_names(record), levels, unused, next(overlaps, None), from_network)
+
+
+def _mask_name(file: RecordedFile) -> OwnNames:
+    """Give a mask's label, 1, the name of the structure that its file is called after."""
+    stem = Path(file.name).name.partition(".")[0]
+    for class_id, name in _recorded_names(file.record).items():
+        if stem in (file_stem(name), file_stem(name, class_id)):
+            return OwnNames({1: name}, levels={}, unused_names={})
+    raise LookupError(stem)
 
 
 def _recorded_names(record: dict[str, Any]) -> dict[int, str]:

@@ -126,7 +126,7 @@ def _read_label_map(path: Path, grid: Grid | None, names: Mapping[int, str] | No
     own = own_names(path)
     if not own.names and not names and ids.any():
         raise UnnamedLabelsError(
-            f"{path} has no record and no header that names its labels. Give {option}: {NAMES_HINT}."
+            f"{path} has no readable record, and no header that names its labels. Give {option}: {NAMES_HINT}."
         )
     labels = name_array(ids, grid, {**own.names, **(names or {})}, list(own.names), own.levels)
     warnings = [*labels.warnings, *_disagreements(path, own.names, names or {})]

@@ -146,6 +146,8 @@ def test_doctor_says_what_will_run_and_what_is_lacking_and_writes_nothing(study)
     assert "absent.pt does not exist" in study.run("doctor --weights absent.pt", status=1)
     assert "small.pt, " in study.run("doctor")
     assert files(".") == before
+    Path("empty.pt").touch()
+    assert "it is damaged" in study.run("doctor --weights empty.pt", status=1)
 
 
 @pytest.mark.parametrize("words", [["help"], ["-h"], *([command, "--help"] for command in COMMANDS)])

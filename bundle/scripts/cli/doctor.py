@@ -60,6 +60,10 @@ def _weights(settings: Settings) -> list[str]:
     source = settings.model.hub_file
     if source and not checkpoint.exists():
         return [f"Weights: not here yet. The first scan or `vista3d build` fetches {checkpoint} from {source.repo_id}."]
+
+    from ..network.weights import load_network
+
+    load_network(settings.model.architecture, checkpoint)  # Refuses a damaged file, and another network's.
     return [f"Weights: {checkpoint}, {checkpoint.stat().st_size / 1e6:,.1f} MB"]
 
 

@@ -57,7 +57,8 @@ class FusedNet:
 def _upload(net: FeatureNet, engines: Engines, device: torch.device) -> dict[str, Tensor]:
     """Copy the weights that no engine holds to the device.
 
-    They all go before any is packed, since a new process must wait for CUDA to load the kernels that pack them.
+    The executor would upload and pack them one by one. In a new process, the first packing waits for CUDA to load
+    PyTorch's kernels, and would hold up all later uploads. The executor's own copies, within the GPU, cost little.
     """
     in_engines = {weight for level in engines for weight in level.parameters()}
     own = {name: weight for name, weight in net.named_parameters() if weight not in in_engines}

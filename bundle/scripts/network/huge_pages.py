@@ -11,12 +11,14 @@ _MADV_COLLAPSE = 25
 
 
 def reserve_huge_pages(descriptor: int, size: int) -> None:
-    """Give an empty `memfd` as many huge pages as `size` bytes fill. If Linux will not, it gets small ones as usual.
+    """Lengthen an empty `memfd` by as many huge pages as `size` bytes fill. Where Linux has none, they are small ones.
 
-    By default, Linux gives such a file huge pages only when asked to collapse a mapping of it, which takes version 6.1.
-    The mapping must start on a huge page's boundary, and each huge page must hold a small one already.
+    By default, such a file gets huge pages only if a mapping of it is collapsed, which needs Linux 6.1. The mapping
+    must start on a huge page's boundary, and each huge page must hold a small one already.
     """
     pages = size // HUGE_PAGE_BYTES
+    if not pages:
+        return
     length = pages * HUGE_PAGE_BYTES
     os.ftruncate(descriptor, length)
 

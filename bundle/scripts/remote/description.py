@@ -59,10 +59,10 @@ def adopt_settings(own: Settings, server: Description, url: str) -> Settings:
     disagreements = _disagreements(own, server)
     if disagreements:
         key, asked, served = disagreements[0]
-        setting = "that setting, or --fast," if key == "overlap" else "that setting"
+        setting = "that setting or --fast" if key == "overlap" else "that setting"
         raise InputError(
             f"The server {url} runs with {key} {_as_in_yaml(served)}, and cannot honour {_as_in_yaml(asked)}. "
-            f"Leave {setting} out, start the server with it, or run without the server."
+            f"Leave out {setting}, start the server with it, or run without the server."
         )
     adopted = {name: _typed(getattr(own.model, name), server["settings"][name]) for name in _PLAIN_FIELDS}
     model = ModelSettings(

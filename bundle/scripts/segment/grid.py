@@ -112,14 +112,14 @@ def prepare(volume: Volume, settings: ModelSettings, device: torch.device) -> Wo
 
 
 def rehearse(settings: ModelSettings, device: torch.device) -> None:
-    """Resample a tiny scan and its labels. CUDA loads each of PyTorch's kernels at its first use, which takes time."""
+    """Use PyTorch's kernels as a scan will, on a tiny one. CUDA loads each at its first use, which takes time."""
     affine = np.diag([*np.divide(settings.spacing, 2), 1])
     volume = Volume(np.zeros((8, 8, 8), np.int16, order="F"), affine, "A rehearsal")
 
     def work(place: torch.device) -> None:
         grid = _research(volume, settings, place)
         grid.restore(grid.image.byte())
-        grid.image.double().sum()  # As the check of a window's features does.
+        grid.image.double().sum()  # `FusedNet` checks each window with such a sum.
 
     attempt(work, device)
 

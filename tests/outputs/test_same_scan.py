@@ -68,6 +68,14 @@ def test_a_mask_has_its_own_structures_name_also_where_file_names_would_clash(la
     assert {int(ids[mask.labels == 1].max()): mask.names[1] for mask in masks} == names
 
 
+@pytest.mark.parametrize("path", ["made/own/own_seg.nii", "link.nii"])
+def test_a_copy_in_another_format_goes_by_the_record_of_its_name(labels, path):
+    nib.save(nib.load(labels), labels.with_name("own_seg.nii"))
+    Path("link.nii").symlink_to(labels.with_name("own_seg.nii"))
+    with pytest.raises(InputError, match=REFUSAL):
+        demo_model().load_result("other.nii", path, names="vista3d")
+
+
 def test_a_scan_that_was_replaced_is_said_to_have_changed(labels):
     nib.save(nib.Nifti1Image(HU + 1, AFFINE), "own.nii.gz")
     with pytest.raises(InputError, match="has changed since"):

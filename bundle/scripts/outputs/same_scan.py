@@ -22,11 +22,8 @@ def check_result_is_of(result: Result, volume: Volume, origin: Origin) -> None:
 
 
 def check_file_is_of(labels: Path, recorded: RecordedFile | None, volume: Volume, origin: Origin) -> None:
-    """Refuse a file of labels whose record is for another scan than `volume`, whose identity is in `origin`.
-
-    A file that no record lists, such as a label map saved in another format, goes by the record that has its name.
-    """
-    record = recorded.record if recorded else read_record(record_path(labels))
+    """Refuse a file of labels whose record is for another scan than `volume`, whose identity is in `origin`."""
+    record = recorded.record if recorded else _namesake_record(labels)
     if not origin.settings.scan.check_labels or record is None or "input" not in record:
         return
     if _may_be_of(record, volume, origin):
@@ -37,6 +34,11 @@ def check_file_is_of(labels: Path, recorded: RecordedFile | None, volume: Volume
     else:
         cause = f"its record names {made_from or 'an image in memory'}"
     raise InputError(f"{labels} was made from other data than {volume}: {cause}. {_REMEDY}")
+
+
+def _namesake_record(labels: Path) -> Record | None:
+    """The record that has a file's name, or its link target's. It does not list a copy in another format."""
+    return read_record(record_path(labels)) or read_record(record_path(labels.resolve()))
 
 
 def _may_be_of(record: Record, volume: Volume, origin: Origin) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ..volumes.formats import LABEL_SUFFIXES
 from .destination import record_path
 from .record_file import Record, read_record
 
@@ -37,7 +38,9 @@ def _possible_records(file: Path) -> Iterator[Path]:
     """Yield the JSON files that may list a file, the likeliest first."""
     folder = file.parent
     yield record_path(file)
-    yield from _named_after_the_same_scan(file)
+    # A label map's record has its name. Only Slicer's and DICOM files need a search, which is slow in a large folder.
+    if ".seg." in file.name or not file.name.lower().endswith(LABEL_SUFFIXES):
+        yield from _named_after_the_same_scan(file)
     if "_masks" in folder.name:  # Such as `ct_masks` or `ct_masks.kept-1`, which lie beside their record.
         yield from _named_after_the_same_scan(folder)
 

@@ -68,6 +68,12 @@ def test_a_mask_has_its_own_structures_name_also_where_file_names_would_clash(la
     assert {int(ids[mask.labels == 1].max()): mask.names[1] for mask in masks} == names
 
 
+def test_a_table_of_names_does_not_turn_a_mask_into_the_liver(labels):
+    spleen = demo_model().load_result("own.nii.gz", 3 * (TRUTH > 0).astype(np.uint8))
+    mask = spleen.save("named", ["masks"]).with_name("own_masks") / "spleen.nii.gz"
+    assert demo_model().load_result("own.nii.gz", mask, names="vista3d").names == {1: "spleen"}
+
+
 @pytest.mark.parametrize("path", ["made/own/own_seg.nii", "link.nii"])
 def test_a_copy_in_another_format_goes_by_the_record_of_its_name(labels, path):
     nib.save(nib.load(labels), labels.with_name("own_seg.nii"))

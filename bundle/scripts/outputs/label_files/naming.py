@@ -29,6 +29,8 @@ class OwnNames(NamedTuple):
     """The file with the voxels that the label map hides, if the record lists one."""
     from_network: bool = False
     """Whether a network made the labels, so that `names` has every class that was looked for."""
+    is_mask: bool = False
+    """Whether it is one of our masks, whose label is 1 whatever its structure's id."""
 
 
 def own_names(label_map: Path) -> OwnNames:
@@ -54,7 +56,7 @@ def _mask_name(file: RecordedFile) -> OwnNames:
     stem = Path(file.name).name.partition(".")[0]
     for class_id, name in _recorded_names(file.record).items():
         if stem in (file_stem(name), file_stem(name, class_id)):
-            return OwnNames({1: name}, levels={}, unused_names={})
+            return OwnNames({1: name}, levels={}, unused_names={}, is_mask=True)
     raise LookupError(stem)
 
 

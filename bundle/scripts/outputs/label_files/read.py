@@ -124,6 +124,10 @@ def _read_label_map(path: Path, grid: Grid | None, names: Mapping[int, str] | No
     grid = grid or Grid.of(stored)
     ids = as_ids(fill_grid(stored.voxels, stored.affine, grid, path), str(path))
     own = own_names(path)
+    if own.is_mask:  # A table of names would give it the name of id 1, such as the liver's.
+        unused = (f"{path} is a mask of {own.names[1]}, so {option} is not used.",) if names else ()
+        mask = name_array(ids, grid, own.names, list(own.names))
+        return replace(mask, warnings=(*mask.warnings, *unused))
     if not own.names and not names and ids.any():
         raise UnnamedLabelsError(
             f"{path} has no readable record, and no header that names its labels. Give {option}: {NAMES_HINT}."

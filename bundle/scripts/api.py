@@ -89,7 +89,7 @@ class Vista3d:
         file of names such as a dataset.json, or a dictionary. An array has by default the ids of this model's classes.
         """
         if isinstance(image, OpenScan):
-            raise InputError("load_result takes the image itself, not an open scan. Give what you gave to open.")
+            raise InputError("load_result takes the image itself, not an open scan. Give its path or its image.")
         volume, origin, _ = read_scan(ScanInput(image, name, series, affine), self._settings)
         result = given_result(volume, origin, labels, names)
         return result.cleaned() if self._settings.output.clean else result

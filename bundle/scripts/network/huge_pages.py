@@ -13,7 +13,7 @@ _MADV_COLLAPSE = 25
 def reserve_huge_pages(descriptor: int, size: int) -> None:
     """Lengthen an empty `memfd` by as many huge pages as `size` bytes fill. Where Linux has none, they are small ones.
 
-    By default, such a file gets huge pages only if a mapping of it is collapsed, which needs Linux 6.1. The mapping
+    By default, such a file gets huge pages only from `madvise(MADV_COLLAPSE)`, which needs Linux 6.1. Its mapping
     must start on a huge page's boundary, and each huge page must hold a small one already.
     """
     pages = size // HUGE_PAGE_BYTES

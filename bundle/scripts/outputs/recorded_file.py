@@ -20,6 +20,7 @@ class RecordedFile(NamedTuple):
 
     @property
     def is_mask(self) -> bool:
+        """Whether it is one structure's mask. No other labels lie in a folder below their record."""
         return "/" in self.name
 
 

@@ -37,7 +37,7 @@ def check_file_is_of(labels: Path, recorded: RecordedFile | None, volume: Volume
 
 
 def _namesake_record(labels: Path) -> Record | None:
-    """The record that has a file's name, or its link target's. It does not list a copy in another format."""
+    """The record called after a file or its link's target, such as `ct_seg.json` for a converted `ct_seg.nrrd`."""
     return read_record(record_path(labels)) or read_record(record_path(labels.resolve()))
 
 

@@ -76,7 +76,7 @@ def _named_unless_empty(ending: str) -> Callable[["Labelled"], list[str]]:
 
 
 def file_stem(name: str, class_id: int | None = None) -> str:
-    """What a structure's own file is called, without its suffix. It is safe everywhere."""
+    """A structure's name as a file name that is safe everywhere, with no suffix. A `class_id` is added at the end."""
     stem = "_".join(re.findall(r"[^\W_]+", name))[:60] or "class"
     return stem if class_id is None else f"{stem}-{class_id}"
 
